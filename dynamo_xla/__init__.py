@@ -1,0 +1,74 @@
+"""A `torch.compile` backend that runs ordinary PyTorch models on XLA.
+
+The names in `__all__` are the public API. Every submodule but `metrics` is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dynamo_xla.errors import GraphBreakError, LoweringError, XlaWarning
+
+if TYPE_CHECKING:
+    from dynamo_xla import metrics
+    from dynamo_xla.buckets import bucketed
+    from dynamo_xla.bundle.reading import load
+    from dynamo_xla.bundle.writing import export
+    from dynamo_xla.debug.explanation import explain
+    from dynamo_xla.distributed import init_distributed
+    from dynamo_xla.eager import eager_mode
+    from dynamo_xla.generation import compile_generation
+    from dynamo_xla.graph.watch import allow_execution
+    from dynamo_xla.lowering.external import register_lowering, use_torch_xla2
+    from dynamo_xla.runtime.executor import sync
+    from dynamo_xla.runtime.staleness import refresh
+    from dynamo_xla.step.compiled import compile
+
+__all__ = [
+    "GraphBreakError",
+    "LoweringError",
+    "XlaWarning",
+    "allow_execution",
+    "bucketed",
+    "compile",
+    "compile_generation",
+    "eager_mode",
+    "explain",
+    "export",
+    "init_distributed",
+    "load",
+    "metrics",
+    "refresh",
+    "register_lowering",
+    "sync",
+    "use_torch_xla2",
+]
+
+# Loaded on first use, so that importing the package loads neither torch nor JAX.
+_HOMES = {
+    "allow_execution": "graph.watch",
+    "bucketed": "buckets",
+    "compile": "step.compiled",
+    "compile_generation": "generation",
+    "eager_mode": "eager",
+    "explain": "debug.explanation",
+    "export": "bundle.writing",
+    "init_distributed": "distributed",
+    "load": "bundle.reading",
+    "refresh": "runtime.staleness",
+    "register_lowering": "lowering.external",
+    "sync": "runtime.executor",
+    "use_torch_xla2": "lowering.external",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "metrics":
+        return importlib.import_module("dynamo_xla.metrics")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dynamo_xla' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"dynamo_xla.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,165 @@
+"""The `torch.compile` backend: from Dynamo's graph to a callable that runs on XLA."""
+
+import functools
+import types
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from dynamo_xla.compat import dynamo
+from dynamo_xla.errors import GraphBreakError
+from dynamo_xla.graph import breaks, freezing, placements, watch
+from dynamo_xla.graph.history import History
+from dynamo_xla.graph.origin import Cause, Input, Interruption
+from dynamo_xla.graph.partition import partition
+from dynamo_xla.graph.segment import Segment
+from dynamo_xla.lowering.passes import recompute
+from dynamo_xla.lowering.passes.recurrent import scan_recurrent_layers
+from dynamo_xla.options import Options
+from dynamo_xla.runtime import executor as executors
+from dynamo_xla.runtime import ownership, relocation
+from dynamo_xla.source import original_name
+
+_histories: weakref.WeakKeyDictionary[types.CodeType, History] = weakref.WeakKeyDictionary()
+
+
+def xla_backend(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(backend="xla")` finds through the package's entry point."""
+    code = dynamo.traced_code()
+    history = History(original_name(code.co_name) if code else "graph")
+    history = _histories.setdefault(code, history) if code else history
+    return compile_graph(module, example_inputs, Options.parse(options, mode), history)
+
+
+xla_backend.reset = _histories.clear  # type: ignore[attr-defined]
+
+
+def compile_graph(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    options: Options,
+    history: History,
+    weight_names: Mapping[int, str] | None = None,
+) -> Callable[..., Any]:
+    """`weight_names` gives names, by `id`, to weights that Dynamo did not reach through a module."""
+    watch.debug_level()
+    code = dynamo.traced_code()
+    found = breaks.around(module, code)
+    inputs = [
+        Input(name, is_weight=True)
+        if (name := (weight_names or {}).get(id(example)))
+        else Input.from_source(dynamo.input_source(node), isinstance(example, torch.nn.Parameter))
+        for node, example in zip(module.graph.find_nodes(op="placeholder"), example_inputs, strict=True)
+    ]
+    _realign([x for x, each in zip(example_inputs, inputs, strict=True) if each.is_weight])
+    scan_recurrent_layers(module)
+    compiler = _Compiler(options, history, inputs, code, found.after)
+    run = dynamo.aot_compile(
+        module,
+        example_inputs,
+        forward=compiler.forward,
+        backward=compiler.backward,
+        inference=compiler.inference,
+        partition=_split_forward_and_backward,
+    )
+    return found.wrap(run, history.name, options.full_graph)
+
+
+def _realign(weights: Sequence[Any]) -> None:
+    """Now is the best time: autograd does not hold the weights yet."""
+    plain = [w for w in weights if type(w) in (torch.Tensor, torch.nn.Parameter)]
+    dense = [w for w in plain if w.is_cpu and w.layout == torch.strided and not w.is_quantized]
+    misaligned = [w for w in dense if relocation.is_misaligned(w)]
+    if misaligned and not executors.forked:
+        with executors.for_device(None).state_lock:
+            for weight in ownership.movable(misaligned, thorough=True):
+                relocation.realign(weight)
+
+
+def _split_forward_and_backward(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    recompute.save_random_results(joint.graph)
+    return dynamo.min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+
+class _Compiler:
+    """Compiles the graphs that AOTAutograd makes of one of Dynamo's."""
+
+    def __init__(
+        self,
+        options: Options,
+        history: History,
+        inputs: Sequence[Input],
+        code: types.CodeType | None,
+        ended_by: Interruption | None,
+    ) -> None:
+        self.options, self.history, self.inputs, self.ended_by = options, history, inputs, ended_by
+        self.function = code and (code.co_filename, code.co_firstlineno, code.co_name)
+        self.failed_guard = breaks.why_recompiled(code)
+        self.by_placeholder: dict[str, Input] = {}
+
+    def inference(self, module: GraphModule, example_inputs: Sequence[Any]) -> Any:
+        self._name_inputs(module)
+        recompute.duplicate_checkpointed(module.graph)
+        if self.options.freeze:
+            return freezing.compile_frozen(module, self._compile)
+        return self._compile(module)
+
+    def forward(self, module: GraphModule, example_inputs: Sequence[Any]) -> Any:
+        if self.options.freeze:
+            raise ValueError(
+                "Option freeze is for inference, but this call needs gradients. "
+                "Call the model under torch.no_grad(), or leave the option out."
+            )
+        self._name_inputs(module)
+        return self._compile(module)
+
+    def backward(self, module: GraphModule, example_inputs: Sequence[Any]) -> Any:
+        for node in module.graph.find_nodes(op="placeholder"):
+            if node.name in self.by_placeholder:
+                node.meta["input"] = self.by_placeholder[node.name]
+        return self._compile(module, Cause.BACKWARD)
+
+    def _name_inputs(self, module: GraphModule) -> None:
+        for node in module.graph.find_nodes(op="placeholder"):
+            index = dynamo.dynamo_input_index(node)
+            if index is not None and index < len(self.inputs):
+                node.meta["input"] = self.by_placeholder[node.name] = self.inputs[index]
+
+    def _compile(self, module: GraphModule, cause: Cause = Cause.END, part: str = "") -> Any:
+        is_backward = cause is Cause.BACKWARD
+        part = "backward" if is_backward else part
+        name = f"{self.history.name} ({part})" if part else self.history.name
+        numbers = iter(range(len(module.graph.nodes)))
+        place = placements.chooser(self.options, module.graph, checks_names=not part)
+
+        def make_segment(parts: tuple[Any, ...], ended_by: Interruption | None) -> Segment:
+            ended_by = ended_by or (None if is_backward else self.ended_by)
+            return Segment(
+                *parts,
+                placement=place(parts[0]),
+                history=self.history,
+                name=name,
+                cause=ended_by.cause if ended_by else cause,
+                ended_by=ended_by,
+                place=(self.function, part, next(numbers)),
+                failed_guard=self.failed_guard,
+            )
+
+        plan = partition(module.graph, make_segment, guarded=not is_backward)
+        if plan.fallbacks and self.options.full_graph:
+            return dynamo.boxed_function(functools.partial(_refuse, plan.fallbacks[0], name))
+        return dynamo.boxed(module, plan.host)
+
+
+def _refuse(fallback: Interruption, name: str, args: list[Any]) -> None:
+    """Raised at the call, where Dynamo does not wrap it in an error of its own."""
+    raise GraphBreakError(fallback.message(name))

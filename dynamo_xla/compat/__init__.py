@@ -1,0 +1,1 @@
+"""Every use of a private torch or jax name, and nothing else."""

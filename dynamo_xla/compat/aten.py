@@ -1,0 +1,142 @@
+"""Operators, their schemas, fake tensors and torch's decompositions."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch._decomp
+import torch._refs
+import torch._refs.fft
+import torch._refs.linalg
+import torch._refs.nn.functional
+import torch._refs.special
+import torch._higher_order_ops.map
+import torch._higher_order_ops.scan
+from torch._higher_order_ops import effects as _effects
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils import _python_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+
+__all__ = [
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_unflatten",
+]
+
+with_effects = _effects.with_effects
+has_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+no_dispatch_modes = _python_dispatch._disable_current_modes
+
+
+def overloads_of(op: Any) -> list[Any]:
+    """The overloads that a packet or a `torch.library.custom_op` stands for."""
+    op = getattr(op, "_opoverload", op)
+    if isinstance(op, OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    return [op]
+
+
+def is_mutable(op: Any) -> bool:
+    return isinstance(op, OpOverload) and op._schema.is_mutable
+
+
+@functools.cache
+def argument_names(op: OpOverload) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
+
+
+@functools.cache
+def written_arguments(op: OpOverload) -> tuple[str, ...]:
+    return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
+
+
+@functools.cache
+def is_functional_kernel(op: OpOverload) -> bool:
+    """False for `out=` variants and for the overloads on named dimensions or Python numbers."""
+    schema = op._schema
+    in_dispatcher = torch._C._dispatch_has_kernel(op.name())
+    return in_dispatcher and not schema.is_mutable and "Dimname" not in str(schema)
+
+
+def _argument_types(op: OpOverload) -> list[str]:
+    return [str(argument.type) for argument in op._schema.arguments]
+
+
+@functools.cache
+def out_of_place(op: OpOverload) -> OpOverload | None:
+    """`aten.add.Tensor` for `aten.add_.Tensor`."""
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten" or not name.endswith("_"):
+        return None
+    for candidate_name in (name[:-1], f"{name}functional"):
+        packet = getattr(torch.ops.aten, candidate_name, None)
+        for candidate in overloads_of(packet) if packet is not None else ():
+            if not is_mutable(candidate) and _argument_types(candidate) == _argument_types(op):
+                return candidate
+    return None
+
+
+def torch_decomposition(op: Any) -> Callable[..., Any] | None:
+    if not isinstance(op, OpOverload):
+        return None
+    found = torch._decomp.decomposition_table.get(op)
+    if found is None and is_composite(op):
+        return op.decompose
+    return found
+
+
+def is_composite(op: OpOverload) -> bool:
+    return op._can_decompose()
+
+
+def symbolic_expr(value: Any) -> Any:
+    """The sympy expression of a SymInt, SymFloat or SymBool."""
+    return value.node.expr
+
+
+def size_hint(size: Any, unknown: int = 8) -> Any:
+    """The value that a symbolic number had when it was traced. Adds no guard."""
+    if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return size
+    node = size.node
+    if node.hint is not None:
+        return node.hint
+    expr = node.expr.xreplace(node.shape_env.backed_var_to_val)
+    return node.pytype(expr.xreplace(dict.fromkeys(expr.free_symbols, unknown)))
+
+
+def is_plain_fake(tensor: torch.Tensor) -> bool:
+    """False for tensor subclasses that dispatch their own ops."""
+    return not _python_dispatch.is_traceable_wrapper_subclass(tensor)
+
+
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """Leave every mode that the caller is in: dispatch, function, autocast, grad, functorch."""
+    with (
+        no_dispatch_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        torch._C._DisableAutocast(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def fake_mode() -> FakeTensorMode:
+    # Without a meta kernel an op would run for real, on zeros.
+    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+python_dispatcher = torch._C._EnablePythonDispatcher

@@ -1,0 +1,128 @@
+"""Dynamo and AOTAutograd."""
+
+import functools
+import re
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+from torch._dynamo import exc as _exc
+from torch._dynamo import utils as _utils
+from torch._dynamo.backends.common import aot_autograd as _aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext as _TracingContext
+from torch.autograd import profiler as _profiler
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.graph import _BoxedCodeGen
+
+__all__ = ["min_cut_rematerialization_partition"]
+
+Unsupported = _exc.Unsupported
+UserError = _exc.UserError
+UncapturedHigherOrderOpError = _exc.UncapturedHigherOrderOpError
+RecompileLimitHit = _exc.FailOnRecompileLimitHit
+BackendCompilerFailed = _exc.BackendCompilerFailed
+config = torch._dynamo.config
+record_function = torch._C._profiler._RecordFunctionFast
+
+Compiler = Callable[[GraphModule, Sequence[Any]], Callable[[list[Any]], Any]]
+
+
+def aot_compile(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    forward: Compiler,
+    backward: Compiler,
+    inference: Compiler,
+    partition: Callable[..., Any],
+) -> Callable[..., Any]:
+    compile_graph = _aot_autograd(
+        fw_compiler=forward,
+        bw_compiler=backward,
+        inference_compiler=inference,
+        partition_fn=partition,
+        keep_inference_input_mutations=True,
+    )
+    # torch's own recomputation pass refuses random ops; `passes/recompute.py` does its job.
+    with torch._functorch.config.patch(remat_using_tags_for_fwd_loss_bwd_graph=False):
+        return compile_graph(module, inputs)
+
+
+def boxed(root: GraphModule, graph: Graph) -> Callable[[list[Any]], Any]:
+    """A graph as a function that empties its argument list, so inputs can be freed early."""
+    graph.set_codegen(_BoxedCodeGen())
+    return boxed_function(GraphModule(root, graph).forward)
+
+
+def boxed_function(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    run = functools.partial(function)
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compiler.disable(function)
+
+
+def traced_code() -> types.CodeType | None:
+    """The function whose frame Dynamo is compiling."""
+    codes = _TracingContext.get_traced_code()
+    return codes[0] if codes else None
+
+
+def input_source(placeholder: Node) -> str:
+    """The Python expression that one of Dynamo's graph inputs comes from."""
+    source = getattr(placeholder, "_dynamo_source", None)
+    return placeholder.name if source is None else source.name
+
+
+def dynamo_input_index(placeholder: Node) -> int | None:
+    """Which of Dynamo's inputs a placeholder of an AOTAutograd graph stands for."""
+    description = placeholder.meta.get("desc")
+    return description.idx if type(description).__name__ == "PlainAOTInput" else None  # type: ignore[union-attr]
+
+
+def break_ending(module: GraphModule) -> Any:
+    """The graph break that ended this graph, with `.reason` and `.user_stack`; or None."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    return reason if reason is not None and reason.graph_break else None
+
+
+def breaks_so_far() -> list[Any]:
+    return _utils.graph_break_reasons
+
+
+def failed_guard(code: types.CodeType) -> str | None:
+    """Why Dynamo could not reuse its latest graph for this function."""
+    reasons = [str(reason) for reason in _utils.guard_failures.get(code, [])[-config.recompile_limit :]]
+    numbered = [(int(m[1]), m[2]) for r in reasons if (m := re.match(r"\d+/(\d+): (.*)", r, re.S))]
+    return max(reversed(numbered), key=lambda pair: pair[0])[1] if numbered else None
+
+
+def is_profiling() -> bool:
+    return _profiler._is_profiler_enabled
+
+
+def keep_none_constant_clean() -> None:
+    """Fix a Dynamo bug for the whole process.
+
+    Reading a `.grad` that was traced as None stamps a source on Dynamo's one shared None
+    constant. From then on, any None that a compiled function returns may come back as that grad.
+    """
+    from torch._dynamo.variables import ConstantVariable, TensorVariable
+
+    original = getattr(TensorVariable, "var_getattr", None)
+    if original is None or hasattr(original, "keeps_none_clean"):
+        return
+
+    def var_getattr(self: Any, tx: Any, name: str) -> Any:
+        result = original(self, tx, name)
+        if result is ConstantVariable.create(None):
+            result.source = None
+        return result
+
+    var_getattr.keeps_none_clean = True  # type: ignore[attr-defined]
+    TensorVariable.var_getattr = var_getattr  # type: ignore[method-assign]

@@ -1,0 +1,90 @@
+"""PJRT below JAX's dispatcher: a client of our own, raw executables, zero-copy buffers."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import config as _config
+from jax._src import core as _core
+from jax._src.interpreters import pxla as _pxla
+from jaxlib import _jax, xla_client
+
+Device = Any
+LoadedExecutable = Any
+
+to_dlpack_capsule: Callable[[jax.Array], Any] = _jax.buffer_to_dlpack_managed_tensor
+
+
+def make_cpu_device() -> Device:
+    """A synchronous CPU client that is separate from the one the user's own JAX code starts."""
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+
+
+def array_maker(
+    shape: tuple[int, ...], dtype: np.dtype, device: Device, *, copy: bool
+) -> Callable[[np.ndarray], jax.Array]:
+    """A quick `device_put` for one shape. Without `copy`, aligned host memory is shared."""
+    aval = _core.ShapedArray(shape, dtype)
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    semantics = _jax.HostBufferSemantics
+    mode = semantics.IMMUTABLE_ONLY_DURING_CALL if copy else semantics.ZERO_COPY
+    put: Any = _jax.batched_device_put
+    return lambda host: put(aval, sharding, [host], [device], True, copy, mode, True)
+
+
+class Runner:
+    """Calls an executable with no argument checks and no tree flattening."""
+
+    def __init__(self, loaded: LoadedExecutable, results: Sequence[jax.ShapeDtypeStruct]) -> None:
+        handler_for: Any = _pxla.global_aval_to_result_handler
+        self._handlers = [
+            handler_for(_core.ShapedArray(result.shape, result.dtype), result.sharding, True)
+            for result in results
+        ]
+        self._execute = loaded.execute_sharded
+
+    def run(self, arrays: list[jax.Array]) -> list[jax.Array]:
+        return self._execute(arrays).consume_with_handlers(self._handlers)
+
+    def run_into(self, arrays: list[jax.Array], keeper: list[Any]) -> list[jax.Array]:
+        """Like `run`, but no signal handler can come between a result and its entry in `keeper`."""
+        keeper.extend(map(self._execute, (arrays,)))
+        keeper.extend(map(keeper[-1].consume_with_handlers, (self._handlers,)))
+        return keeper[-1]
+
+
+def serialize(loaded: LoadedExecutable) -> bytes:
+    return loaded.client.serialize_executable(loaded)
+
+
+def deserialize(data: bytes, device: Device) -> LoadedExecutable:
+    if b"lapack_" in data:
+        from jaxlib.cpu import _lapack
+
+        # Lowering does this as a side effect. Without it a loaded LAPACK call segfaults.
+        _lapack.initialize()
+    devices = xla_client.DeviceList((device,))
+    return device.client.deserialize_executable(data, executable_devices=devices)
+
+
+@contextlib.contextmanager
+def own_jax_settings() -> Iterator[None]:
+    """The settings that the op table assumes, whatever the user's JAX uses. Per thread."""
+    with (
+        _core.eval_context(),
+        jax.enable_x64(True),
+        jax.disable_jit(False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.default_matmul_precision(None),
+        _config.enable_compilation_cache(False),
+        _config.include_full_tracebacks_in_locations(False),
+    ):
+        yield
+
+
+def calls_python(lowered: jax.stages.Lowered) -> bool:
+    """Such an executable holds addresses of this process, so it cannot be saved."""
+    return bool(lowered._lowering.compile_args.get("host_callbacks"))  # type: ignore[attr-defined]

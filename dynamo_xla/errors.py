@@ -1,0 +1,13 @@
+"""The errors and the warning that users see."""
+
+
+class GraphBreakError(RuntimeError):
+    """Code that had to run as one XLA execution cannot. Names the line, the cause and a fix."""
+
+
+class LoweringError(RuntimeError):
+    """A rule failed while it built the XLA program. This is never turned into a fallback."""
+
+
+class XlaWarning(UserWarning):
+    """Something runs correctly, but in eager or more slowly than it could."""

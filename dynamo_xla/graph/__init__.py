@@ -1,0 +1,1 @@
+"""Cutting an ATen graph into XLA segments and eager ops, and running the pieces."""

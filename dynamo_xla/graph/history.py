@@ -1,0 +1,79 @@
+"""What one function has been compiled for, so that a recompile can say what changed."""
+
+import threading
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from dynamo_xla.errors import GraphBreakError
+from dynamo_xla.layout import Layout
+from dynamo_xla.notices import warn_once
+
+_MANY_COMPILES = 8
+_MAX_DIFFERENCES = 4
+_SHAPE_REMEDY = (
+    "Pad inputs to a few sizes with dynamo_xla.bucketed. For text generation, call "
+    "dynamo_xla.compile_generation(model), which gives the model a static cache."
+)
+_PYTHON_REMEDY = "Move that Python state out of the function, or keep it in a tensor."
+
+
+class History:
+    def __init__(self, name: str, limit: int | None = None, *, quiet: bool = False) -> None:
+        self.name, self.limit, self.quiet = name, limit, quiet
+        #: Calls that reached a compiled graph, which a skipped frame never does.
+        self.calls = 0
+        self._variants: set[Hashable] = set()
+        self._compiles: dict[Hashable, int] = {}
+        self._latest: dict[Hashable, Mapping[str, Any]] = {}
+        self._lock = threading.Lock()
+
+    def record(
+        self,
+        place: Hashable,
+        variant: Hashable,
+        inputs: Mapping[str, Any],
+        failed_guard: str | None,
+        counts_to_limit: bool,
+    ) -> str | None:
+        """Note a new executable for one piece of the function. Returns what changed."""
+        with self._lock:
+            before = self._latest.get(place)
+            differences = _differences(before, inputs) if before is not None else []
+            change = "; ".join(differences[:_MAX_DIFFERENCES]) or failed_guard
+            if self.limit is not None and counts_to_limit and variant not in self._variants:
+                if len(self._variants) >= self.limit:
+                    raise GraphBreakError(
+                        f"{self.name} needs more than max_different_graphs={self.limit} "
+                        f"executables: {change or 'a graph break or a fallback splits it'}.\n"
+                        "  Make the calls alike (dynamo_xla.bucketed pads shapes), or raise the limit."
+                    )
+                self._variants.add(variant)
+            self._latest[place] = inputs
+            count = self._compiles[place] = self._compiles.get(place, 0) + 1
+        if count == _MANY_COMPILES and not self.quiet:
+            warn_once(
+                ("many compiles", self.name, id(self)),
+                f"{self.name} has been compiled {count} times. The last time, {change}. "
+                + (_SHAPE_REMEDY if differences else _PYTHON_REMEDY),
+            )
+        return change
+
+
+def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    found = []
+    for name, new in now.items():
+        old = before.get(name, new)
+        if old == new:
+            continue
+        if not isinstance(old, Layout) or not isinstance(new, Layout):
+            found.append(f"{name} went from {old} to {new}")
+        elif old.dtype != new.dtype:
+            found.append(f"{name}: dtype went from {old.dtype} to {new.dtype}")
+        elif len(old.shape) != len(new.shape):
+            found.append(f"{name}: shape went from {list(old.shape)} to {list(new.shape)}")
+        elif old.shape != new.shape:
+            sizes = enumerate(zip(old.shape, new.shape, strict=True))
+            found += [f"{name}: size {d} went from {a} to {b}" for d, (a, b) in sizes if a != b]
+        else:
+            found.append(f"{name}: strides changed")
+    return found

@@ -1,0 +1,168 @@
+"""A run of ops that XLA executes as one program, compiled once per concrete signature."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from dynamo_xla.compat import aten as compat
+from dynamo_xla.compat import dynamo
+from dynamo_xla.dtypes import name_of
+from dynamo_xla.graph import watch
+from dynamo_xla.graph.fingerprint import fingerprint
+from dynamo_xla.graph.history import History
+from dynamo_xla.graph.origin import Cause, Input, Interruption
+from dynamo_xla.layout import Layout, dense_strides, memory_order
+from dynamo_xla.lowering import nodes, registry, support, symbolic
+from dynamo_xla.lowering.program import Program
+from dynamo_xla.runtime import executor as executors
+from dynamo_xla.runtime.executable import DataError, Description, Output, Signature, Source
+from dynamo_xla.runtime.placement import AnyLauncher, Placement
+
+_serial_numbers = itertools.count()
+_FORKED = Interruption(
+    Cause.FALLBACK,
+    "compiled code runs in eager in this forked child, because XLA's threads do not survive a fork",
+    "Start workers with the 'spawn' method to run XLA in them.",
+    None,
+    "forked child",
+)
+
+
+@dataclasses.dataclass(eq=False)
+class Segment:
+    """The graph follows the convention of `lowering.program.Program`."""
+
+    graph: Graph
+    tensor_count: int
+    scalar_count: int
+    updated: tuple[int, ...]
+    #: Tensors whose sizes and strides no guard of Dynamo's fixes.
+    varying: tuple[int, ...]
+    placement: Placement
+    history: History
+    name: str
+    cause: Cause
+    ended_by: Interruption | None = None
+    #: Tells this piece of the function from its others, across Dynamo's recompiles.
+    place: Hashable = None
+    failed_guard: str | None = None
+
+    def __post_init__(self) -> None:
+        self._launchers = executors.Shelf()
+        self._serial = next(_serial_numbers)
+        self._placeholders = self.graph.find_nodes(op="placeholder")
+        self._results: list[Node] = list(self.graph.output_node().args[0])  # type: ignore[arg-type]
+        self.input_count, self.output_count = len(self._placeholders), len(self._results)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.graph)
+
+    def run(self, tensors: list[Tensor], scalars: list[Any], static: list[Any]) -> list[Tensor]:
+        if executors.forked:
+            watch.interrupted(_FORKED)
+            return self.run_in_eager(tensors, scalars, static)
+        key: Hashable = None
+        if self.varying or static:
+            varying = [tensors[index] for index in self.varying]
+            key = (*[(t.shape, t.stride(), t.is_conj(), t.is_neg()) for t in varying], *static)
+        launcher = self._launchers.get(key) or self._fill(key, tensors, scalars, static)
+        if watch.active:
+            watch.executing(self, launcher.executable, (tensors, scalars, static))
+        try:
+            if not dynamo.is_profiling():
+                return launcher(tensors, scalars)
+            with dynamo.record_function(f"xla::{self.name}"):
+                return launcher(tensors, scalars)
+        except DataError as error:
+            node = list(self.graph.nodes)[error.check[2]]
+            raise error.as_eager_error(nodes.op_name(node), nodes.line_of(node)) from None
+
+    def _fill(self, key: Hashable, *args: Any) -> AnyLauncher:
+        def build() -> AnyLauncher:
+            source = self.source(*args)
+            values = [*source.signature.inputs, *[None] * self.scalar_count, *args[2]]
+            inputs = {
+                self.input(index).name: value
+                for index, value in enumerate(values)
+                if ".size()" not in self.input(index).name and "input" in self._meta(index)
+            }
+            is_forward = self.cause is not Cause.BACKWARD
+            guard = None if self._launchers else self.failed_guard
+            change = self.history.record(self.place, (self._serial, key), inputs, guard, is_forward)
+            launcher = self.placement.launcher(source)
+            watch.compiled(self, launcher.executable, change)
+            return launcher
+
+        return self.placement.executor.cached(self._launchers, key, build)
+
+    def _meta(self, index: int) -> dict[str, Any]:
+        return self._placeholders[index].meta
+
+    def input(self, index: int) -> Input:
+        return self._meta(index).get("input") or Input(self._placeholders[index].name)
+
+    def source(self, tensors: Sequence[Tensor], scalars: Sequence[Any], static: Any) -> Source:
+        layouts = tuple(map(Layout.of, tensors))
+        random = any(map(support.draws_random_numbers, self.graph.nodes))
+        weights = frozenset(i for i in range(len(tensors)) if self.input(i).is_weight)
+        signature = Signature(layouts, tuple(map(type, scalars)), self.updated, random, weights)
+        examples = [nodes.example(node) for node in self._results[len(self.updated) :]]
+        traced = [_traced_layout(example) for example in examples]
+        platform = self.placement.executor.platform
+        program = Program(self.graph, layouts, static, self.updated, traced, random, platform)
+
+        def describe() -> Description:
+            outputs = [
+                Output(name_of(example.dtype), shape, _strides(example, shape, program.sizes))
+                for example, shape in zip(examples, program.output_shapes, strict=True)
+            ]
+            return Description(outputs, [dataclasses.astuple(check) for check in program.checks])
+
+        def identity() -> object | None:
+            if registry.has_external_rules():
+                return None  # their code can depend on anything
+            return self.fingerprint, static, traced, torch.get_default_dtype()
+
+        names = tuple(self.input(index).name for index in range(len(tensors)))
+        return Source(self.name, signature, program, describe, identity, names)
+
+    def run_in_eager(self, tensors: Sequence[Tensor], scalars: Any, static: Any) -> list[Tensor]:
+        values = self.eager_values([*tensors, *scalars, *static])
+        results = [values[node] for node in self._results]
+        for index, new in zip(self.updated, results, strict=False):
+            tensors[index].data.copy_(new)
+        return results[len(self.updated) :]
+
+    def eager_values(self, inputs: Sequence[Any]) -> dict[Node, Any]:
+        """The value of every node, computed by torch's own kernels."""
+        values = dict(zip(self._placeholders, inputs, strict=True))
+        for node in self.graph.nodes:
+            if node.op == "get_attr":
+                values[node] = nodes.attribute(node)
+            elif node.op == "call_function":
+                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = node.target(*args, **kwargs)
+        return values
+
+
+def _hinted(sizes: Sequence[Any]) -> list[int]:
+    return [compat.size_hint(size) for size in sizes]
+
+
+def _traced_layout(example: Tensor) -> Layout:
+    return Layout.strided(example.dtype, _hinted(example.shape), _hinted(example.stride()))
+
+
+def _strides(example: Tensor, shape: Sequence[int], sizes: dict[Any, Any]) -> tuple[int, ...]:
+    strides = example.stride()
+    exprs = [compat.symbolic_expr(s) for s in strides if isinstance(s, torch.SymInt)]
+    if all(symbolic.can_evaluate(expr, sizes) for expr in exprs):
+        return tuple(symbolic.size_value(stride, sizes) for stride in strides)
+    return dense_strides(shape, memory_order(_hinted(strides), _hinted(example.shape)))

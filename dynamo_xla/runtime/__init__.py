@@ -1,0 +1,1 @@
+"""Executors, buffers, caches and metrics. Knows nothing of ATen ops."""

@@ -1,0 +1,38 @@
+"""XLA's options. They are experimental and change between versions, so each is probed."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from dynamo_xla.compat import pjrt
+
+_EVERY_PLATFORM: dict[str, Any] = {
+    # Round 16-bit intermediates where eager does.
+    "xla_allow_excess_precision": False,
+}
+_CPU: dict[str, Any] = {
+    "xla_cpu_enable_fast_min_max": False,
+}
+
+
+def wanted(platform: str) -> dict[str, Any]:
+    return _EVERY_PLATFORM | (_CPU if platform == "cpu" else {})
+
+
+@functools.cache
+def accepted(device: pjrt.Device) -> dict[str, Any]:
+    options = wanted(device.platform)
+    if _compiles(device, options):
+        return options
+    return {name: value for name, value in options.items() if _compiles(device, {name: value})}
+
+
+def _compiles(device: pjrt.Device, options: dict[str, Any]) -> bool:
+    scalar = jax.ShapeDtypeStruct((), np.int32, sharding=jax.sharding.SingleDeviceSharding(device))
+    try:
+        jax.jit(lambda x: x).lower(scalar).compile(options)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

@@ -1,0 +1,105 @@
+"""A compiled program, and the facts about it that must survive in the disk cache."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from dynamo_xla.compat import pjrt
+from dynamo_xla.dtypes import TO_NUMPY
+from dynamo_xla.layout import Layout
+
+SCALAR_DTYPES: dict[type, torch.dtype] = {
+    bool: torch.bool,
+    int: torch.int64,
+    float: torch.float64,
+    complex: torch.complex128,
+}
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What goes into an executable; see `lowering/program.py` for the convention."""
+
+    inputs: tuple[Layout, ...]
+    scalars: tuple[type, ...] = ()
+    updated: tuple[int, ...] = ()
+    random: bool = False
+    #: Positions of the inputs that stay the same from call to call.
+    weights: frozenset[int] = frozenset()
+
+    def argument_types(self) -> list[tuple[tuple[int, ...], np.dtype]]:
+        scalars = self.scalars + (int,) * self.random
+        return [(layout.stored_shape, TO_NUMPY[layout.dtype]) for layout in self.inputs] + [
+            ((), TO_NUMPY[SCALAR_DTYPES[kind]]) for kind in scalars
+        ]
+
+
+@dataclass(frozen=True)
+class Output:
+    """The tensor to make of one result."""
+
+    dtype: str
+    shape: Sequence[int]
+    strides: Sequence[int]
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.strided(getattr(torch, self.dtype), self.shape, self.strides)
+
+
+@dataclass(frozen=True)
+class Description:
+    """What comes out of an executable."""
+
+    outputs: Sequence[Output]
+    #: By failure code, from 1: the exception's name, its message, and the op's position.
+    checks: Sequence[tuple[str, str, int]]
+
+    def to_json(self) -> Any:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Description":
+        return cls([Output(**output) for output in data["outputs"]], data["checks"])
+
+
+@dataclass(frozen=True)
+class Source:
+    """A program that has yet to be lowered."""
+
+    name: str
+    signature: Signature
+    function: Callable[..., Sequence[jax.Array]]
+    #: Valid once `function` has been traced.
+    describe: Callable[[], Description]
+    #: Determines the program. None if only its StableHLO does.
+    identity: Callable[[], object | None]
+    input_names: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Executable:
+    loaded: pjrt.LoadedExecutable
+    description: Description
+    key: str
+    seconds: float
+    from_disk: bool
+
+
+class DataError(Exception):
+    """A check in the executable failed. The caller raises what eager would have."""
+
+    def __init__(self, check: tuple[str, str, int], value: int) -> None:
+        super().__init__()
+        self.check, self.value = check, value
+
+    def as_eager_error(self, op: str, where: object) -> Exception:
+        name, message, _ = self.check
+        kinds = {"IndexError": IndexError, "_LinAlgError": torch.linalg.LinAlgError}
+        text = f"{op}: {message.replace('{}', str(self.value))}"
+        return kinds.get(name, RuntimeError)(f"{text}\n  {where}" if where else text)

@@ -1,0 +1,70 @@
+"""Finding the user's own line among the frames of torch and of this package."""
+
+import functools
+import linecache
+import os
+import re
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+_FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
+_RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_(\d+)")
+_INTERNAL_FOLDERS = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(__file__) + os.sep,
+    os.path.realpath(os.path.join(os.path.dirname(__file__), "lowering")) + os.sep,
+    "<eval_with_key>",
+    "<frozen ",
+)
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    file: str
+    line: int
+    function: str
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}:  {self.text}".rstrip(": ")
+
+
+def user_frames(frames: Iterable[traceback.FrameSummary]) -> list[SourceLine]:
+    """Outermost first."""
+    return [
+        SourceLine(frame.filename, frame.lineno or 0, original_name(frame.name))
+        for frame in frames
+        if not frame.filename.startswith(_INTERNAL_FOLDERS)
+        and not frame.filename.endswith("contextlib.py")
+    ]
+
+
+def calling_frames() -> list[SourceLine]:
+    return user_frames(traceback.extract_stack())
+
+
+@functools.lru_cache(maxsize=4096)
+def user_line(stack_trace: str | None) -> SourceLine | None:
+    """The innermost user frame of a formatted traceback."""
+    frames = user_frames(
+        traceback.FrameSummary(file, int(line), name, lookup_line=False)
+        for file, line, name in _FRAME.findall(stack_trace or "")
+    )
+    return frames[-1] if frames else None
+
+
+def original_name(function: str) -> str:
+    """Dynamo renames the rest of a function after a graph break."""
+    resumed = _RESUMED.fullmatch(function)
+    return original_name(resumed[1]) if resumed else function
+
+
+def resumed_line(function: str) -> int | None:
+    resumed = _RESUMED.fullmatch(function)
+    return int(resumed[2]) if resumed else None

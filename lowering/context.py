@@ -1,0 +1,131 @@
+"""What a rule may ask while it runs: its result's type, a random key, a data check."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array
+from torch.fx import Node
+
+from dynamo_xla.dtypes import TO_NUMPY
+from dynamo_xla.lowering import symbolic
+from dynamo_xla.lowering.nodes import tensors_in
+
+_GOLDEN_RATIO_64 = 0x9E3779B97F4A7C15
+
+
+@dataclass(frozen=True)
+class Check:
+    """An error that eager raises for some data. `{}` in the message is the offending value."""
+
+    error: str
+    message: str
+    node: int  # position in the top-level graph
+
+
+@dataclass
+class Trace:
+    """The state of one graph's lowering."""
+
+    platform: str
+    seed: Array | None = None
+    #: Values of symbolic sizes, by sympy expression.
+    sizes: dict[Any, Any] = field(default_factory=dict)
+    checks: list[Check] = field(default_factory=list)
+    #: `[code, value]` of the first failed check so far; code 0 means none.
+    failure: Array | None = None
+    node: Node = None  # type: ignore[assignment]
+    values: dict[Node, Any] = field(default_factory=dict)
+    position: int = 0
+    #: Counts random draws. The high bits identify the op, so a recomputed op draws the same.
+    draw: int = 0
+    #: Facts about arrays, by `id`. Each entry holds its array, which keeps the id unique.
+    notes: dict[tuple[str, int], tuple[Any, Any]] = field(default_factory=dict)
+
+
+_current: ContextVar[Trace] = ContextVar("dynamo_xla_trace")
+current = _current.get
+
+
+@contextlib.contextmanager
+def tracing(trace: Trace) -> Iterator[Trace]:
+    token = _current.set(trace)
+    try:
+        yield trace
+    finally:
+        _current.reset(token)
+
+
+def on_cpu() -> bool:
+    return current().platform == "cpu"
+
+
+def result_example(index: int = 0) -> torch.Tensor:
+    return tensors_in(current().node.meta["val"])[index]
+
+
+def result_dtype(index: int = 0) -> np.dtype:
+    """The dtype that eager gives the op's result."""
+    return TO_NUMPY[result_example(index).dtype]
+
+
+def result_shape(index: int = 0) -> tuple[Any, ...]:
+    sizes = current().sizes
+    return tuple(symbolic.size_value(size, sizes) for size in result_example(index).shape)
+
+
+def result_is_used(index: int) -> bool:
+    return any(user.op == "output" or user.args[1] == index for user in current().node.users)
+
+
+def note(array: Any, kind: str, fact: Any = True) -> None:
+    current().notes[kind, id(array)] = array, fact
+
+
+def noted(array: Any, kind: str) -> Any:
+    return current().notes.get((kind, id(array)), (None, None))[1]
+
+
+def check(ok: Array, error: type[Exception], message: str, values: Array | None = None) -> None:
+    """Make the call raise `error` unless `ok` holds everywhere."""
+    if ok.size == 0:
+        return
+    trace = current()
+    trace.checks.append(Check(error.__name__, message, trace.position))
+    culprit = 0
+    if values is not None:
+        culprit = jnp.max(jnp.where(ok, np.iinfo(np.int64).min, values.astype(np.int64)))  # type: ignore[assignment]
+    failure = jnp.stack([jnp.int64(len(trace.checks)), jnp.int64(culprit)])
+    merge_failure(jnp.where(jnp.all(ok), 0, failure))
+
+
+def merge_failure(failure: Array) -> None:
+    trace = current()
+    earlier = trace.failure
+    trace.failure = failure if earlier is None else jnp.where(earlier[0] != 0, earlier, failure)
+
+
+def mixed_seed(seed: Array, salt: Any) -> Array:
+    """A seed unrelated to `seed` and to that of any other salt (SplitMix64's finaliser)."""
+    state = seed.astype(np.uint64) + jnp.uint64(salt) * np.uint64(_GOLDEN_RATIO_64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
+    return state ^ (state >> np.uint64(31))
+
+
+def next_seed() -> Array:
+    trace = current()
+    assert trace.seed is not None, "a rule draws random numbers but its op is not tagged as seeded"
+    trace.draw += 1
+    return mixed_seed(trace.seed, trace.draw)
+
+
+def next_key() -> Array:
+    words = jax.lax.bitcast_convert_type(next_seed(), np.uint32)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")

@@ -1,0 +1,169 @@
+"""Running an ATen graph on JAX arrays, one rule per node."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from torch.fx import Graph, Node
+
+from dynamo_xla.compat import aten as compat
+from dynamo_xla.dtypes import TO_NUMPY, TO_TORCH, numpy_copy
+from dynamo_xla.errors import LoweringError
+from dynamo_xla.lowering import context, expansion, nodes, registry, support, symbolic
+from dynamo_xla.lowering.passes import exactness
+from dynamo_xla.lowering.promotion import cast
+
+aten = torch.ops.aten
+_DRAWS_PER_OP = 1 << 20
+
+
+def run_graph(graph: Graph, inputs: Sequence[Any], *, top_level: bool = False) -> Any:
+    trace = context.current()
+    outer = trace.node, trace.values
+    trace.values = values = {}
+    remaining = iter(inputs)
+    try:
+        for position, node in enumerate(graph.nodes):
+            if node.op == "output":
+                return torch.fx.map_arg(node.args[0], values.__getitem__)
+            if node.op == "placeholder":
+                values[node] = next(remaining)
+            elif node.op == "get_attr":
+                values[node] = _constant(nodes.attribute(node))
+            elif top_level:
+                trace.position = position
+                trace.draw = node.meta.get("random_site", position) * _DRAWS_PER_OP
+                values[node] = _run_located(node)
+            else:
+                values[node] = _run_node(node)
+            _learn_sizes(node.meta.get("val"), values[node], trace.sizes)
+    finally:
+        trace.node, trace.values = outer
+
+
+def _constant(value: Any) -> Any:
+    return jnp.asarray(numpy_copy(value)) if isinstance(value, torch.Tensor) else value
+
+
+def _learn_sizes(example: Any, value: Any, sizes: dict[Any, Any]) -> None:
+    if isinstance(example, torch.SymInt) and not isinstance(value, jax.Array):
+        sizes[compat.symbolic_expr(example)] = value
+    elif isinstance(example, torch.Tensor) and value is not None:
+        for size, actual in zip(example.shape, value.shape, strict=True):
+            if isinstance(size, torch.SymInt):
+                sizes[compat.symbolic_expr(size)] = actual
+
+
+def _run_located(node: Node) -> Any:
+    """Run a node under the user's line, which names it in StableHLO and in errors."""
+    if nodes.is_getitem(node):
+        return _run_node(node)
+    line, name = nodes.line_of(node), nodes.op_name(node)
+    scope = f"{os.path.basename(line.file)}:{line.line} {name}" if line else name
+    try:
+        with jax.named_scope(scope):
+            return _run_node(node)
+    except Exception as error:
+        where = f"\n  {line}" if line else ""
+        raise LoweringError(f"Lowering {name} failed: {error}{where}") from error
+
+
+def _run_node(node: Node) -> Any:
+    trace = context.current()
+    trace.node = node
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), trace.values.__getitem__)
+    if not support.is_tensor_op(node):
+        return _run_plumbing(node, args, kwargs)
+    example = node.meta.get("val")
+    rule = registry.rule_for(node.target)
+    if rule is not None and rule.external:
+        return _checked(rule.function(*args, **kwargs), example)
+    if isinstance(example, torch.Tensor) and _is_empty(example):
+        return jnp.zeros(context.result_shape(), TO_NUMPY[example.dtype])
+    if rule is None:
+        return _cast_like(_run_expansion(node.target, args, kwargs), example)
+    args = exactness.shield_operands(node, args)
+    return _cast_like(rule.function(*args, **kwargs), example)
+
+
+def _is_empty(example: torch.Tensor) -> bool:
+    sizes = context.current().sizes
+    exprs = [compat.symbolic_expr(s) for s in example.shape if isinstance(s, torch.SymInt)]
+    return all(symbolic.can_evaluate(e, sizes) for e in exprs) and 0 in context.result_shape()
+
+
+def _run_plumbing(node: Node, args: Any, kwargs: Any) -> Any:
+    target: Any = node.target
+    if target is aten.sym_size.int:
+        return args[0].shape[args[1]]
+    if target is aten.sym_numel.default:
+        return math.prod(args[0].shape)
+    if nodes.is_getitem(node):
+        return args[0][args[1]]
+    example = node.meta.get("val")
+    if isinstance(example, torch.SymInt) and not any(isinstance(a, jax.Array) for a in args):
+        sizes = context.current().sizes
+        if symbolic.can_evaluate(compat.symbolic_expr(example), sizes):
+            return symbolic.size_value(example, sizes)
+    if support.is_size_query(node):
+        return symbolic.size_value(example, context.current().sizes)
+    return target(*args, **kwargs)
+
+
+def _run_expansion(op: Any, args: Any, kwargs: Any) -> Any:
+    arrays = []
+
+    def described(value: Any) -> Any:
+        if not isinstance(value, jax.Array):
+            return value
+        arrays.append(value)
+        return expansion.TensorSpec(value.shape, TO_TORCH[value.dtype])
+
+    args, kwargs = compat.tree_map(described, expansion.plain_containers((args, kwargs)))
+    return run_graph(expansion.expand(op, args, kwargs), arrays)
+
+
+def _cast_like(result: Any, example: Any) -> Any:
+    """Give a rule's results eager's dtypes, and hold them to eager's shapes."""
+    if isinstance(example, list | tuple):
+        return [_cast_like(*pair) for pair in zip(result, example, strict=True)]
+    if not isinstance(example, torch.Tensor) or result is None:
+        return result
+    _require_shape(result, example)
+    return cast(result, TO_NUMPY[example.dtype])
+
+
+def _require_shape(result: Any, example: torch.Tensor) -> None:
+    sizes = context.current().sizes
+    expected = tuple(
+        sizes.get(compat.symbolic_expr(size), "?") if isinstance(size, torch.SymInt) else size
+        for size in example.shape
+    )
+    if len(expected) != result.ndim or any(
+        isinstance(want, int) and isinstance(got, int) and want != got
+        for want, got in zip(expected, result.shape, strict=True)
+    ):
+        raise ValueError(f"the rule returned shape {result.shape}, but the op gives {expected}")
+
+
+def _checked(result: Any, example: Any) -> Any:
+    """Hold a user's rule to the op's own signature."""
+    if isinstance(example, list | tuple):
+        if not isinstance(result, list | tuple) or len(result) != len(example):
+            raise ValueError(f"the rule must return {len(example)} arrays")
+        return [_checked(*pair) for pair in zip(result, example, strict=True)]
+    if not isinstance(example, torch.Tensor):
+        return result
+    if not hasattr(result, "dtype"):
+        raise ValueError(f"the rule returned {type(result).__name__}, not an array")
+    _require_shape(result, example)
+    if result.dtype != TO_NUMPY[example.dtype]:
+        raise ValueError(
+            f"the rule returned dtype {result.dtype}, but the op gives {TO_NUMPY[example.dtype]}. "
+            "Cast the result with .astype()"
+        )
+    return jnp.asarray(result)

@@ -1,0 +1,95 @@
+"""Questions about the nodes of an ATen graph."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from dynamo_xla.compat import aten as compat
+from dynamo_xla.source import SourceLine, user_line
+
+aten = torch.ops.aten
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def example(arg: Any) -> Any:
+    """The fake tensor or symbolic number that an argument had when it was traced."""
+    return torch.fx.map_arg(arg, lambda node: node.meta.get("val")) if arg is not None else None
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    names = compat.argument_names(node.target)
+    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+
+
+def argument(node: Node, name: str, default: Any = None) -> Any:
+    """The traced value of one argument, by its name in the schema."""
+    return example(named_arguments(node).get(name, default))
+
+
+def op_name(node: Node) -> str:
+    target: Any = node.target
+    if target is compat.with_effects:
+        target = node.args[1]
+    elif isinstance(target, compat.HigherOrderOperator) and "auto_functionalized" in target.name():
+        target = node.args[0]
+    if isinstance(target, compat.OpOverload):
+        return str(target)
+    return str(getattr(target, "__name__", target))
+
+
+def is_getitem(node: Node) -> bool:
+    return node.target is operator.getitem
+
+
+def is_view(node: Node) -> bool:
+    if is_getitem(node):
+        return is_view(source_of(node))
+    target = node.target
+    return isinstance(target, compat.OpOverload) and (
+        target is aten._unsafe_view.default or (target.is_view and target.namespace == "aten")
+    )
+
+
+def source_of(node: Node) -> Node:
+    first = node.args[0]
+    assert isinstance(first, Node)
+    return first
+
+
+def view_root(node: Node) -> Node:
+    """The node that owns the memory which `node` views."""
+    while is_view(node):
+        node = source_of(node)
+    return node
+
+
+def is_number(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
+
+
+def attribute(node: Node) -> Any:
+    """The constant or subgraph behind a `get_attr` node."""
+    if "attribute" in node.meta:
+        return node.meta["attribute"]
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def subgraphs(node: Node) -> Iterator[GraphModule]:
+    for arg in node.all_input_nodes:
+        if arg.op == "get_attr" and isinstance(value := attribute(arg), GraphModule):
+            yield value
+
+
+def line_of(node: Node) -> SourceLine | None:
+    return user_line(node.meta.get("stack_trace"))

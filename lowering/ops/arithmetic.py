@@ -1,0 +1,193 @@
+"""Elementwise arithmetic on two or three operands."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from dynamo_xla.lowering import context
+from dynamo_xla.lowering.ops.common import (
+    aten,
+    aten_and_prims,
+    elementwise,
+    pointwise,
+    prims,
+    refuse_complex,
+)
+from dynamo_xla.lowering.promotion import Number, cast, for_compute, is_complex, is_exact
+
+_BINARY: dict[str, Callable[..., Array]] = {
+    "atan2": jnp.arctan2,
+    "bitwise_and": jnp.bitwise_and,
+    "bitwise_or": jnp.bitwise_or,
+    "bitwise_xor": jnp.bitwise_xor,
+    "copysign": jnp.copysign,
+    "fmax": jnp.fmax,
+    "fmin": jnp.fmin,
+    "gcd": jnp.gcd,
+    "hypot": jnp.hypot,
+    "lcm": jnp.lcm,
+    "maximum": jnp.maximum,
+    "minimum": jnp.minimum,
+    "mul": jnp.multiply,
+}
+for _name, _function in _BINARY.items():
+    elementwise(*aten_and_prims(_name))(_function)
+elementwise(aten.bitwise_left_shift, aten.__lshift__, prims.shift_left)(jnp.left_shift)
+elementwise(aten.bitwise_right_shift, aten.__rshift__, prims.shift_right_arithmetic)(
+    jnp.right_shift
+)
+elementwise(aten.logaddexp, refuses=refuse_complex)(jnp.logaddexp)
+elementwise(aten.logaddexp2, refuses=refuse_complex)(jnp.logaddexp2)
+
+
+def scaled(x: Array, factor: Number | Array) -> Array:
+    if not isinstance(factor, jax.Array) and factor == 1:
+        return x
+    return x * cast(factor, x.dtype)
+
+
+@elementwise(aten.add, prims.add)
+def add(x: Array, y: Array, alpha: Number = 1) -> Array:
+    return x + scaled(y, alpha)
+
+
+@elementwise(aten.sub, prims.sub)
+def sub(x: Array, y: Array, alpha: Number = 1) -> Array:
+    return x - scaled(y, alpha)
+
+
+@elementwise(aten.rsub)
+def rsub(x: Array, y: Array, alpha: Number = 1) -> Array:
+    return y - scaled(x, alpha)
+
+
+@elementwise(aten.addcmul)
+def addcmul(x: Array, first: Array, second: Array, *, value: Number = 1) -> Array:
+    return x + scaled(first, value) * second
+
+
+@elementwise(aten.addcdiv)
+def addcdiv(x: Array, first: Array, second: Array, *, value: Number = 1) -> Array:
+    return x + scaled(first, value) / second
+
+
+@elementwise(*aten_and_prims("fma"))
+def fma(x: Array, y: Array, z: Array) -> Array:
+    return x * y + z
+
+
+@elementwise(aten.lerp)
+def lerp(start: Array, end: Array, weight: Array) -> Array:
+    gap = end - start
+    return jnp.where(jnp.abs(weight) < 0.5, start + weight * gap, end - gap * (1 - weight))
+
+
+def true_divide(x: Array, y: Array) -> Array:
+    # XLA would multiply by the reciprocal of a constant, which rounds differently.
+    return x / (lax.optimization_barrier(y) if y.ndim == 0 else y)
+
+
+def _nonzero(divisor: Array) -> Array:
+    arguments = context.current().node.args
+    if not isinstance(arguments[1], int) or arguments[1] == 0:
+        context.check(divisor != 0, RuntimeError, "ZeroDivisionError")
+    return divisor
+
+
+@elementwise(aten.div)
+def div(x: Array, y: Array, *, rounding_mode: str | None = None) -> Array:
+    if rounding_mode == "floor":
+        return floor_divide(x, y)
+    if rounding_mode is None:
+        return true_divide(x, y)
+    if is_exact(x.dtype):
+        return truncating_divide(x, y)
+    return jnp.trunc(cast(true_divide(x, y), context.result_dtype()))
+
+
+@elementwise(prims.div)
+def truncating_divide(x: Array, y: Array) -> Array:
+    if is_exact(x.dtype):
+        return lax.div(*jnp.broadcast_arrays(x, _nonzero(y)))
+    return true_divide(x, y)
+
+
+@elementwise(aten.floor_divide)
+def floor_divide(x: Array, y: Array) -> Array:
+    if is_exact(x.dtype):
+        return jnp.floor_divide(x, _nonzero(y))
+    rest = jnp.fmod(x, y)
+    quotient = true_divide(x - rest, y) - ((rest != 0) & ((y < 0) != (rest < 0)))
+    floored = jnp.floor(quotient)
+    floored += quotient - floored > 0.5
+    exact = true_divide(x, y)
+    return jnp.where(y == 0, exact, jnp.where(quotient == 0, jnp.copysign(0, exact), floored))
+
+
+@elementwise(aten.fmod, prims.fmod)
+def fmod(x: Array, y: Array) -> Array:
+    return jnp.fmod(x, _nonzero(y) if is_exact(x.dtype) else y)
+
+
+@elementwise(aten.remainder, prims.remainder)
+def remainder(x: Array, y: Array) -> Array:
+    rest = fmod(x, y)
+    return jnp.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+
+
+@pointwise(aten.pow, prims.pow)
+def pow_(base: Any, exponent: Any) -> Array:
+    x = for_compute(base)
+    if x.dtype == np.bool_:
+        return x | ~cast(exponent, np.bool_)
+    if is_exact(x.dtype):
+        return _integer_power(x, cast(exponent, x.dtype))
+    if isinstance(exponent, int | float):
+        if exponent in (-2, -1, 0, 1, 2, 3):
+            return lax.integer_pow(x, int(exponent))
+        if abs(exponent) == 0.5:
+            return jnp.sqrt(x) if exponent > 0 else lax.rsqrt(x)
+    x, y = jnp.broadcast_arrays(x, for_compute(exponent))
+    return jnp.where(y == 0, 1, lax.pow(x, y)) if is_complex(x.dtype) else lax.pow(x, y)
+
+
+def _integer_power(x: Array, y: Array) -> Array:
+    x, y = jnp.broadcast_arrays(x, y)
+
+    def square_and_multiply(bit: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        result, square = state
+        return jnp.where((y >> bit.astype(y.dtype)) & 1, result * square, result), square * square
+
+    result, _ = lax.fori_loop(0, 8 * y.dtype.itemsize, square_and_multiply, (jnp.ones_like(x), x))
+    return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, result)
+
+
+@pointwise(aten.nextafter, prims.nextafter)
+def nextafter(x: Array, y: Array) -> Array:
+    dtype = context.result_dtype()
+    return jnp.nextafter(cast(x, dtype), cast(y, dtype))
+
+
+@elementwise(aten.clamp)
+def clamp(x: Array, min: Any = None, max: Any = None) -> Array:
+    if min is not None:
+        x = jnp.maximum(x, cast(min, x.dtype))
+    return x if max is None else jnp.minimum(x, cast(max, x.dtype))
+
+
+elementwise(aten.clamp_min)(jnp.maximum)
+elementwise(aten.clamp_max)(jnp.minimum)
+
+
+@elementwise(aten.xlogy)
+def xlogy(x: Array, y: Array) -> Array:
+    return jnp.where((x == 0) & ~jnp.isnan(y), 0, x * jnp.log(y))
+
+
+@elementwise(aten.special_xlog1py)
+def xlog1py(x: Array, y: Array) -> Array:
+    return jnp.where((x == 0) & ~jnp.isnan(y), 0, x * jnp.log1p(y))

@@ -1,0 +1,112 @@
+"""`torch.cond`, `while_loop`, `scan` and `map` as XLA control flow."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+from torch.fx import GraphModule, Node
+
+from dynamo_xla.compat import aten as compat
+from dynamo_xla.lowering import context, interpreter, nodes, registry, support
+from dynamo_xla.lowering.promotion import cast
+from dynamo_xla.lowering.registry import lowers
+
+higher_order = torch.ops.higher_order
+
+
+def _refuses_changing_shapes(node: Node) -> str | None:
+    if node.meta.get("unbacked_bindings"):
+        return support.SHAPE_FROM_DATA
+    if len(nodes.tensors_in(node.meta["val"])) != len(node.meta["val"]):
+        return "it returns Python values"
+    return None
+
+
+def _call(body: GraphModule, inputs: Sequence[Any], failure: Array, turn: Any = 0) -> Any:
+    """Run a subgraph inside a JAX branch or loop. Returns its results and the failure so far."""
+    trace = context.current()
+    outer = trace.failure, trace.seed, trace.sizes
+    trace.failure, trace.sizes = failure, dict(trace.sizes)
+    if trace.seed is not None:
+        trace.seed = context.mixed_seed(trace.seed, turn)
+    try:
+        return interpreter.run_graph(body.graph, inputs), trace.failure
+    finally:
+        trace.failure, trace.seed, trace.sizes = outer
+
+
+def _with_checks(run: Callable[[Array], tuple[Any, Array]]) -> Any:
+    """Carry the failure code through `run`, and keep it if a body checks anything."""
+    trace = context.current()
+    before = len(trace.checks)
+    results, failure = run(jnp.zeros(2, np.int64))
+    if len(trace.checks) > before:
+        context.merge_failure(failure)
+    return results
+
+
+@lowers(higher_order.cond, refuses=_refuses_changing_shapes)
+def cond(predicate: Any, if_true: GraphModule, if_false: GraphModule, operands: Any) -> Any:
+    def branch(body: GraphModule) -> Callable[[Array], Any]:
+        def run(failure: Array) -> Any:
+            results, failure = _call(body, operands, failure)
+            return list(results), failure
+
+        return run
+
+    chosen = cast(predicate, np.bool_).reshape(())
+    return _with_checks(lambda ok: lax.cond(chosen, branch(if_true), branch(if_false), ok))
+
+
+@lowers(higher_order.while_loop, refuses=_refuses_changing_shapes)
+def while_loop(condition: GraphModule, body: GraphModule, carried: Any, extra: Any) -> Any:
+    def with_verdict(values: Any, failure: Array, turn: Any) -> Any:
+        verdict, failure = _call(condition, [*values, *extra], failure, turn)
+        go_on = cast(jax.tree.leaves(verdict)[0], np.bool_).reshape(()) & (failure[0] == 0)
+        return go_on, list(values), failure, turn
+
+    def step(state: Any) -> Any:
+        _, values, failure, turn = state
+        return with_verdict(*_call(body, [*values, *extra], failure, turn), turn + 1)
+
+    def run(failure: Array) -> Any:
+        start = with_verdict(carried, failure, jnp.int64(0))
+        return lax.while_loop(lambda state: state[0], step, start)[1:3]
+
+    return _with_checks(run)
+
+
+@lowers(higher_order.scan, refuses=_refuses_changing_shapes)
+def scan(body: GraphModule, initial: Any, sequences: Any, extra: Any) -> Any:
+    def step(state: Any, item: Any) -> Any:
+        (carried, failure), (turn, slices) = state, item
+        results, failure = _call(body, [*carried, *slices, *extra], failure, turn)
+        return (list(results[: len(initial)]), failure), list(results[len(initial) :])
+
+    def run(failure: Array) -> Any:
+        items = jnp.arange(sequences[0].shape[0]), list(sequences)
+        (carried, failure), stacked = lax.scan(step, (list(initial), failure), items)
+        return [*carried, *stacked], failure
+
+    return _with_checks(run)
+
+
+@lowers(higher_order.map_impl, refuses=_refuses_changing_shapes)
+def map_(body: GraphModule, sequences: Any, extra: Any) -> Any:
+    return scan(body, [], sequences, extra)
+
+
+def _refuses_effect(node: Node) -> str | None:
+    rule = registry.rule_for(node.args[1])
+    return None if rule is not None and not rule.external else "it has side effects"
+
+
+@lowers(compat.with_effects, refuses=_refuses_effect)
+def with_effects(token: Array, op: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """The only built-in rules with an effect are checks, which the failure code already orders."""
+    rule: Any = registry.rule_for(op)
+    return token, rule.function(*args, **kwargs)

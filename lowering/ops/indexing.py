@@ -1,0 +1,72 @@
+"""Reading elements by index. Every index from the user is checked."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+from jax import Array
+from torch.fx import Node
+
+from dynamo_xla.lowering import nodes, support
+from dynamo_xla.lowering.ops.common import aten, checked_index
+from dynamo_xla.lowering.registry import lowers
+
+Indices = Sequence[Array | None]
+IN_BOUNDS = "promise_in_bounds"
+
+
+def has_mask(node: Node) -> bool:
+    indices = nodes.tensors_in(nodes.argument(node, "indices"))
+    return any(index.dtype in (torch.bool, torch.uint8) for index in indices)
+
+
+def subscript(x: Array, indices: Indices) -> tuple[Any, ...]:
+    return tuple(
+        slice(None) if index is None else checked_index(index, size, IndexError, wraps=True)
+        for index, size in zip(indices, x.shape, strict=False)
+    )
+
+
+@lowers(aten.index.Tensor, refuses=lambda node: support.SHAPE_FROM_DATA if has_mask(node) else None)
+def index(x: Array, indices: Indices) -> Array:
+    return x.at[subscript(x, indices)].get(mode=IN_BOUNDS, wrap_negative_indices=False)
+
+
+@lowers(aten._unsafe_index)
+def unsafe_index(x: Array, indices: Indices) -> Array:
+    return x[tuple(slice(None) if index is None else index for index in indices)]
+
+
+def take(x: Array, index: Array, dim: int) -> Array:
+    return jnp.take(x, index, dim, mode="clip")
+
+
+@lowers(aten.index_select.default)
+def index_select(x: Array, dim: int, index: Array) -> Array:
+    if x.ndim == 0:
+        return index_select(x[None], 0, index).reshape(())
+    # Eager's exception type depends on the kernel that it picks.
+    error = IndexError if dim % x.ndim == 0 else RuntimeError
+    return take(x, checked_index(index.ravel(), x.shape[dim], error), dim)
+
+
+def positions_along(x: Array, dim: int, index: Array) -> tuple[Array, ...]:
+    """The full subscript that `gather` and `scatter` mean by one index tensor."""
+    grid = list(jnp.indices(index.shape, sparse=True))
+    grid[dim] = checked_index(index, x.shape[dim], RuntimeError)
+    return tuple(grid)
+
+
+@lowers(aten.gather.default)
+def gather(x: Array, dim: int, index: Array, *, sparse_grad: bool = False) -> Array:
+    x, wanted = jnp.atleast_1d(x), jnp.atleast_1d(index)
+    dim %= x.ndim
+    x = x[tuple(slice(None if d == dim else size) for d, size in enumerate(wanted.shape))]
+    wanted = checked_index(wanted, x.shape[dim], RuntimeError)
+    return jnp.take_along_axis(x, wanted, dim, mode=IN_BOUNDS).reshape(index.shape)
+
+
+@lowers(aten.take)
+def take_flat(x: Array, index: Array) -> Array:
+    return take(x.ravel(), checked_index(index, x.size, IndexError, wraps=True), 0)

@@ -1,0 +1,191 @@
+"""Layer, group and batch normalisation, each lowered whole."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from dynamo_xla.lowering import context
+from dynamo_xla.lowering.ops.common import along, aten, where_wanted
+from dynamo_xla.lowering.passes import channels_last
+from dynamo_xla.lowering.promotion import cast, widen
+from dynamo_xla.lowering.registry import lowers
+
+Axes = tuple[int, ...]
+Optional = Array | None
+
+
+def _moments(x: Array, axes: Axes) -> tuple[Array, Array]:
+    mean = jnp.mean(x, axes, keepdims=True)
+    return mean, jnp.mean(jnp.square(x - mean), axes, keepdims=True)
+
+
+def _affine(x: Array, weight: Optional, bias: Optional) -> Array:
+    x = x if weight is None else x * widen(weight)
+    return x if bias is None else x + widen(bias)
+
+
+def _input_gradient(grad: Array, normalised: Array, inverse_std: Array, axes: Axes) -> Array:
+    mean_grad = jnp.mean(grad, axes, keepdims=True)
+    along_input = jnp.mean(grad * normalised, axes, keepdims=True)
+    return (grad - mean_grad - normalised * along_input) * inverse_std
+
+
+@lowers(aten.native_layer_norm, runtime=("eps",))
+def layer_norm(
+    x: Array, shape: Sequence[int], weight: Optional, bias: Optional, eps: Any
+) -> tuple[Array, Array, Array]:
+    x = widen(x)
+    mean, variance = _moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
+    inverse_std = lax.rsqrt(variance + cast(eps, x.dtype))
+    return _affine((x - mean) * inverse_std, weight, bias), mean, inverse_std
+
+
+@lowers(aten.native_layer_norm_backward)
+def layer_norm_backward(
+    grad: Array,
+    x: Array,
+    shape: Sequence[int],
+    mean: Array,
+    inverse_std: Array,
+    weight: Optional,
+    bias: Optional,
+    wanted: Sequence[bool],
+) -> list[Optional]:
+    grad, inverse_std = widen(grad), widen(inverse_std)
+    normalised = (widen(x) - widen(mean)) * inverse_std
+    outer = tuple(range(x.ndim - len(shape)))
+    inner = tuple(range(len(outer), x.ndim))
+    return where_wanted(
+        wanted,
+        lambda: _input_gradient(_affine(grad, weight, None), normalised, inverse_std, inner),
+        lambda: jnp.sum(grad * normalised, outer),
+        lambda: jnp.sum(grad, outer),
+    )
+
+
+def _grouped(x: Array, batch: int, channels: int, area: int, groups: int) -> Array:
+    return widen(x).reshape(batch, groups, channels // groups, area)
+
+
+def _per_group(vector: Optional, groups: int) -> Optional:
+    return None if vector is None else vector.reshape(groups, len(vector) // groups, 1)
+
+
+@lowers(aten.native_group_norm)
+def group_norm(x: Array, weight: Optional, bias: Optional, *options: Any) -> tuple[Array, ...]:
+    *sizes, eps = options
+    grouped, groups = _grouped(x, *sizes), sizes[-1]
+    mean, variance = _moments(grouped, (2, 3))
+    inverse_std = lax.rsqrt(variance + eps)
+    y = _affine((grouped - mean) * inverse_std, _per_group(weight, groups), _per_group(bias, groups))
+    return y.reshape(x.shape), mean[..., 0, 0], inverse_std[..., 0, 0]
+
+
+@lowers(aten.native_group_norm_backward)
+def group_norm_backward(
+    grad: Array, x: Array, mean: Array, inverse_std: Array, weight: Optional, *options: Any
+) -> list[Optional]:
+    *sizes, wanted = options
+    grad, inverse_std = _grouped(grad, *sizes), widen(inverse_std)[..., None, None]
+    normalised = (_grouped(x, *sizes) - widen(mean)[..., None, None]) * inverse_std
+    weighted = _affine(grad, _per_group(weight, sizes[-1]), None)
+    return where_wanted(
+        wanted,
+        lambda: _input_gradient(weighted, normalised, inverse_std, (2, 3)).reshape(x.shape),
+        lambda: jnp.sum(grad * normalised, (0, 3)).ravel(),
+        lambda: jnp.sum(grad, (0, 3)).ravel(),
+    )
+
+
+class _Channels:
+    """Per-channel arithmetic on an image in whichever order it is already stored."""
+
+    def __init__(self, x: Array) -> None:
+        last = channels_last.is_channels_last(x)
+        self.axis, self.rank, self.dtype = (x.ndim - 1 if last else 1), x.ndim, x.dtype
+        self.others = tuple(d for d in range(x.ndim) if d != self.axis)
+        self._store: Callable[[Array], Array] = channels_last.to_channels_last if last else jnp.asarray
+        self._restore: Callable[[Array], Array] = (
+            channels_last.from_channels_last if last else jnp.asarray
+        )
+
+    def image(self, x: Array) -> Array:
+        return widen(self._store(x))
+
+    def vector(self, values: Array) -> Array:
+        return along(widen(values), self.axis, self.rank)
+
+    def result(self, y: Array) -> Array:
+        return self._restore(cast(y, self.dtype))
+
+
+@lowers(aten._native_batch_norm_legit_functional, runtime=("momentum", "eps"))
+def batch_norm(
+    x: Array,
+    weight: Optional,
+    bias: Optional,
+    running_mean: Any,
+    running_var: Any,
+    training: bool,
+    momentum: Any,
+    eps: Any,
+) -> tuple[Array, ...]:
+    channels = _Channels(x)
+    image = channels.image(x)
+    if training:
+        mean, variance = (moment.ravel() for moment in _moments(image, channels.others))
+    else:
+        mean, variance = widen(running_mean), widen(running_var)
+    inverse_std = lax.rsqrt(variance + cast(eps, variance.dtype))
+    scale = _affine(inverse_std, weight, None)
+    y = (image - channels.vector(mean)) * channels.vector(scale)
+    y = channels.result(y if bias is None else y + channels.vector(bias))
+    if training and running_mean is not None:
+        count, rate = math.prod(image.shape[d] for d in channels.others), cast(momentum, mean.dtype)
+        unbiased = variance * cast(count, mean.dtype) / cast(count - 1, mean.dtype)
+        running_mean = rate * mean + (1 - rate) * widen(running_mean)
+        running_var = rate * unbiased + (1 - rate) * widen(running_var)
+    if context.result_shape(1) == (0,):  # eager saves no statistics in evaluation
+        mean, inverse_std = mean[:0], inverse_std[:0]
+    return y, mean, inverse_std, running_mean, running_var
+
+
+@lowers(aten._native_batch_norm_legit_no_training, runtime=("momentum", "eps"))
+def batch_norm_in_evaluation(*args: Any) -> tuple[Array, ...]:
+    return batch_norm(*args[:5], False, *args[5:])[:3]  # type: ignore[call-arg]
+
+
+@lowers(aten._native_batch_norm_legit.no_stats, runtime=("momentum", "eps"))
+def batch_norm_without_statistics(*args: Any) -> tuple[Array, ...]:
+    return batch_norm(*args[:3], None, None, *args[3:])[:3]  # type: ignore[call-arg]
+
+
+@lowers(aten.native_batch_norm_backward)
+def batch_norm_backward(
+    grad: Array,
+    x: Array,
+    weight: Optional,
+    running_mean: Any,
+    running_var: Any,
+    mean: Any,
+    inverse_std: Any,
+    training: bool,
+    eps: float,
+    wanted: Sequence[bool],
+) -> list[Optional]:
+    channels = _Channels(x)
+    if not training:
+        mean, inverse_std = running_mean, lax.rsqrt(widen(running_var) + eps)
+    grad = channels.image(grad)
+    normalised = (channels.image(x) - channels.vector(mean)) * channels.vector(inverse_std)
+    scale = channels.vector(_affine(widen(inverse_std), weight, None))
+    grad_weight, grad_bias = (jnp.sum(g, channels.others) for g in (grad * normalised, grad))
+    if training:
+        count = cast(math.prod(grad.shape[d] for d in channels.others), grad.dtype)
+        grad -= channels.vector(grad_bias / count) + normalised * channels.vector(grad_weight / count)
+    return where_wanted(
+        wanted, lambda: channels.result(grad * scale), lambda: grad_weight, lambda: grad_bias
+    )

@@ -1,0 +1,188 @@
+"""Maximum and average pooling: fixed windows and adaptive ones."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from dynamo_xla.lowering import context
+from dynamo_xla.lowering.ops.common import along, aten, checked_index, input_gradient, per_dim
+from dynamo_xla.lowering.passes import channels_last
+from dynamo_xla.lowering.promotion import cast, lowest, widen
+from dynamo_xla.lowering.registry import lowers
+
+Pair = tuple[Array, Array]
+_NO_INDEX = np.iinfo(np.int64).max
+
+
+class _Windows:
+    """Windows over the last `len(pooled)` dimensions of `x`, in its stored order."""
+
+    def __init__(
+        self, x: Array, pooled: Sequence[int], kernel: Any, stride: Any, padding: Any, dilation: Any
+    ) -> None:
+        rank = len(pooled)
+        self.pooled, self.sizes = pooled, x.shape[-rank:]
+        self.last = channels_last.is_channels_last(x) and x.ndim == rank + 2
+        self.first_axis = 1 if self.last else x.ndim - rank
+        self.kernel, self.stride, self.padding, self.dilation = (
+            per_dim(each, rank) for each in (kernel, stride or kernel, padding, dilation)
+        )
+
+    def store(self, x: Array) -> Array:
+        return channels_last.to_channels_last(x) if self.last else x
+
+    def restore(self, x: Array) -> Array:
+        return channels_last.from_channels_last(x) if self.last else x
+
+    def geometry(self) -> dict[str, Any]:
+        """Arguments for `lax.reduce_window`. Ceil mode shows as extra padding at the end."""
+
+        def for_all_axes(values: Sequence[Any], neutral: Any) -> list[Any]:
+            return [neutral] * self.first_axis + list(values) + [neutral] * self.last
+
+        columns = self.pooled, self.sizes, self.kernel, self.stride, self.padding, self.dilation
+        padding = [
+            (p, max((out - 1) * s + d * (k - 1) + 1 - size - p, 0))
+            for out, size, k, s, p, d in zip(*columns, strict=True)
+        ]
+        return {
+            "window_dimensions": for_all_axes(self.kernel, 1),
+            "window_strides": for_all_axes(self.stride, 1),
+            "padding": for_all_axes(padding, (0, 0)),
+            "window_dilation": for_all_axes(self.dilation, 1),
+        }
+
+    def spread(self, table: Any) -> Any:
+        """Shape an array over the pooled dimensions to broadcast against the stored tensor."""
+        return table[..., None] if self.last else table
+
+
+def _better(a: Pair, b: Pair) -> Pair:
+    """The first maximum wins; among NaNs, the last."""
+    a_nan, b_nan = jnp.isnan(a[0]), jnp.isnan(b[0])
+    ordered = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+    keep = jnp.where(a_nan & b_nan, a[1] > b[1], a_nan | ordered)
+    return jnp.where(keep, a[0], b[0]), jnp.where(keep, a[1], b[1])
+
+
+def _flat_positions(sizes: Sequence[int]) -> Array:
+    return jnp.arange(math.prod(sizes)).reshape(sizes)
+
+
+def _max_pool(
+    rank: int,
+    x: Array,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> tuple[Array, Array | None]:
+    windows = _Windows(x, context.result_shape()[-rank:], kernel, stride, padding, dilation)
+    x, floor = windows.store(x), lowest(x.dtype)
+    if not context.result_is_used(1):
+        return windows.restore(lax.reduce_window(x, floor, lax.max, **windows.geometry())), None
+    positions = jnp.broadcast_to(windows.spread(_flat_positions(windows.sizes)), x.shape)
+    best, at = lax.reduce_window((x, positions), (floor, _NO_INDEX), _better, **windows.geometry())
+    return windows.restore(best), windows.restore(at)
+
+
+def _max_pool_backward(rank: int, grad: Array, x: Array, *options: Any) -> Array:
+    return _scatter_planes(widen(grad), options[-1], x.shape[-rank:], "add")
+
+
+def _scatter_planes(values: Array, at: Array, sizes: Sequence[int], method: str) -> Array:
+    leading = values.shape[: -len(sizes)]
+    planes = math.prod(leading)
+    target = jnp.zeros((planes, math.prod(sizes)), values.dtype)
+    slots = target.at[jnp.arange(planes)[:, None], at.reshape(planes, -1)]
+    return getattr(slots, method)(values.reshape(planes, -1)).reshape(*leading, *sizes)
+
+
+def _max_unpool(x: Array, at: Array, sizes: Sequence[int], *geometry: Any) -> Array:
+    return _scatter_planes(x, checked_index(at, math.prod(sizes), RuntimeError), sizes, "set")
+
+
+def _average(
+    pooled: Sequence[int],
+    x: Array,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor: int | None = None,
+) -> Array:
+    windows = _Windows(x, pooled, kernel, stride, padding, 1)
+    stored = widen(windows.store(x))
+    total = lax.reduce_window(stored, np.zeros((), stored.dtype), lax.add, **windows.geometry())
+    counts = np.ones((), np.int64)
+    columns = pooled, windows.sizes, windows.kernel, windows.stride, windows.padding
+    for out, size, k, s, p in zip(*columns, strict=True):
+        start, margin = np.arange(out) * s - p, p if count_include_pad else 0
+        counts = counts[..., None] * (np.minimum(start + k, size + margin) - np.maximum(start, -margin))
+    by = jnp.broadcast_to(divisor or windows.spread(counts), total.shape).astype(total.dtype)
+    return windows.restore(cast(lax.div(total, by), x.dtype))
+
+
+def _avg_pool(rank: int, x: Array, *options: Any) -> Array:
+    return _average(context.result_shape()[-rank:], x, *options)
+
+
+def _avg_pool_backward(rank: int, grad: Array, x: Array, *options: Any) -> Array:
+    return input_gradient(lambda y: _average(grad.shape[-rank:], y, *options), x.shape, widen(grad))
+
+
+def _adaptive_windows(size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each window's positions, padded to one length by repeating its last; and its length."""
+    starts = np.arange(count) * size // count
+    lengths = -(-np.arange(1, count + 1) * size // count) - starts
+    return starts[:, None] + np.minimum(np.arange(lengths.max()), lengths[:, None] - 1), lengths
+
+
+def _adaptive_average(x: Array, pooled: Sequence[int]) -> Array:
+    x = widen(x)
+    for axis, count in enumerate(pooled, x.ndim - len(pooled)):
+        size = x.shape[axis]
+        if size % count == 0:
+            x = x.reshape(*x.shape[:axis], count, size // count, *x.shape[axis + 1 :]).mean(axis + 1)
+            continue
+        positions, lengths = _adaptive_windows(size, count)
+        inside = np.arange(positions.shape[1]) < lengths[:, None]
+        inside = inside.reshape(inside.shape + (1,) * (x.ndim - axis - 1))
+        total = jnp.where(inside, jnp.take(x, positions, axis, mode="clip"), 0).sum(axis + 1)
+        x = total / along(lengths, axis, x.ndim).astype(x.dtype)
+    return x
+
+
+def _adaptive_average_backward(rank: int, grad: Array, x: Array) -> Array:
+    return input_gradient(lambda y: _adaptive_average(y, grad.shape[-rank:]), x.shape, widen(grad))
+
+
+def _adaptive_max(x: Array, pooled: Sequence[int]) -> Pair:
+    at = jnp.broadcast_to(_flat_positions(x.shape[-len(pooled) :]), x.shape)
+    for axis, count in enumerate(pooled, x.ndim - len(pooled)):
+        positions, _ = _adaptive_windows(x.shape[axis], count)
+        gathered = tuple(jnp.take(each, positions, axis, mode="clip") for each in (x, at))
+        x, at = lax.reduce(gathered, (lowest(x.dtype), _NO_INDEX), _better, (axis + 1,))
+    return x, at
+
+
+for _rank in (2, 3):
+    for _name, _rule in {
+        "max_pool{}d_with_indices": _max_pool,
+        "max_pool{}d_with_indices_backward": _max_pool_backward,
+        "adaptive_max_pool{}d_backward": _max_pool_backward,
+        "avg_pool{}d": _avg_pool,
+        "avg_pool{}d_backward": _avg_pool_backward,
+        "_adaptive_avg_pool{}d_backward": _adaptive_average_backward,
+    }.items():
+        lowers(getattr(aten, _name.format(_rank)))(functools.partial(_rule, _rank))  # type: ignore[arg-type]
+lowers(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)(_adaptive_average)
+lowers(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)(_adaptive_max)
+lowers(aten.max_unpool2d, aten.max_unpool3d)(_max_unpool)

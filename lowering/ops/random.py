@@ -1,0 +1,220 @@
+"""Random ops. They draw from the executable's seed, which comes from torch's generator."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from torch.fx import Node
+
+from dynamo_xla.lowering import context, nodes
+from dynamo_xla.lowering.ops.common import aten
+from dynamo_xla.lowering.promotion import cast, for_compute, is_complex, is_float, widen
+from dynamo_xla.lowering.registry import ALL_SCALARS, lowers
+
+_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_ROUNDS = 13  # the fewest with which Threefry-2x32 passes BigCrush (Salmon et al., 2011)
+
+
+def _refuses_generator(node: Node) -> str | None:
+    own = nodes.named_arguments(node).get("generator") is not None
+    return "it draws from a torch.Generator of its own" if own else None
+
+
+def draws(*ops: Any, runtime: tuple[str, ...] = ()) -> Any:
+    return lowers(*ops, refuses=_refuses_generator, runtime=runtime)
+
+
+def _random_words(shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """Threefry of each element's position. It fuses into its consumer, unlike JAX's loop."""
+    seed = context.next_seed()
+    low, high = seed.astype(np.uint32), (seed >> np.uint64(32)).astype(np.uint32)
+    keys = low, high, low ^ high ^ np.uint32(0x1BD11BDA)
+    size = math.prod(shape)
+    if isinstance(size, int) and size >= 2**32:
+        position = lax.iota(np.uint64, size).reshape(shape)
+        x, y = position.astype(np.uint32) + low, (position >> 32).astype(np.uint32) + high
+    else:
+        x, y = lax.iota(np.uint32, size).reshape(shape) + low, jnp.broadcast_to(high, shape)
+    for turn in range(_ROUNDS):
+        x += y
+        y = x ^ ((y << _ROTATIONS[turn % 8]) | (y >> (32 - _ROTATIONS[turn % 8])))
+        if turn % 4 == 3:
+            injection = turn // 4 + 1
+            x, y = x + keys[injection % 3], y + (keys[(injection + 1) % 3] + injection)
+    return x, y
+
+
+def _random_uint64(shape: tuple[int, ...]) -> Array:
+    low, high = _random_words(shape)
+    return low.astype(np.uint64) | (high.astype(np.uint64) << 32)
+
+
+def _unit(shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
+    """Uniform on [0, 1), with no more bits than `dtype` holds, so that none rounds up to 1."""
+    if is_complex(dtype):
+        real = np.finfo(dtype).dtype
+        return lax.complex(_unit(shape, real), _unit(shape, real))
+    bits = jnp.finfo(dtype).nmant + 1
+    if bits > 32:
+        return (_random_uint64(shape) >> (64 - bits)).astype(np.float64) * 2.0**-bits
+    return (_random_words(shape)[0] >> (32 - bits)).astype(np.int32).astype(np.float32) * 2.0**-bits
+
+
+def _open_unit() -> Array:
+    """Uniform on (0, 1) in float64, for transforms that have a pole at either end."""
+    return ((_random_uint64(context.result_shape()) >> 12).astype(np.float64) + 0.5) * 2.0**-52
+
+
+@draws(aten.rand, aten.rand_like)
+def rand(*args: Any, **options: Any) -> Array:
+    return _unit(context.result_shape(), context.result_dtype())
+
+
+@draws(aten.uniform, runtime=ALL_SCALARS)
+def uniform(x: Array, low: Any = 0.0, high: Any = 1.0, **generator: Any) -> Array:
+    low, high = for_compute(low), for_compute(high)
+    start = low * (1 + 1j) if is_complex(x.dtype) else low
+    value = cast(start + rand() * (high - low), x.dtype)
+    return jnp.where(value == cast(high, x.dtype), cast(low, x.dtype), value)
+
+
+@draws(aten.randn, aten.randn_like)
+def randn(*args: Any, **options: Any) -> Array:
+    dtype = context.result_dtype()
+    return jax.random.normal(context.next_key(), context.result_shape(), widen(cast(0, dtype)).dtype)
+
+
+@draws(aten.normal, runtime=("mean", "std"))
+def normal(mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Array:
+    if isinstance(std, jax.Array):
+        context.check(std.real >= 0, RuntimeError, "normal expects all elements of std >= 0.0")
+    return for_compute(mean) + for_compute(std) * randn()
+
+
+@draws(aten.normal_functional, runtime=("mean", "std"))
+def normal_like(x: Array, mean: Any = 0.0, std: Any = 1.0, **generator: Any) -> Array:
+    return normal(mean, std)
+
+
+@draws(aten.log_normal)
+def log_normal(x: Array, mean: float = 1.0, std: float = 2.0, **generator: Any) -> Array:
+    return jnp.exp(normal(mean, std))
+
+
+@draws(aten.exponential)
+def exponential(x: Array, rate: float = 1.0, **generator: Any) -> Array:
+    return -jnp.log(_open_unit()) / rate
+
+
+@draws(aten.cauchy)
+def cauchy(x: Array, median: float = 0.0, sigma: float = 1.0, **generator: Any) -> Array:
+    return median + sigma * jnp.tan(math.pi * (_open_unit() - 0.5))
+
+
+@draws(aten.geometric)
+def geometric(x: Array, p: float, **generator: Any) -> Array:
+    return jnp.ceil(jnp.log(_open_unit()) / math.log1p(-p))
+
+
+def _integers(low: Any, high: Any) -> Array:
+    span = cast(high, np.uint64) - cast(low, np.uint64)
+    return (_random_uint64(context.result_shape()) % span).astype(np.int64) + cast(low, np.int64)
+
+
+@draws(aten.randint, runtime=("low", "high"))
+def randint(*bounds_and_size: Any, **options: Any) -> Array:
+    return _integers(*(0, *bounds_and_size[:-1])[-2:])
+
+
+@draws(aten.randint_like, runtime=("low", "high"))
+def randint_like(x: Array, *bounds: Any, **options: Any) -> Array:
+    return _integers(*(0, *bounds)[-2:])
+
+
+@draws(aten.random)
+def random_like(x: Array, *bounds: Any, **generator: Any) -> Array:
+    low, high = (0, None) if not bounds else (0, *bounds)[-2:]
+    if high is None and x.dtype == np.bool_:
+        high = 2
+    elif high is None:
+        high = 2 ** (jnp.finfo(x.dtype).nmant + 1) if is_float(x.dtype) else np.iinfo(x.dtype).max
+        high += 1
+    return _integers(low, high)
+
+
+@draws(aten.randperm)
+def randperm(count: int, **options: Any) -> Array:
+    return jnp.argsort(_random_uint64((count,)))
+
+
+def _coin(p: Any) -> Array:
+    dtype = np.float64 if context.result_dtype() == np.float64 else np.float32
+    return _unit(context.result_shape(), dtype) < cast(p, dtype)
+
+
+@draws(aten.bernoulli, runtime=("p",))
+def bernoulli(x: Array, p: Any = None, **generator: Any) -> Array:
+    p = x if p is None else p
+    if isinstance(p, jax.Array):
+        context.check((p >= 0) & (p <= 1), RuntimeError, "probabilities must be between 0 and 1")
+    return _coin(p)
+
+
+@draws(aten.native_dropout)
+def dropout(x: Array, p: float, train: bool | None) -> tuple[Array, Array]:
+    if train is False:
+        return x, jnp.ones(x.shape, np.bool_)
+    keep = _coin(1 - p)
+    return dropout_backward(x, keep, 1 / (1 - p) if p < 1 else 0), keep
+
+
+@lowers(aten.native_dropout_backward)
+def dropout_backward(grad: Array, keep: Array, scale: float) -> Array:
+    grad = widen(grad)
+    return grad * (keep.astype(grad.dtype) * scale)
+
+
+@draws(aten.rrelu_with_noise_functional)
+def rrelu(
+    x: Array,
+    noise: Array,
+    low: float = 1 / 8,
+    high: float = 1 / 3,
+    training: bool = False,
+    generator: None = None,
+) -> tuple[Array, Array]:
+    slope = jnp.where(x > 0, 1, uniform(x, low, high) if training else (low + high) / 2)
+    return widen(x) * slope, slope if training else noise
+
+
+@draws(aten.multinomial)
+def multinomial(weights: Array, count: int, replacement: bool = False, **generator: Any) -> Array:
+    weights = cast(weights, np.float64)
+    valid = jnp.all(jnp.isfinite(weights) & (weights >= 0), -1) & (weights.sum(-1) > 0)
+    context.check(valid, RuntimeError, "probabilities must be finite, >= 0 and not all 0")
+    if not replacement:
+        race = weights / -jnp.log1p(-_unit(weights.shape, np.float64))
+        return lax.top_k(jnp.where(weights > 0, race, -1), count)[1]
+    cumulative = jnp.cumsum(weights, -1)
+    search = jnp.searchsorted if weights.ndim == 1 else jax.vmap(jnp.searchsorted)
+    return search(cumulative, _open_unit() * cumulative[..., -1:])
+
+
+@draws(aten.poisson)
+def poisson(rate: Array, generator: None = None) -> Array:
+    context.check(rate >= 0, RuntimeError, "the Poisson rate must not be negative")
+    return jax.random.poisson(context.next_key(), widen(rate))
+
+
+@draws(aten.binomial)
+def binomial(count: Array, p: Array, generator: None = None) -> Array:
+    return jax.random.binomial(context.next_key(), widen(count), widen(p))
+
+
+@draws(aten._standard_gamma)
+def standard_gamma(shape: Array, generator: None = None) -> Array:
+    sample = jax.random.gamma(context.next_key(), widen(shape))
+    return jnp.maximum(sample, jnp.finfo(shape.dtype).tiny)

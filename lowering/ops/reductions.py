@@ -1,0 +1,169 @@
+"""Reductions."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from dynamo_xla.lowering import context
+from dynamo_xla.lowering.ops.common import aten, prims, reduction_axes
+from dynamo_xla.lowering.passes import channels_last
+from dynamo_xla.lowering.promotion import cast, for_compute, is_complex, is_float, widen, widened
+from dynamo_xla.lowering.registry import lowers
+
+Dims = int | Sequence[int] | None
+
+
+def _count(x: Array, axes: Sequence[int]) -> Array:
+    count = cast(math.prod(x.shape[axis] for axis in axes), x.real.dtype)
+    return lax.optimization_barrier(count)  # a true division, so that equal values keep their mean
+
+
+@lowers(aten.sum, prims.sum)
+def sum_(x: Array, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Array:
+    x = for_compute(x)
+    reduce = jnp.any if x.dtype == np.bool_ else _sum_in_own_type
+    return reduce(x, reduction_axes(dims, x.ndim), keepdims=keepdim)
+
+
+def _sum_in_own_type(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    if channels_last.is_channels_last(x):
+        stored_axes = tuple(x.ndim - 1 if a == 1 else max(a - 1, 0) for a in axes)
+        total = jnp.sum(channels_last.to_channels_last(x), stored_axes, x.dtype, keepdims=True)
+        total = jnp.moveaxis(total, -1, 1)
+        return total if keepdims else total.squeeze(axes)
+    return jnp.sum(x, axes, x.dtype, keepdims=keepdims)
+
+
+@lowers(aten.mean)
+def mean(x: Array, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Array:
+    x = cast(x, widened(context.result_dtype()))
+    axes = reduction_axes(dims, x.ndim)
+    return _sum_in_own_type(x, axes, keepdim) / _count(x, axes)
+
+
+@lowers(aten.prod, prims.prod)
+def prod(x: Array, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Array:
+    x = for_compute(x)
+    axes = reduction_axes(dims, x.ndim)
+    if x.dtype == np.bool_:
+        return jnp.all(x, axes, keepdims=keepdim)
+    return jnp.prod(x, axes, x.dtype, keepdims=keepdim)
+
+
+def _extreme(reduce: Callable[..., Array]) -> Callable[..., Array]:
+    def rule(x: Array, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Array:
+        axes = reduction_axes(dims, x.ndim)
+        found = reduce(x, axes, keepdims=keepdim)
+        if not is_float(x.dtype):
+            return found
+        # XLA:CPU's kernel for large reductions drops NaN.
+        return jnp.where(jnp.any(jnp.isnan(x), axes, keepdims=keepdim), np.nan, found)
+
+    return rule
+
+
+amax = lowers(aten.amax, aten.max.default, prims.amax)(_extreme(jnp.max))
+amin = lowers(aten.amin, aten.min.default, prims.amin)(_extreme(jnp.min))
+
+
+@lowers(aten.aminmax)
+def aminmax(x: Array, *, dim: int | None = None, keepdim: bool = False) -> tuple[Array, Array]:
+    return amin(x, dim, keepdim), amax(x, dim, keepdim)
+
+
+def _register_arg_extreme(index_op: Any, pair_op: Any, locate: Callable[..., Array]) -> None:
+    @lowers(index_op)
+    def index(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
+        return locate(x, dim if x.ndim else None, keepdims=keepdim)
+
+    @lowers(pair_op)
+    def value_and_index(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
+        x = jnp.atleast_1d(x)
+        at = locate(x, dim, keepdims=True)
+        shape = context.result_shape()
+        return jnp.take_along_axis(x, at, dim, mode="clip").reshape(shape), at.reshape(shape)
+
+
+_register_arg_extreme(aten.argmax, aten.max.dim, jnp.argmax)
+_register_arg_extreme(aten.argmin, aten.min.dim, jnp.argmin)
+
+
+def _logical(reduce: Callable[..., Array]) -> Callable[..., Array]:
+    def rule(x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+        # Here alone, an empty list means no dimensions.
+        axes = () if dims in ([], ()) else reduction_axes(dims, x.ndim)
+        return reduce(cast(x, np.bool_), axes, keepdims=keepdim)
+
+    return rule
+
+
+lowers(aten.any)(_logical(jnp.any))
+lowers(aten.all)(_logical(jnp.all))
+
+
+@lowers(aten.var_mean.correction)
+def var_mean(
+    x: Array, dims: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> tuple[Array, Array]:
+    x = widen(x)
+    axes = reduction_axes(dims, x.ndim)
+    count = _count(x, axes)
+    centre = jnp.sum(x, axes, keepdims=True) / count
+    gaps = x - centre
+    squares = gaps.real**2 + gaps.imag**2 if is_complex(x.dtype) else gaps * gaps
+    freedom = jnp.maximum(count - (1 if correction is None else correction), 0)
+    variance = jnp.sum(squares, axes, keepdims=keepdim) / freedom
+    return variance, centre.reshape(variance.shape)
+
+
+@lowers(aten.var.correction)
+def var(x: Array, dims: Dims = None, **options: Any) -> Array:
+    return var_mean(x, dims, **options)[0]
+
+
+@lowers(prims.var)
+def prims_var(x: Array, dims: Dims, correction: float = 1, **dtype: Any) -> Array:
+    return var(x, dims, correction=correction)
+
+
+@lowers(aten.std.correction)
+def std(x: Array, dims: Dims = None, **options: Any) -> Array:
+    return jnp.sqrt(var(x, dims, **options))
+
+
+@lowers(aten.std_mean.correction)
+def std_mean(x: Array, dims: Dims = None, **options: Any) -> tuple[Array, Array]:
+    variance, centre = var_mean(x, dims, **options)
+    return jnp.sqrt(variance), centre
+
+
+@lowers(aten.linalg_vector_norm)
+def vector_norm(
+    x: Array, order: float = 2, dims: Dims = None, keepdim: bool = False, **dtype: Any
+) -> Array:
+    size = for_compute(jnp.abs(x)) if is_complex(x.dtype) else jnp.abs(for_compute(x))
+    axes = reduction_axes(dims, x.ndim)
+    if abs(order) == np.inf:
+        return (amax if order > 0 else amin)(size, axes, keepdim)
+    if order == 0:
+        return jnp.sum(size != 0, axes, keepdims=keepdim)
+    if order == 2:
+        return jnp.sqrt(jnp.sum(size * size, axes, keepdims=keepdim))
+    return jnp.sum(size**order, axes, keepdims=keepdim) ** (1 / order)
+
+
+@lowers(aten.histc)
+def histc(x: Array, bins: int = 100, min: float = 0, max: float = 0) -> Array:
+    x = widen(x).ravel()
+    low, high = cast(min, x.dtype), cast(max, x.dtype)
+    if min == max and x.size:
+        low, high = amin(x), amax(x)
+    context.check(jnp.isfinite(low) & jnp.isfinite(high), RuntimeError, "the range is not finite")
+    low, high = low - (low == high), high + (low == high)
+    span = lax.optimization_barrier(jnp.broadcast_to(high - low, x.shape))
+    slot = jnp.minimum(((x - low) * bins / span).astype(np.int64), bins - 1)
+    return jnp.zeros(bins, np.int64).at[slot].add((x >= low) & (x <= high), mode="drop")

@@ -1,0 +1,111 @@
+"""Interpolation. Along each axis an output is a weighted sum of a few inputs, its taps."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from torch.fx import Node
+
+from dynamo_xla.lowering import nodes
+from dynamo_xla.lowering.ops.common import along, aten, input_gradient
+from dynamo_xla.lowering.promotion import widen
+from dynamo_xla.lowering.registry import lowers
+
+#: Positions and weights, both [output, tap]. Without weights, the one tap is copied.
+Taps = tuple[np.ndarray, np.ndarray | None]
+TapFinder = Callable[[int, int, bool, float | None, Any], Taps]
+
+
+def cubic_weight(distance: Any, a: float = -0.75) -> Any:
+    """Keys's kernel, for a distance from 0 to 2."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+    return near * (distance <= 1) + far * (distance > 1)
+
+
+def _step(size: int, count: int, corners: bool, scale: float | None, real: Any) -> Any:
+    """Input pixels per output pixel, rounded as eager rounds it."""
+    if corners:
+        return real(size - 1) / real(count - 1) if count > 1 else real(0)
+    return real(1 / scale) if scale else real(size) / real(count)
+
+
+def _nearest(offset: float) -> TapFinder:
+    def taps(size: int, count: int, corners: bool, scale: float | None, real: Any) -> Taps:
+        step = _step(size, count, False, scale, np.float32)
+        source = np.floor((np.arange(count, dtype=np.float32) + np.float32(offset)) * step)
+        return np.minimum(source.astype(np.int64), size - 1)[:, None], None
+
+    return taps
+
+
+def _centres(size: int, count: int, corners: bool, scale: float | None, real: Any) -> np.ndarray:
+    step, index = _step(size, count, corners, scale, real), np.arange(count, dtype=real)
+    return step * index if corners else step * (index + real(0.5)) - real(0.5)
+
+
+def _linear(size: int, count: int, corners: bool, scale: float | None, real: Any) -> Taps:
+    if size == count:
+        return np.arange(size)[:, None], None
+    centres = np.maximum(_centres(size, count, corners, scale, real), 0)
+    left = np.minimum(centres.astype(np.int64), size - 1)
+    fraction = np.clip(centres - left, 0, 1)
+    positions = np.stack([left, np.minimum(left + 1, size - 1)], 1)
+    return positions, np.stack([1 - fraction, fraction], 1)
+
+
+def _cubic(size: int, count: int, corners: bool, scale: float | None, real: Any) -> Taps:
+    centres = _centres(size, count, corners, scale, real)[:, None]
+    positions = np.floor(centres).astype(np.int64) + np.arange(-1, 3)
+    return np.clip(positions, 0, size - 1), cubic_weight(np.abs(positions - centres))
+
+
+def _antialiased(radius: int, kernel: Callable[[np.ndarray], np.ndarray]) -> TapFinder:
+    def taps(size: int, count: int, corners: bool, scale: float | None, real: Any) -> Taps:
+        step = float(_step(size, count, corners, scale, real))
+        stretch = max(step, 1)
+        centres = step * (np.arange(count)[:, None] + 0.5)
+        first = np.maximum((centres - radius * stretch + 0.5).astype(np.int64), 0)
+        positions = first + np.arange(2 * int(np.ceil(radius * stretch)) + 1)
+        distance = np.abs(positions - centres + 0.5) / stretch
+        weights = np.where((distance < radius) & (positions < size), kernel(distance), 0)
+        return np.minimum(positions, size - 1), weights / weights.sum(1, keepdims=True)
+
+    return taps
+
+
+def _refuses_integers(node: Node) -> str | None:
+    is_float = nodes.example(node).is_floating_point()
+    return None if is_float else "eager interpolates integers in fixed point"
+
+
+def _register(name: str, find_taps: TapFinder, *, blends: bool = True) -> None:
+    def resample(x: Array, counts: Sequence[int], *options: Any) -> Array:
+        corners, scales = (options[0], options[1:]) if blends else (False, options)
+        x, real = widen(x), np.float64 if x.dtype == np.float64 else np.float32
+        for axis, count in reversed(list(enumerate(counts, 2))):
+            scale = scales[axis - 2] if axis - 2 < len(scales) else None
+            positions, weights = find_taps(x.shape[axis], count, corners, scale, real)
+            taken = [jnp.take(x, column, axis, mode="clip") for column in positions.T]
+            if weights is not None:
+                factors = [along(column.astype(real), axis, x.ndim) for column in weights.T]
+                taken = [tap * factor for tap, factor in zip(taken, factors, strict=True)]
+            x = sum(taken[1:], taken[0])
+        return x
+
+    def backward(grad: Array, counts: Sequence[int], sizes: Sequence[int], *options: Any) -> Array:
+        return input_gradient(lambda x: resample(x, counts, *options), sizes, widen(grad))
+
+    lowers(getattr(aten, name).default, refuses=_refuses_integers if blends else None)(resample)
+    lowers(getattr(aten, f"{name}_backward").default)(backward)
+
+
+for _rank, _linear_name in enumerate(("linear", "bilinear", "trilinear"), 1):
+    _register(f"upsample_nearest{_rank}d", _nearest(0), blends=False)
+    _register(f"_upsample_nearest_exact{_rank}d", _nearest(0.5), blends=False)
+    _register(f"upsample_{_linear_name}{_rank}d", _linear)
+_register("upsample_bicubic2d", _cubic)
+_register("_upsample_bilinear2d_aa", _antialiased(1, lambda distance: 1 - distance))
+_register("_upsample_bicubic2d_aa", _antialiased(2, lambda distance: cubic_weight(distance, -0.5)))

@@ -1,0 +1,49 @@
+"""Cumulative ops."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from dynamo_xla.lowering.ops.common import accepts_0d, aten, refuse_complex
+from dynamo_xla.lowering.promotion import for_compute
+from dynamo_xla.lowering.registry import lowers
+
+Pair = tuple[Array, Array]
+
+
+@lowers(aten.cumsum)
+@accepts_0d
+def cumsum(x: Array, dim: int, **dtype: Any) -> Array:
+    return lax.cumsum(for_compute(x), dim % x.ndim)
+
+
+@lowers(aten.cumprod)
+@accepts_0d
+def cumprod(x: Array, dim: int, **dtype: Any) -> Array:
+    return lax.cumprod(for_compute(x), dim % x.ndim)
+
+
+@lowers(aten.logcumsumexp, aten._logcumsumexp, refuses=refuse_complex)
+@accepts_0d
+def logcumsumexp(x: Array, dim: int) -> Array:
+    return lax.associative_scan(jnp.logaddexp, for_compute(x), axis=dim % x.ndim)
+
+
+def _running_extreme(replaces: Callable[[Array, Array], Array]) -> Callable[..., Pair]:
+    def later_if_better(earlier: Pair, later: Pair) -> Pair:
+        take = jnp.isnan(later[0]) | replaces(later[0], earlier[0])
+        return jnp.where(take, later[0], earlier[0]), jnp.where(take, later[1], earlier[1])
+
+    @accepts_0d
+    def rule(x: Array, dim: int) -> Pair:
+        positions = lax.broadcasted_iota(np.int64, x.shape, dim % x.ndim)
+        return lax.associative_scan(later_if_better, (x, positions), axis=dim % x.ndim)
+
+    return rule
+
+
+lowers(aten.cummax)(_running_extreme(jnp.greater_equal))
+lowers(aten.cummin)(_running_extreme(jnp.less_equal))

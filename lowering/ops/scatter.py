@@ -1,0 +1,153 @@
+"""Writing and accumulating by index."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from torch.fx import Node
+
+from dynamo_xla.lowering import context, nodes, support
+from dynamo_xla.lowering.ops.arithmetic import scaled
+from dynamo_xla.lowering.ops.common import accepts_0d, aten, checked_index
+from dynamo_xla.lowering.ops.indexing import IN_BOUNDS, Indices, has_mask, positions_along, subscript
+from dynamo_xla.lowering.promotion import cast, highest, is_exact, lowest, widen
+from dynamo_xla.lowering.registry import lowers
+
+_METHODS = {
+    "add": "add",
+    "sum": "add",
+    "mean": "add",
+    "multiply": "multiply",
+    "prod": "multiply",
+    "amax": "max",
+    "amin": "min",
+}
+_BOOL_METHODS = {"add": "max", "multiply": "min"}
+
+
+def _assign(x: Array, at: Any, values: Any) -> Array:
+    values = cast(values, x.dtype)
+    written = x.at[at].set(values, mode=IN_BOUNDS, wrap_negative_indices=False)
+
+    def undo(ok: Array) -> Array:
+        kept = jnp.where(ok, values, x.at[at].get(mode=IN_BOUNDS, wrap_negative_indices=False))
+        return written.at[at].set(kept, mode=IN_BOUNDS, wrap_negative_indices=False)
+
+    context.note(written, "undo", (x, undo))
+    return written
+
+
+def _write(x: Array, at: Any, values: Any, reduce: str | None, include_self: bool = True) -> Array:
+    if reduce is None:
+        return _assign(x, at, values)
+    method = _METHODS[reduce]
+    x, values = widen(x), widen(cast(values, x.dtype))
+    if x.dtype == np.bool_:
+        method = _BOOL_METHODS.get(method, method)
+    if not include_self:
+        identities = {"add": lambda _: 0, "multiply": lambda _: 1, "max": lowest, "min": highest}
+        x = x.at[at].set(identities[method](x.dtype), mode=IN_BOUNDS)  # type: ignore[operator]
+    combined = getattr(x.at[at], method)(values, mode=IN_BOUNDS)
+    if reduce != "mean":
+        return combined
+    counts = jnp.maximum(jnp.full(x.shape, int(include_self)).at[at].add(1), 1).astype(x.dtype)
+    return combined // counts if is_exact(x.dtype) else combined / counts
+
+
+def _refuses_mask(node: Node) -> str | None:
+    one_index = len(nodes.tensors_in(nodes.argument(node, "indices"))) == 1
+    one_value = all(isinstance(s, int) and s == 1 for s in nodes.argument(node, "values").shape)
+    return support.SHAPE_FROM_DATA if has_mask(node) and not (one_index and one_value) else None
+
+
+@lowers(aten.index_put.default, aten._unsafe_index_put, refuses=_refuses_mask)
+def index_put(x: Array, indices: Indices, values: Array, accumulate: bool = False) -> Array:
+    if has_mask(context.current().node):
+        ((dim, mask),) = [(d, index) for d, index in enumerate(indices) if index is not None]
+        mask = mask.reshape(mask.shape + (1,) * (x.ndim - dim - mask.ndim))
+        value = cast(values.reshape(()), x.dtype)
+        return jnp.where(mask, x + value if accumulate else value, x)
+    return _write(x, subscript(x, indices), values, "add" if accumulate else None)
+
+
+@lowers(aten.scatter, runtime=("value",))
+@accepts_0d
+def scatter(
+    x: Array,
+    dim: int,
+    index: Array,
+    source: Any,
+    reduce: str | None = None,
+    *,
+    include_self: bool = True,
+) -> Array:
+    if index.size == 0:
+        return x
+    index, source = jnp.atleast_1d(index), cast(source, x.dtype)
+    if source.ndim:
+        source = source[tuple(slice(size) for size in index.shape)]
+    return _write(x, positions_along(x, dim, index), source, reduce, include_self)
+
+
+lowers(aten.scatter_reduce.two)(scatter)
+
+
+@lowers(aten.scatter_add)
+def scatter_add(x: Array, dim: int, index: Array, source: Array) -> Array:
+    return scatter(x, dim, index, source, "add")
+
+
+def _slices(x: Array, dim: int, index: Array, *, wraps: bool = False) -> tuple[Any, ...]:
+    at = checked_index(index.ravel(), x.shape[dim], IndexError, wraps=wraps)
+    return (slice(None),) * (dim % x.ndim) + (at,)
+
+
+@lowers(aten.index_add, runtime=("alpha",))
+@accepts_0d
+def index_add(x: Array, dim: int, index: Array, source: Array, *, alpha: Any = 1) -> Array:
+    return _write(x, _slices(x, dim, index), scaled(source, alpha), "add")
+
+
+@lowers(aten.index_reduce)
+@accepts_0d
+def index_reduce(
+    x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool = True
+) -> Array:
+    return _write(x, _slices(x, dim, index), source, reduce, include_self)
+
+
+@lowers(aten.index_copy)
+@accepts_0d
+def index_copy(x: Array, dim: int, index: Array, source: Array) -> Array:
+    return _assign(x, _slices(x, dim, index), source)
+
+
+@lowers(aten.index_fill, runtime=("value",))
+@accepts_0d
+def index_fill(x: Array, dim: int, index: Array, value: Any) -> Array:
+    return _assign(x, _slices(x, dim, index, wraps=True), value)
+
+
+@lowers(aten.put)
+def put(x: Array, index: Array, source: Array, accumulate: bool = False) -> Array:
+    at = checked_index(index.ravel(), x.size, IndexError, wraps=True)
+    return _write(x.ravel(), at, source.ravel(), "add" if accumulate else None).reshape(x.shape)
+
+
+@lowers(aten.masked_scatter)
+def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
+    x, mask = jnp.broadcast_arrays(x, mask)
+    taken = jnp.cumsum(mask.ravel())
+    context.check(taken[-1] <= source.size, RuntimeError, "source has fewer elements than the mask")
+    if source.size == 0:
+        return x
+    return jnp.where(mask, jnp.take(source.ravel(), taken - 1, mode="clip").reshape(x.shape), x)
+
+
+@lowers(aten.masked_scatter_backward)
+def masked_scatter_backward(grad: Array, mask: Array, sizes: Any) -> Array:
+    mask = jnp.broadcast_to(mask, grad.shape).ravel()
+    flat = jnp.zeros(sizes, grad.dtype).ravel()
+    at = jnp.where(mask, jnp.cumsum(mask) - 1, flat.size)
+    return flat.at[at].set(grad.ravel(), mode="drop").reshape(sizes)

@@ -1,0 +1,100 @@
+"""Sorting, order statistics and searching."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from dynamo_xla.lowering import context
+from dynamo_xla.lowering.ops.common import accepts_0d, aten
+from dynamo_xla.lowering.promotion import cast, common_dtype
+from dynamo_xla.lowering.registry import lowers
+
+Pair = tuple[Array, Array]
+
+
+@lowers(aten.sort.default, aten.sort.stable)
+@accepts_0d
+def sort(x: Array, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Pair:
+    order = jnp.argsort(x, dim, stable=True, descending=descending)
+    return jnp.take_along_axis(x, order, dim, mode="clip"), order
+
+
+@lowers(aten.topk)
+@accepts_0d
+def topk(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Pair:
+    x = jnp.moveaxis(x, dim, -1)
+    if largest and x.dtype == np.float32:
+        # XLA ranks a NaN by its sign bit; torch ranks every NaN highest.
+        values, order = lax.top_k(jnp.where(jnp.isnan(x), np.nan, x), k)
+    else:
+        values, order = (each[..., :k] for each in sort(x, -1, largest))
+    return jnp.moveaxis(values, -1, dim), jnp.moveaxis(order, -1, dim)
+
+
+def _ranked(x: Array, dim: int, rank_in: Callable[[Array], Any]) -> Pair:
+    """The element of a given rank along `dim`, and its index."""
+    x = jnp.moveaxis(jnp.atleast_1d(x), dim, -1)
+    values, order = sort(x)
+    rank = jnp.broadcast_to(rank_in(values), x.shape[:-1])[..., None]
+    value, index = (jnp.take_along_axis(each, rank, -1, mode="clip") for each in (values, order))
+    return value.reshape(context.result_shape()), index.reshape(context.result_shape())
+
+
+@lowers(aten.kthvalue)
+def kthvalue(x: Array, k: int, dim: int = -1, keepdim: bool = False) -> Pair:
+    return _ranked(x, dim, lambda _: k - 1)
+
+
+def _median_rank(ordered: Array) -> Array:
+    numbers = jnp.sum(~jnp.isnan(ordered), -1)
+    return jnp.where(numbers < ordered.shape[-1], numbers, (numbers - 1) // 2)
+
+
+def _nanmedian_rank(ordered: Array) -> Array:
+    return jnp.maximum(jnp.sum(~jnp.isnan(ordered), -1) - 1, 0) // 2
+
+
+def _register_median(op: Any, rank_in: Callable[[Array], Array]) -> None:
+    @lowers(op.dim)
+    def along_dim(x: Array, dim: int, keepdim: bool = False) -> Pair:
+        return _ranked(x, dim, rank_in)
+
+    @lowers(op.default)
+    def overall(x: Array) -> Array:
+        return _ranked(x.ravel(), 0, rank_in)[0] if x.size else cast(np.nan, x.dtype)
+
+
+_register_median(aten.median, _median_rank)
+_register_median(aten.nanmedian, _nanmedian_rank)
+
+
+@lowers(aten.searchsorted)
+def searchsorted(
+    sequence: Array,
+    values: Any,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Array | None = None,
+) -> Array:
+    dtype = common_dtype()
+    sequence, values = cast(sequence, dtype), cast(values, dtype)
+    if sorter is not None:
+        sequence = jnp.take_along_axis(sequence, sorter, -1)
+
+    def search(row: Array, wanted: Array) -> Array:
+        return jnp.searchsorted(row, wanted, "right" if right or side == "right" else "left")
+
+    for _ in range(sequence.ndim - 1):
+        search = jax.vmap(search)
+    return search(sequence, values)
+
+
+@lowers(aten.bucketize)
+def bucketize(values: Any, boundaries: Array, **options: Any) -> Array:
+    return searchsorted(boundaries, values, **options)

@@ -1,0 +1,109 @@
+"""Special functions."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy import special
+
+from dynamo_xla.lowering.ops.common import aten, elementwise, prims
+from dynamo_xla.lowering.promotion import cast, for_compute
+from dynamo_xla.lowering.registry import lowers
+
+
+def _in_double(function: Callable[..., Array]) -> Callable[..., Array]:
+    """XLA's single-precision series for these are several digits short of torch's."""
+    return lambda *operands: function(*jnp.broadcast_arrays(*(cast(x, "d") for x in operands)))
+
+
+def _erfcx(x: Array) -> Array:
+    tail = 1 / (2 * x * x)
+    series = 1 + tail * (-1 + tail * (3 + tail * (-15 + tail * (105 + tail * (-945 + 10395 * tail)))))
+    return jnp.where(x < 25, jnp.exp(x * x) * lax.erfc(x), series / (x * math.sqrt(math.pi)))
+
+
+def _digamma(x: Array) -> Array:
+    return jnp.where(x == 0, jnp.copysign(np.inf, -x), lax.digamma(x))
+
+
+def _log_ndtr(x: Array) -> Array:
+    t = x * math.sqrt(0.5)
+    return jnp.where(x < -1, jnp.log(_erfcx(-t) / 2) - t * t, jnp.log1p(-lax.erfc(t) / 2))
+
+
+def _spherical_j0(x: Array) -> Array:
+    return jnp.where(jnp.isinf(x), 0, jnp.where(x == 0, 1, jnp.sin(x) / x))
+
+
+elementwise(aten.erf, prims.erf)(lax.erf)
+elementwise(aten.erfc, prims.erfc)(lax.erfc)
+elementwise(aten.special_i0e, prims.bessel_i0e)(lax.bessel_i0e)
+elementwise(aten.special_i1e, prims.bessel_i1e)(lax.bessel_i1e)
+elementwise(aten.special_spherical_bessel_j0, prims.spherical_bessel_j0)(_spherical_j0)
+elementwise(aten.i0, aten.special_modified_bessel_i0, prims.bessel_i0)(special.i0)
+elementwise(aten.special_i1, aten.special_modified_bessel_i1, prims.bessel_i1)(special.i1)
+elementwise(aten.erfinv, prims.erf_inv)(_in_double(lax.erf_inv))
+elementwise(aten.special_erfcx, prims.erfcx)(_in_double(_erfcx))
+elementwise(aten.special_ndtri, prims.ndtri)(_in_double(special.ndtri))
+elementwise(aten.special_log_ndtr)(_in_double(_log_ndtr))
+elementwise(aten.lgamma, prims.lgamma)(_in_double(lax.lgamma))
+elementwise(aten.digamma, prims.digamma)(_in_double(_digamma))
+elementwise(aten.igamma, prims.igamma)(_in_double(lax.igamma))
+elementwise(aten.igammac, prims.igammac)(_in_double(lax.igammac))
+elementwise(aten.special_zeta, prims.zeta)(_in_double(lax.zeta))
+
+
+@lowers(aten.polygamma)
+def polygamma(order: int, x: Array) -> Array:
+    x = cast(for_compute(x), "d")
+    if order == 0:
+        return _digamma(x)
+    return (-1) ** (order + 1) * math.factorial(order) * lax.zeta(jnp.full_like(x, order + 1), x)
+
+
+def _polynomial(
+    first: Callable[[Array], Array], step: Callable[[Array, Array, Array, Array], Array]
+) -> Callable[[Array, Array], Array]:
+    """A family given by its degree-1 member and `step(x, k, P[k], P[k-1]) = P[k+1]`."""
+
+    def rule(x: Array, degree: Array) -> Array:
+        x, degree = jnp.broadcast_arrays(x, jnp.trunc(degree))
+
+        def advance(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            now, before = state
+            following = step(x, k.astype(x.dtype), now, before)
+            return jnp.where(k < degree, following, now), now
+
+        top = jnp.max(jnp.where(jnp.isfinite(degree), degree, 0)).astype(np.int64)
+        value, _ = jax.lax.fori_loop(1, top, advance, (first(x), jnp.ones_like(x)))
+        return jnp.where(degree >= 1, value, jnp.where(degree == 0, 1, 0))
+
+    return rule
+
+
+def _chebyshev(first: Callable[[Array], Array]) -> Callable[[Array, Array], Array]:
+    return _polynomial(first, lambda x, k, now, before: 2 * x * now - before)
+
+
+def _shifted(family: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    return lambda x, degree: family(2 * x - 1, degree)
+
+
+for _kind, _first in {
+    "t": lambda x: x,
+    "u": lambda x: 2 * x,
+    "v": lambda x: 2 * x - 1,
+    "w": lambda x: 2 * x + 1,
+}.items():
+    _family = _chebyshev(_first)
+    elementwise(getattr(aten, f"special_chebyshev_polynomial_{_kind}"))(_family)
+    elementwise(getattr(aten, f"special_shifted_chebyshev_polynomial_{_kind}"))(_shifted(_family))
+elementwise(aten.special_laguerre_polynomial_l)(
+    _polynomial(lambda x: 1 - x, lambda x, k, p, q: ((2 * k + 1 - x) * p - k * q) / (k + 1))
+)
+elementwise(aten.special_legendre_polynomial_p)(
+    _polynomial(lambda x: x, lambda x, k, p, q: ((2 * k + 1) * x * p - k * q) / (k + 1))
+)

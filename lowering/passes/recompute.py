@@ -1,0 +1,120 @@
+"""Activation checkpointing: recomputing forward values in the backward pass."""
+
+from typing import Any
+
+import torch
+from jax import Array, lax
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from dynamo_xla.lowering import nodes, support
+from dynamo_xla.lowering.registry import lowers
+
+_RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+
+
+def save_random_results(joint: Graph) -> None:
+    """Where forward and backward are two executables with two seeds, keep what was drawn."""
+    for node in joint.nodes:
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            for each in (node, *filter(nodes.is_getitem, node.users)):
+                if each.meta.get("recompute") in _RECOMPUTE:
+                    each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+@torch.library.custom_op("dynamo_xla::not_before", mutates_args=())
+def not_before(x: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """`x`, but hidden from XLA until `other` exists, so that a recomputation is not merged away."""
+    return x.clone()
+
+
+not_before.register_fake(lambda x, other: torch.empty_like(x))
+
+
+@lowers(not_before)
+def _not_before(x: Array, other: Array) -> Array:
+    return lax.optimization_barrier((x, other))[0]
+
+
+def duplicate_checkpointed(graph: Graph) -> None:
+    """In a graph with a traced `backward()`, give that pass its own copy of checkpointed ops.
+
+    A copy keeps its original's `random_site`, so both draw the same numbers.
+    """
+    checkpointed = {node for node in graph.nodes if _is_checkpointed(node)}
+    if not checkpointed:
+        return
+    order = {node: index for index, node in enumerate(graph.nodes)}
+    for node, index in order.items():
+        node.meta["random_site"] = index
+    copies: dict[Node, Node] = {}
+    for node in order:
+        if not node.meta.get("autograd_backward"):
+            continue
+        gradient = next(filter(_is_backward_tensor, node.all_input_nodes), None)
+        missing = _ancestors(node, checkpointed, copies)
+        if missing and gradient is None and nodes.is_view(node):
+            checkpointed.add(node)  # a view of a saved value; it moves with its first real use
+            continue
+        with graph.inserting_before(node):
+            hidden: dict[Node, Node] = {}
+            for original in sorted(missing, key=order.__getitem__):
+                copies[original] = _copy(original, copies, hidden, gradient)
+        for arg in node.all_input_nodes:
+            if arg in copies:
+                node.replace_input_with(arg, copies[arg])
+    for node in reversed(graph.nodes):
+        if node in checkpointed and not node.users:
+            graph.erase_node(node)
+
+
+def _is_checkpointed(node: Node) -> bool:
+    if node.meta.get("recompute") not in _RECOMPUTE or node.meta.get("autograd_backward"):
+        return False
+    if nodes.is_getitem(node) and not _is_checkpointed(nodes.source_of(node)):
+        return False
+    # What passes from one checkpointed block to the next is kept; the rest is recomputed from it.
+    block = node.meta.get("ac_graph_id")
+    feeds_later_block = any(
+        not user.meta.get("autograd_backward") and user.meta.get("ac_graph_id", block) != block
+        for user in node.users
+    )
+    runs_in_xla = not support.is_tensor_op(node) or support.refusal(node) is None
+    return not feeds_later_block and runs_in_xla and not nodes.is_number(node)
+
+
+def _is_backward_tensor(node: Node) -> bool:
+    is_tensor = isinstance(node.meta.get("val"), torch.Tensor)
+    return is_tensor and bool(node.meta.get("autograd_backward")) and not nodes.is_view(node) or (
+        is_tensor and nodes.is_view(node) and _is_backward_tensor(nodes.view_root(node))
+    )
+
+
+def _ancestors(node: Node, checkpointed: set[Node], copies: dict[Node, Node]) -> set[Node]:
+    found: set[Node] = set()
+    pending = [node]
+    while pending:
+        for arg in pending.pop().all_input_nodes:
+            if arg in checkpointed and arg not in copies and arg not in found:
+                found.add(arg)
+                pending.append(arg)
+    return found
+
+
+def _copy(
+    original: Node, copies: dict[Node, Node], hidden: dict[Node, Node], gradient: Node | None
+) -> Node:
+    graph = original.graph
+
+    def operand(arg: Node) -> Any:
+        if arg in copies:
+            return copies[arg]
+        is_weight = getattr(arg.meta.get("input"), "is_weight", False)
+        if gradient is None or is_weight or not isinstance(arg.meta.get("val"), torch.Tensor):
+            return arg
+        if arg not in hidden:
+            hidden[arg] = graph.call_function(torch.ops.dynamo_xla.not_before.default, (arg, gradient))
+            hidden[arg].meta["val"] = arg.meta["val"]
+        return hidden[arg]
+
+    return graph.node_copy(original, operand)

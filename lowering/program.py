@@ -1,0 +1,84 @@
+"""The calling convention that every executable follows.
+
+In: the tensors, the run-time scalars, and a seed if the graph draws random numbers.
+Out: the updated inputs, the outputs, and `[code, value]` if the graph checks its data.
+An updated input keeps its old value when a check fails.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from torch.fx import Graph
+
+from dynamo_xla.layout import Layout, inverse
+from dynamo_xla.lowering import context, interpreter
+
+
+@dataclass
+class Program:
+    """A graph for one concrete signature, as a JAX function of dense arrays.
+
+    The graph's placeholders are the tensors, the run-time scalars and the static numbers, in
+    that order. It returns the new values of the `updated` tensors, then its outputs.
+    """
+
+    graph: Graph
+    inputs: Sequence[Layout]
+    static: Sequence[Any]
+    updated: Sequence[int]
+    #: Only their order and expanded dimensions count; the sizes may be those of another call.
+    outputs: Sequence[Layout]
+    random: bool
+    platform: str
+    checks: list[context.Check] = field(default_factory=list)
+    sizes: dict[Any, Any] = field(default_factory=dict)
+    output_shapes: list[tuple[int, ...]] = field(default_factory=list)
+
+    def __call__(self, *arrays: Array) -> tuple[Array, ...]:
+        seed = arrays[-1] if self.random else None
+        scalars = arrays[len(self.inputs) : len(arrays) - self.random]
+        with context.tracing(context.Trace(self.platform, seed)) as trace:
+            tensors = [_logical(*pair) for pair in zip(arrays, self.inputs, strict=False)]
+            inputs = [*tensors, *scalars, *self.static]
+            results = interpreter.run_graph(self.graph, inputs, top_level=True)
+            updates = [
+                _stored(_unless_failed(new, tensors[index]), self.inputs[index])
+                for index, new in zip(self.updated, results, strict=False)
+            ]
+        outputs = results[len(self.updated) :]
+        self.checks, self.sizes = trace.checks, trace.sizes
+        self.output_shapes = [output.shape for output in outputs]
+        outputs = [_stored(*pair) for pair in zip(outputs, self.outputs, strict=True)]
+        return (*updates, *outputs, *([] if trace.failure is None else [trace.failure]))
+
+
+def _logical(stored: Array, layout: Layout) -> Array:
+    array = lax.transpose(stored, inverse(layout.order))
+    if layout.expanded:
+        array = jnp.broadcast_to(array, layout.shape)
+    return _apply_lazy_bits(array, layout)
+
+
+def _stored(array: Array, layout: Layout) -> Array:
+    for dim in layout.expanded:
+        array = lax.slice_in_dim(array, 0, 1, axis=dim)
+    return lax.transpose(_apply_lazy_bits(array, layout), layout.order)
+
+
+def _apply_lazy_bits(array: Array, layout: Layout) -> Array:
+    if layout.dense and layout.conjugated:
+        array = jnp.conj(array)
+    return -array if layout.dense and layout.negated else array
+
+
+def _unless_failed(new: Array, old: Array) -> Array:
+    failure = context.current().failure
+    if failure is None:
+        return new
+    ok = failure[0] == 0
+    # A write to a few rows is undone row by row. A select would copy the whole cache.
+    base, undo = context.noted(new, "undo") or (None, None)
+    return undo(ok) if base is old else jnp.where(ok, new, old)

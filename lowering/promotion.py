@@ -1,0 +1,92 @@
+"""torch's type rules: casts, promotion, and the widening of 16-bit floats."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+from dynamo_xla.compat import aten as compat
+from dynamo_xla.dtypes import TO_NUMPY
+from dynamo_xla.lowering import context, nodes
+
+Number = bool | int | float | complex
+
+
+def is_float(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def is_complex(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.complexfloating))
+
+
+def is_exact(dtype: Any) -> bool:
+    return not jnp.issubdtype(dtype, jnp.inexact)
+
+
+def widened(dtype: Any) -> np.dtype:
+    """The type that torch computes in: 16-bit floats are rounded once, at the end."""
+    dtype = np.dtype(dtype)
+    return np.dtype(np.float32) if dtype.itemsize == 2 and is_float(dtype) else dtype
+
+
+def cast(value: Any, dtype: Any) -> Array:
+    """Convert an array or a Python number as torch does."""
+    dtype = np.dtype(dtype)
+    if not isinstance(value, jax.Array):
+        if jax.export.is_symbolic_dim(value):
+            return jnp.asarray(value).astype(dtype)
+        if isinstance(value, complex) and not is_complex(dtype):
+            value = bool(value) if dtype == np.bool_ else value.real
+        with np.errstate(all="ignore"):
+            return lax.convert_element_type(np.asarray(value).astype(dtype), dtype)
+    if value.dtype == dtype and not value.weak_type:  # type: ignore[attr-defined]
+        return value
+    if dtype == np.bool_:
+        return value != 0
+    if is_complex(value.dtype) and not is_complex(dtype):
+        value = value.real
+    if is_float(value.dtype) and is_exact(dtype) and dtype.itemsize < 8:
+        # XLA saturates, where torch wraps as C does: -1.0 becomes 255 in uint8.
+        value = value.astype(np.int32 if dtype.itemsize < 4 else np.int64)
+    return lax.convert_element_type(value, dtype)
+
+
+def widen(x: Array) -> Array:
+    return cast(x, widened(x.dtype))
+
+
+def for_compute(value: Any, dtype: Any = None) -> Array:
+    """An operand in the type that the op computes in; by default that of its result."""
+    dtype = np.dtype(context.result_dtype() if dtype is None else dtype)
+    if isinstance(value, jax.Array) and value.ndim:
+        value = cast(value, dtype)  # scalars skip this rounding in torch too
+    return cast(value, widened(dtype))
+
+
+def common_dtype() -> np.dtype:
+    """The promoted type of the current op's first two operands."""
+
+    def stand_in(arg: Any) -> Any:
+        value = nodes.example(arg)
+        if isinstance(value, torch.Tensor):
+            return torch.empty((1,) * min(value.dim(), 1), dtype=value.dtype, device="meta")
+        return compat.size_hint(value)
+
+    with compat.plain_torch():
+        return TO_NUMPY[torch.result_type(*map(stand_in, context.current().node.args[:2]))]
+
+
+def lowest(dtype: Any) -> Any:
+    if dtype == np.bool_:
+        return np.False_
+    return np.array(-np.inf if is_float(dtype) else np.iinfo(dtype).min, dtype)
+
+
+def highest(dtype: Any) -> Any:
+    if dtype == np.bool_:
+        return np.True_
+    return np.array(np.inf if is_float(dtype) else np.iinfo(dtype).max, dtype)

@@ -1,0 +1,93 @@
+"""The op table: one rule per ATen overload."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch.fx import Node
+
+from dynamo_xla.compat import aten as compat
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+ALL_SCALARS = ("*",)
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: Callable[..., Any]
+    #: Why this node cannot be lowered, or None if it can.
+    refuses: Callable[[Node], str | None] | None = None
+    #: Scalar arguments, by schema name, that may arrive as 0-d arrays at run time.
+    runtime: tuple[str, ...] = ()
+    #: A rule from outside this package: its results are checked, never cast.
+    external: bool = False
+
+
+_built_in: dict[Any, Rule] = {}
+_external: dict[Any, Rule] = {}
+_decompositions: dict[Any, Callable[..., Any]] = {}
+_revision = 0
+
+
+def _overloads(ops: Iterable[Any]) -> list[Any]:
+    """A packet stands for its functional overloads; an overload stands for itself."""
+    return [
+        overload
+        for op in ops
+        for overload in compat.overloads_of(op)
+        if not isinstance(op, compat.OpOverloadPacket) or compat.is_functional_kernel(overload)
+    ]
+
+
+def _add(table: dict[Any, Any], ops: Iterable[Any], entry: Any) -> None:
+    for op in _overloads(ops):
+        if op in _built_in or op in _decompositions:
+            raise ValueError(f"{op} already has a rule")
+        table[op] = entry
+
+
+def lowers(
+    *ops: Any,
+    refuses: Callable[[Node], str | None] | None = None,
+    runtime: tuple[str, ...] = (),
+) -> Callable[[Function], Function]:
+    """Register a function of JAX arrays, in the op's own signature, as its rule."""
+
+    def register(function: Function) -> Function:
+        _add(_built_in, ops, Rule(function, refuses, runtime))
+        return function
+
+    return register
+
+
+def decomposes(*ops: Any) -> Callable[[Function], Function]:
+    """Register a function of torch tensors that defines an op in terms of others."""
+
+    def register(function: Function) -> Function:
+        _add(_decompositions, ops, function)
+        return function
+
+    return register
+
+
+def add_external(op: Any, rule: Rule) -> None:
+    global _revision
+    _external.update(dict.fromkeys(_overloads([op]), rule))
+    _revision += 1
+
+
+def revision() -> int:
+    """Changes whenever the table does."""
+    return _revision
+
+
+def has_external_rules() -> bool:
+    return bool(_external)
+
+
+def rule_for(op: Any) -> Rule | None:
+    return _external.get(op) or _built_in.get(op)
+
+
+def decomposition_for(op: Any) -> Callable[..., Any] | None:
+    return _decompositions.get(op) or compat.torch_decomposition(op)

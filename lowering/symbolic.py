@@ -1,0 +1,53 @@
+"""Evaluating torch's symbolic sizes, on plain ints or on JAX's symbolic dimensions."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import torch
+
+from dynamo_xla.compat import aten as compat
+from dynamo_xla.lowering.nodes import SYMBOLIC, tensors_in
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: math.prod(factors),
+    "Pow": operator.pow,
+    "PowByNatural": operator.pow,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": lambda *sizes: functools.reduce(jax.core.max_dim, sizes),
+    "Min": lambda *sizes: functools.reduce(jax.core.min_dim, sizes),
+}
+
+
+def evaluate(expr: Any, known: Mapping[Any, Any]) -> Any:
+    """The value of a sympy expression. Raises KeyError if `known` does not determine it."""
+    if expr.is_Integer:
+        return int(expr)
+    if expr in known:
+        return known[expr]
+    return _FUNCTIONS[type(expr).__name__](*(evaluate(arg, known) for arg in expr.args))
+
+
+def size_value(size: Any, known: Mapping[Any, Any]) -> Any:
+    return evaluate(compat.symbolic_expr(size), known) if isinstance(size, torch.SymInt) else size
+
+
+def can_evaluate(expr: Any, known: Mapping[Any, Any]) -> bool:
+    if expr.is_Integer or expr in known:
+        return True
+    return type(expr).__name__ in _FUNCTIONS and all(can_evaluate(a, known) for a in expr.args)
+
+
+def symbols_of(number: Any) -> set[Any]:
+    return compat.symbolic_expr(number).free_symbols if isinstance(number, SYMBOLIC) else set()
+
+
+def shape_symbols(value: Any) -> set[Any]:
+    return {s for tensor in tensors_in(value) for size in tensor.shape for s in symbols_of(size)}

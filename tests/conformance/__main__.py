@@ -1,0 +1,99 @@
+"""python -m tests.conformance: run, resume or report."""
+
+import argparse
+import json
+import logging
+import multiprocessing
+import os
+import random
+import sys
+import time
+from pathlib import Path
+
+from tests.conformance import cases, judge, report
+
+_CASES_PER_WORKER = 150
+_SECONDS_PER_CASE = 300
+
+
+def _arguments():
+    parser = argparse.ArgumentParser(prog="python -m tests.conformance", description=__doc__)
+    parser.add_argument("--op", action="append", help="one entry, such as div.floor_rounding")
+    parser.add_argument("--dtype", action="append", choices=cases.DTYPES)
+    parser.add_argument("--slice", type=int, metavar="N", help="N cases, chosen by --seed")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--samples", type=int, help="per entry (default: 12 in float32, else 3)")
+    parser.add_argument("--results", type=Path, help="a JSON Lines file to resume and add to")
+    parser.add_argument("--retry", action="append", default=[], help="rerun cases with a verdict")
+    parser.add_argument("--table", choices=["own", "xla2"], default="own", help="whose rules")
+    parser.add_argument("--page", type=Path, help="write the op-support page here")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.op or ()) - cases.entries().keys():
+        parser.error(f"no such entry: {', '.join(sorted(unknown))}")
+    return arguments
+
+
+def _work(todo, arguments, pipe):
+    if arguments.table == "xla2":
+        import dynamo_xla
+
+        dynamo_xla.use_torch_xla2(prefer=True)
+    for name, dtype in todo:
+        samples = arguments.samples or (12 if dtype == "float32" else 3)
+        pipe.send(judge.judge(name, dtype, samples))
+
+
+def _verdicts(todo, arguments):
+    """Judge in forked workers, so that a crash or a hang costs one case."""
+    context = multiprocessing.get_context("fork")
+    while todo:
+        batch = todo[:_CASES_PER_WORKER]
+        ours, theirs = context.Pipe(duplex=False)
+        worker = context.Process(target=_work, args=(batch, arguments, theirs), daemon=True)
+        worker.start()
+        theirs.close()
+        for case in batch:
+            todo = todo[1:]
+            try:
+                if not ours.poll(_SECONDS_PER_CASE):
+                    raise EOFError
+                yield case, ours.recv()
+            except EOFError:
+                yield case, (judge.WRONG, "the process crashed or hung")
+                break
+        worker.kill()
+        worker.join()
+
+
+def main():
+    arguments = _arguments()
+    os.environ["DYNAMO_XLA_CACHE_SIZE_MB"] = "0"
+    logging.disable(logging.ERROR)
+    selected = [
+        (name, dtype)
+        for name, dtype in cases.all_cases()
+        if name in (arguments.op or [name]) and dtype in (arguments.dtype or [dtype])
+    ]
+    if arguments.slice:
+        selected = random.Random(arguments.seed).sample(selected, min(arguments.slice, len(selected)))
+    results = report.read(arguments.results)
+    todo = [c for c in selected if c not in results or results[c][0] in arguments.retry]
+    started = time.monotonic()
+    for case, verdict in _verdicts(todo, arguments):
+        results[case] = verdict
+        if arguments.results:
+            with arguments.results.open("a") as file:
+                print(json.dumps([*case, *verdict, round(time.monotonic() - started)]), file=file)
+        if verdict[0] == judge.WRONG or arguments.op:
+            print(*case, *verdict, sep="  ", flush=True)
+    results = {case: results[case] for case in selected}
+    print(report.summary(results))
+    if arguments.page:
+        arguments.page.write_text(report.page(results))
+    wrong = sum(verdict == judge.WRONG for verdict, _ in results.values())
+    print(f"conformance: {len(results) - wrong} passed, {wrong} failed")
+    return 1 if wrong else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

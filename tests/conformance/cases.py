@@ -1,0 +1,102 @@
+"""The entries of torch's `op_db` and `module_db`, as calls to compare."""
+
+import copy
+import functools
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+DTYPES = "float32 float64 bfloat16 float16 int64 int32 uint8 bool complex64".split()  # noqa: SIM905
+
+
+@dataclass
+class Call:
+    function: Callable
+    args: tuple
+    kwargs: dict
+    #: Reduces an output to the part whose gradient is well defined.
+    differentiable_part: Callable = lambda output: output
+
+    def fresh(self, convert=lambda tensor: tensor):
+        """A copy that shares no memory, since ops may write to their inputs."""
+        is_module = isinstance(self.function, torch.nn.Module)
+        function = copy.deepcopy(self.function) if is_module else self.function
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda t: convert(_same_layout(t)), (self.args, self.kwargs)
+        )
+        return Call(function, args, kwargs, self.differentiable_part)
+
+
+def _same_layout(tensor):
+    if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    storage = tensor.untyped_storage().clone()
+    twin = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return twin.requires_grad_(tensor.requires_grad)
+
+
+@functools.cache
+def entries():
+    from torch.testing._internal import common_methods_invocations as ops
+    from torch.testing._internal.common_modules import module_db
+
+    # It reseeds around each random op, which is a graph break and hides the randomness.
+    ops.wrapper_set_seed = _call_directly
+    found = {op.full_name: op for op in ops.op_db}
+    assert len(found) == len(ops.op_db)
+    return found | {f"module:{module.name}": module for module in module_db}
+
+
+def _call_directly(op, *args, **kwargs):
+    return op(*args, **kwargs)
+
+
+def all_cases():
+    return [
+        (name, dtype)
+        for dtype in DTYPES
+        for name, entry in entries().items()
+        if getattr(torch, dtype) in entry.supported_dtypes("cpu")
+    ]
+
+
+def calls(name, dtype_name, limit):
+    """Up to `limit` samples, chosen by a fixed seed; then one of them with strided inputs."""
+    from torch.testing._internal.common_utils import noncontiguous_like
+
+    torch.manual_seed(0)
+    entry, dtype = entries()[name], getattr(torch, dtype_name)
+    found = list((_module_calls if name.startswith("module:") else _op_calls)(entry, dtype))
+    chosen = random.Random(f"{name} {dtype}").sample(found, min(limit, len(found)))
+
+    def strided(tensor):
+        return noncontiguous_like(tensor) if tensor.layout == torch.strided else tensor
+
+    if chosen and "as_strided" not in name:  # its arguments describe one particular layout
+        chosen.append(max(chosen, key=_rank).fresh(strided))
+    return chosen
+
+
+def _rank(call):
+    tensors = [arg for arg in call.args if isinstance(arg, torch.Tensor)]
+    return tensors[0].dim() if tensors and tensors[0].numel() else -1
+
+
+def _op_calls(op, dtype):
+    grad = dtype == torch.float32 and op.supports_autograd
+    grad = grad and dtype in op.supported_backward_dtypes("cpu")
+    for sample in op.sample_inputs("cpu", dtype, requires_grad=grad):
+        yield Call(op.op, (sample.input, *sample.args), sample.kwargs, sample.output_process_fn_grad)
+
+
+def _module_calls(info, dtype):
+    for training in (True, False) if info.train_and_eval_differ else (True,):
+        grad = dtype == torch.float32 and training
+        for sample in info.module_inputs_func(info, "cpu", dtype, grad, training):
+            if sample.forward_input is not None:
+                setup, call = sample.constructor_input, sample.forward_input
+                module = info.module_cls(*setup.args, **setup.kwargs).to(dtype).train(training)
+                yield Call(module.requires_grad_(grad), call.args, call.kwargs)
