@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from dynamo_xla.compat import dynamo
+from dynamo_xla.compat import aten, dynamo
 from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.graph import breaks, freezing, placements, watch
 from dynamo_xla.graph.history import History
@@ -17,6 +17,7 @@ from dynamo_xla.graph.origin import Cause, Input, Interruption
 from dynamo_xla.graph.partition import partition
 from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering.passes import recompute
+from dynamo_xla.lowering.passes.foreach import unroll_foreach
 from dynamo_xla.lowering.passes.recurrent import scan_recurrent_layers
 from dynamo_xla.options import Options
 from dynamo_xla.runtime import executor as executors
@@ -49,20 +50,21 @@ def compile_graph(
     options: Options,
     history: History,
     weight_names: Mapping[int, str] | None = None,
+    rename: Callable[[str], str] = str,
 ) -> Callable[..., Any]:
-    """`weight_names` gives names, by `id`, to weights that Dynamo did not reach through a module."""
+    """`weight_names`, by `id`, and `rename` improve on Dynamo's names for the graph's inputs."""
     watch.debug_level()
     code = dynamo.traced_code()
     found = breaks.around(module, code)
     inputs = [
         Input(name, is_weight=True)
         if (name := (weight_names or {}).get(id(example)))
-        else Input.from_source(dynamo.input_source(node), isinstance(example, torch.nn.Parameter))
+        else Input.from_source(rename(dynamo.input_source(node)), isinstance(example, torch.nn.Parameter))
         for node, example in zip(module.graph.find_nodes(op="placeholder"), example_inputs, strict=True)
     ]
     _realign([x for x, each in zip(example_inputs, inputs, strict=True) if each.is_weight])
     scan_recurrent_layers(module)
-    compiler = _Compiler(options, history, inputs, code, found.after)
+    compiler = _Compiler(options, history, inputs, code, found.after, breaks.why_recompiled(code, rename))
     run = dynamo.aot_compile(
         module,
         example_inputs,
@@ -100,10 +102,11 @@ class _Compiler:
         inputs: Sequence[Input],
         code: types.CodeType | None,
         ended_by: Interruption | None,
+        failed_guard: str | None,
     ) -> None:
         self.options, self.history, self.inputs, self.ended_by = options, history, inputs, ended_by
         self.function = code and (code.co_filename, code.co_firstlineno, code.co_name)
-        self.failed_guard = breaks.why_recompiled(code)
+        self.failed_guard = failed_guard
         self.by_placeholder: dict[str, Input] = {}
 
     def inference(self, module: GraphModule, example_inputs: Sequence[Any]) -> Any:
@@ -154,10 +157,23 @@ class _Compiler:
                 failed_guard=self.failed_guard,
             )
 
+        unroll_foreach(module.graph)
         plan = partition(module.graph, make_segment, guarded=not is_backward)
         if plan.fallbacks and self.options.full_graph:
             return dynamo.boxed_function(functools.partial(_refuse, plan.fallbacks[0], name))
-        return dynamo.boxed(module, plan.host)
+        return dynamo.boxed_function(_outside_modes(dynamo.boxed(module, plan.host)))
+
+
+def _outside_modes(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Eager mode must not take a compiled function's views and fallbacks for ops of its own."""
+
+    def run_graph(args: list[Any]) -> Any:
+        if not aten.has_dispatch_modes():
+            return run(args)
+        with aten.no_dispatch_modes():
+            return run(args)
+
+    return run_graph
 
 
 def _refuse(fallback: Interruption, name: str, args: list[Any]) -> None:

@@ -1,8 +1,9 @@
 """Running an ATen graph on JAX arrays, one rule per node."""
 
+import functools
 import math
-import os
-from collections.abc import Sequence
+import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from dynamo_xla.errors import LoweringError
 from dynamo_xla.lowering import context, expansion, nodes, registry, support, symbolic
 from dynamo_xla.lowering.passes import exactness
 from dynamo_xla.lowering.promotion import cast
+from dynamo_xla.source import SourceLine
 
 aten = torch.ops.aten
 _DRAWS_PER_OP = 1 << 20
@@ -63,13 +65,20 @@ def _run_located(node: Node) -> Any:
     if nodes.is_getitem(node):
         return _run_node(node)
     line, name = nodes.line_of(node), nodes.op_name(node)
-    scope = f"{os.path.basename(line.file)}:{line.line} {name}" if line else name
     try:
-        with jax.named_scope(scope):
-            return _run_node(node)
+        with jax.named_scope(name):
+            return _frame_at(line)(_run_node, node) if line else _run_node(node)
     except Exception as error:
         where = f"\n  {line}" if line else ""
         raise LoweringError(f"Lowering {name} failed: {error}{where}") from error
+
+
+@functools.lru_cache(maxsize=1024)
+def _frame_at(line: SourceLine) -> Callable[..., Any]:
+    """A call that seems to be made from the user's line. JAX takes locations from the stack."""
+    call = (lambda function, node: function(node)).__code__
+    moved = call.replace(co_filename=line.file, co_firstlineno=line.line, co_name=line.function, co_qualname=line.function)
+    return types.FunctionType(moved, {})
 
 
 def _run_node(node: Node) -> Any:

@@ -35,6 +35,7 @@ __all__ = [
 
 with_effects = _effects.with_effects
 has_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+innermost_mode = _python_dispatch._get_current_dispatch_mode
 no_dispatch_modes = _python_dispatch._disable_current_modes
 
 
@@ -140,3 +141,22 @@ def fake_mode() -> FakeTensorMode:
 
 
 python_dispatcher = torch._C._EnablePythonDispatcher
+
+
+def fits(op: OpOverload, are_tensors: list[bool], keywords: Any) -> bool:
+    """Whether the overload takes tensors and numbers in these positions, and these keywords."""
+    arguments = op._schema.arguments
+    given, rest = arguments[: len(are_tensors)], arguments[len(are_tensors) :]
+    return (
+        ["Tensor" in str(a.type) for a in given if not a.kwarg_only] == are_tensors
+        and all(a.has_default_value() or a.name in keywords for a in rest)
+        and set(keywords) <= {a.name for a in rest}
+    )
+
+
+@functools.cache
+def without_out(op: OpOverload) -> OpOverload | None:
+    """`aten.add.Tensor` for `aten.add.out`."""
+    inputs = [str(a.type) for a in op._schema.arguments if not a.is_out]
+    matches = (o for o in overloads_of(op.overloadpacket) if _argument_types(o) == inputs)
+    return next((o for o in matches if not is_mutable(o)), None)

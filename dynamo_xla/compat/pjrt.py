@@ -1,6 +1,7 @@
 """PJRT below JAX's dispatcher: a client of our own, raw executables, zero-copy buffers."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 from jax._src import config as _config
 from jax._src import core as _core
+from jax._src import source_info_util as _source_info
 from jax._src.interpreters import pxla as _pxla
 from jaxlib import _jax, xla_client
 
@@ -15,6 +17,10 @@ Device = Any
 LoadedExecutable = Any
 
 to_dlpack_capsule: Callable[[jax.Array], Any] = _jax.buffer_to_dlpack_managed_tensor
+
+
+# Locations in StableHLO then name the user's line instead of a rule's.
+_source_info.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 def make_cpu_device() -> Device:

@@ -63,13 +63,13 @@ def around(module: GraphModule, code: types.CodeType | None) -> Breaks:
     return Breaks(*described, after_is_own=ending is not None and len(ending.user_stack) <= 1)  # type: ignore[call-arg,misc]
 
 
-def why_recompiled(code: types.CodeType | None) -> str | None:
+def why_recompiled(code: types.CodeType | None, rename: Callable[[str], str]) -> str | None:
     """The guard that failed, and the user's line that it protects."""
     reason = dynamo.failed_guard(code) if code is not None else None
-    return reason and describe_guard(reason)
+    return reason and _describe_guard(rename(reason))
 
 
-def describe_guard(reason: str) -> str:
+def _describe_guard(reason: str) -> str:
     condition = readable(re.split(r"\s+#|\n", reason.strip())[0])
     if state := re.match(r"GLOBAL_STATE changed: (.*)", condition):
         return f"torch's {state[1].strip()} changed"

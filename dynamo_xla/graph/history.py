@@ -1,5 +1,6 @@
 """What one function has been compiled for, so that a recompile can say what changed."""
 
+import re
 import threading
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -22,6 +23,7 @@ class History:
         self.name, self.limit, self.quiet = name, limit, quiet
         #: Calls that reached a compiled graph, which a skipped frame never does.
         self.calls = 0
+        self.last_change: str | None = None
         self._variants: set[Hashable] = set()
         self._compiles: dict[Hashable, int] = {}
         self._latest: dict[Hashable, Mapping[str, Any]] = {}
@@ -50,13 +52,22 @@ class History:
                 self._variants.add(variant)
             self._latest[place] = inputs
             count = self._compiles[place] = self._compiles.get(place, 0) + 1
-        if count == _MANY_COMPILES and not self.quiet:
+            # The same guard failing with a new number each time will never settle.
+            runaway = not differences and change and _wording(change) == _wording(self.last_change)
+            runaway = runaway and change != self.last_change
+            self.last_change = change or self.last_change
+        if (count >= _MANY_COMPILES or runaway) and not self.quiet:
+            self.quiet = True
             warn_once(
-                ("many compiles", self.name, id(self)),
-                f"{self.name} has been compiled {count} times. The last time, {change}. "
+                self,
+                f"{self.name} has been compiled {count} times; the last time because {change}. "
                 + (_SHAPE_REMEDY if differences else _PYTHON_REMEDY),
             )
         return change
+
+
+def _wording(change: str | None) -> str:
+    return re.sub(r"[\d.]+", "", change or "")
 
 
 def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from dynamo_xla.graph.origin import Cause, Interruption
 from dynamo_xla.lowering import nodes, support
-from dynamo_xla.source import user_frames
+from dynamo_xla.source import SourceLine, user_frames
 
 _READ = "it needs a tensor's value before the function has run"
 _RETURN_IT = "Return the tensor and read it outside the function."
@@ -75,7 +75,10 @@ def from_dynamo(message: str, stack: Iterable[traceback.FrameSummary] | None) ->
 
 
 def from_refusal(node: Node, refusal: str) -> Interruption:
-    op, where = nodes.op_name(node), nodes.line_of(node)
+    return from_op(nodes.op_name(node), refusal, nodes.line_of(node))
+
+
+def from_op(op: str, refusal: str, where: SourceLine | None) -> Interruption:
     if refusal == support.READS_VALUE:
         return Interruption(Cause.VALUE_READ, _READ, _RETURN_IT, where, op)
     fix = "Write it with other ops, or give it a rule with dynamo_xla.register_lowering."

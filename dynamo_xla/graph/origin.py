@@ -32,6 +32,7 @@ class Input:
 def readable(expression: str) -> str:
     """Dynamo's `L['self']._modules['fc']._parameters['weight']` as `self.fc.weight`."""
     expression = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", expression)
+    expression = re.sub(r"\b\w+\.__closure__\[\d+\]\.cell_contents", "<closure variable>", expression)
     return re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", expression)
 
 

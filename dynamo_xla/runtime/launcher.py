@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from operator import getitem
 from typing import Any
@@ -174,15 +175,18 @@ class Launcher:
 
     def _bind_updated(self, tensors: Sequence[Tensor], arrays: list[Any]) -> set[int]:
         layouts, foreign = self.signature.inputs, []
+        overlapping = _sharing_storage(tensors, self.signature.updated)
         for index in self.signature.updated:
             layout = layouts[index]
             arrays[index] = relocation.owner_of(tensors[index], layout.stored_shape, layout.dtype)
-            if arrays[index] is None:
+            if arrays[index] is None or index in overlapping:
                 foreign.append(index)
         in_place = set(self.signature.updated)
         if not foreign:
             return in_place
-        whole = [tensors[i] for i in foreign if _fills_storage(tensors[i], layouts[i])]
+        whole = [
+            tensors[i] for i in foreign if i not in overlapping and _fills_storage(tensors[i], layouts[i])
+        ]
         moving = set(map(id, relocation.worth_moving(whole)))
         for index in foreign:
             tensor, layout = tensors[index], layouts[index]
@@ -218,6 +222,15 @@ class Launcher:
 _FAILURE = ctypes.c_int64 * 2
 #: Results that storages already point into, kept alive in case an exception cuts a call short.
 _unfinished: dict[int, list[Any]] = {}
+
+
+def _sharing_storage(tensors: Sequence[Tensor], updated: Sequence[int]) -> set[int]:
+    """The updated inputs whose memory another input reads. XLA assumes that none does."""
+    storages = list(map(id, map(Tensor.untyped_storage, tensors)))
+    if len(set(storages)) == len(storages):
+        return set()
+    counts = Counter(storages)
+    return {index for index in updated if counts[storages[index]] > 1}
 
 
 def _fills_storage(tensor: Tensor, layout: Layout) -> bool:

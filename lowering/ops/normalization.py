@@ -163,6 +163,12 @@ def batch_norm_without_statistics(*args: Any) -> tuple[Array, ...]:
     return batch_norm(*args[:3], None, None, *args[3:])[:3]  # type: ignore[call-arg]
 
 
+@lowers(aten.native_batch_norm, runtime=("momentum", "eps"))
+def batch_norm_that_writes_nothing(*args: Any) -> tuple[Array, ...]:
+    """Tracing and eager mode both turn the form that updates statistics into the functional op."""
+    return batch_norm(*args)[:3]
+
+
 @lowers(aten.native_batch_norm_backward)
 def batch_norm_backward(
     grad: Array,

@@ -1,0 +1,156 @@
+"""`dynamo_xla.compile`."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from dynamo_xla.compat import training as compat
+from dynamo_xla.errors import GraphBreakError
+from dynamo_xla.graph import watch
+from dynamo_xla.graph.history import History
+from dynamo_xla.graph.origin import Cause, Interruption
+from dynamo_xla.options import Options
+from dynamo_xla.source import SourceLine
+from dynamo_xla.step import discovery
+from dynamo_xla.step.capture import Capture, NotCaptured
+from dynamo_xla.step.training import TrainingStep
+
+
+def compile(
+    fn: Any = None,
+    *,
+    full_graph: bool = False,
+    name: str | None = None,
+    max_different_graphs: int | None = None,
+    **options: Any,
+) -> Any:
+    """Compile a module, a function, or a whole training step. Also works as a decorator.
+
+    Args:
+        full_graph: raise `GraphBreakError` unless each call is one XLA execution.
+        name: the label in reports, analyses and profiles.
+        max_different_graphs: raise `GraphBreakError` instead of compiling one executable more.
+        options: those of `torch.compile(backend="xla", options=...)`.
+    """
+    parsed = Options.parse({"full_graph": full_graph, **options})
+    limit = max_different_graphs
+    if limit is not None and (type(limit) is not int or limit < 1):
+        raise ValueError(f"max_different_graphs must be a whole number from 1 up, not {limit!r}.")
+    if fn is None:
+        return functools.partial(
+            compile, full_graph=full_graph, name=name, max_different_graphs=limit, **options
+        )
+    if not callable(fn):
+        raise TypeError(f"dynamo_xla.compile takes a module or a function, not {type(fn).__name__}.")
+    fn = uncompiled(fn)
+    if isinstance(fn, nn.Module):
+        return CompiledModule(fn, parsed, name, limit)
+    runner = Runner(fn, parsed, name, limit)
+
+    @functools.wraps(fn, updated=())
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return fn(*args, **kwargs)
+        return runner.call(args, kwargs)
+
+    compiled._xla_runner = runner  # type: ignore[attr-defined]
+    return compiled
+
+
+def runner_of(function: Any) -> "Runner | None":
+    return getattr(function, "_xla_runner", None)
+
+
+def uncompiled(function: Any) -> Any:
+    """What `torch.compile` or `dynamo_xla.compile` wrapped."""
+    runner = runner_of(function)
+    if runner is None:
+        return compat.uncompiled(function)
+    if inspect.ismethod(function):
+        return runner.function.__get__(function.__self__)
+    return runner.function
+
+
+class Runner:
+    def __init__(self, function: Any, options: Options, name: str | None, limit: int | None) -> None:
+        self.function, self.options = function, options
+        name = name or getattr(function, "__name__", type(function).__name__)
+        self.history = History(name, limit)
+        self._plain: Capture | None = None
+        self._training: TrainingStep | None = None
+        self._names: set[str] = set()
+
+    @torch.compiler.disable
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        calls = self.history.calls
+        try:
+            results = self._dispatch(args, kwargs)
+        except NotCaptured as failure:
+            raise GraphBreakError(failure.interruption.message(self.history.name)) from None
+        if self.history.calls == calls:
+            watch.interrupted(self._skipped())
+        return results
+
+    def _dispatch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self._plain is not None:
+            return self._plain(args, kwargs)
+        reach = discovery.reach_of(self.function, [*args, *kwargs.values()], self._names)
+        self._names = reach.names
+        if self._training is None and not reach.trains:
+            self._plain = Capture(self.function, self.options, self.history)
+            return self._plain(args, kwargs)
+        self._training = self._training or TrainingStep(self.function, self.options, self.history)
+        return self._training(reach, args, kwargs)
+
+    def _skipped(self) -> Interruption:
+        code = getattr(getattr(self.function, "forward", self.function), "__code__", None)
+        name = self.history.name
+        return Interruption(
+            Cause.BREAK,
+            f"{name} ran wholly in eager: Dynamo found no tensor op to compile, or gave up on it",
+            "Compile it with full_graph=True to see why.",
+            code and SourceLine(code.co_filename, code.co_firstlineno, name),
+            f"skipped frame: {name}",
+        )
+
+
+class CompiledModule(nn.Module):
+    """Shares all of the module's attributes, so `state_dict()` keys and `train()` are its own."""
+
+    __slots__ = ("_xla_runner",)
+    _xla_runner: Runner
+
+    def __init__(self, module: nn.Module, *settings: Any) -> None:
+        object.__setattr__(self, "__dict__", module.__dict__)
+        object.__setattr__(self, "_xla_runner", Runner(module, *settings))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self._xla_runner.function(*args, **kwargs)
+        return self._xla_runner.call(args, kwargs)
+
+    forward = __call__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._xla_runner.function, name)
+
+    def train(self, mode: bool = True) -> "CompiledModule":
+        self._xla_runner.function.train(mode)
+        return self
+
+    def __repr__(self) -> str:
+        return f"CompiledModule({self._xla_runner.function!r})"
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        runner = self._xla_runner
+        history = runner.history
+        return CompiledModule, (runner.function, runner.options, history.name, history.limit)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
+        module, *settings = self.__reduce__()[1]
+        return CompiledModule(copy.deepcopy(module, memo), *settings)

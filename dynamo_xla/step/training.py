@@ -1,0 +1,121 @@
+"""Running a training step: as one graph where that is possible, in pieces where it is not."""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import optim
+
+from dynamo_xla.compat import dynamo
+from dynamo_xla.graph import watch
+from dynamo_xla.graph.history import History
+from dynamo_xla.notices import warn_once
+from dynamo_xla.options import Options
+from dynamo_xla.runtime import interrupts
+from dynamo_xla.step import stand_ins
+from dynamo_xla.step.capture import Capture, NotCaptured, cannot_capture
+from dynamo_xla.step.discovery import Reach
+from dynamo_xla.step.stand_ins import StandIn, StockStandIn
+
+Pairs = Sequence[tuple[optim.Optimizer, StandIn]]
+
+
+class TrainingStep:
+    def __init__(self, function: Any, options: Options, history: History) -> None:
+        self.options, self.history = options, history
+        self.whole = Capture(function, options, history, whole_step=True)
+        self.whole.weight_names = self._weight_names
+        self.in_pieces = Capture(function, dataclasses.replace(options, full_graph=False), history)
+        self.update = Capture(StockStandIn.step, options, History(f"{history.name} (optimizer)"))
+        self._given_up: NotCaptured | None = None
+        self._current = threading.local()
+
+    def __call__(self, reach: Reach, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        # One order for all steps, so that two which share optimizers cannot deadlock.
+        pairs = [(each, stand_ins.stand_in_for(each)) for each in sorted(reach.optimizers, key=id)]
+        with contextlib.ExitStack() as turns:
+            for _, stand_in in pairs:
+                turns.enter_context(stand_in.lock)
+            failure = self._given_up
+            if failure is None:
+                try:
+                    return self._as_one_graph(reach, pairs, args, kwargs)
+                except NotCaptured as error:
+                    if self.options.full_graph:
+                        raise
+                    failure = NotCaptured(error.interruption)
+                    self._given_up = failure if error.lasting else None
+            self._explain(failure)
+            return self._in_pieces(pairs, args, kwargs)
+
+    def _as_one_graph(self, reach: Reach, pairs: Pairs, args: Any, kwargs: Any) -> Any:
+        for optimizer, _ in pairs:
+            if obstacle := stand_ins.obstacle(optimizer):
+                raise cannot_capture(obstacle, "Call optimizer.step() outside the function.")
+        with interrupts.held_from_first_update(), contextlib.ExitStack() as stack:
+            self._current.call = reach, pairs
+            stack.callback(delattr, self._current, "call")
+            for optimizer, stand_in in pairs:
+                stand_in.prepare(optimizer)
+                stack.callback(stand_in.finish, optimizer)
+                methods = {"step": stand_in.step, "zero_grad": stand_in.zero_grad}
+                stack.enter_context(stand_ins.shadowing(optimizer, **methods))
+            return self.whole(args, kwargs)
+
+    def _weight_names(self) -> dict[int, str]:
+        """State goes by its parameter's name, so that it is sharded like it."""
+        reach, pairs = self._current.call
+        names = reach.weight_names()
+        for _, stand_in in pairs:
+            for state, p in stand_in.state_owners():
+                names[id(state)] = f"{names.get(id(p), 'parameter')} (optimizer state)"
+        return names
+
+    def _explain(self, failure: NotCaptured) -> None:
+        interruption = failure.interruption
+        watch.check_allowed(interruption)
+        warn_once(
+            ("split step", id(self), interruption.reason),
+            f"{self.history.name} runs as several graphs, because {interruption}. {interruption.fix}",
+        )
+
+    def _in_pieces(self, pairs: Pairs, args: Any, kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for optimizer, stand_in in pairs:
+                if isinstance(stand_in, StockStandIn) and not stand_ins.obstacle(optimizer):
+                    step = functools.partial(self._step_alone, optimizer, stand_in, optimizer.step)
+                    stack.enter_context(stand_ins.shadowing(optimizer, step=_untraced(step)))
+            return self.in_pieces(args, kwargs)
+
+    def _step_alone(
+        self,
+        optimizer: optim.Optimizer,
+        stand_in: StockStandIn,
+        stock_step: Callable[[], Any],
+        closure: Callable[[], Any] | None = None,
+    ) -> Any:
+        """The update as a graph of its own, with hyperparameters still run-time inputs."""
+        with torch.enable_grad():
+            loss = closure() if closure is not None else None
+        grads = (p.grad for group in optimizer.param_groups for p in group["params"])
+        if any(grad is not None and grad.is_sparse for grad in grads):
+            stock_step()
+            return loss
+        with interrupts.held_from_first_update():
+            stand_in.prepare(optimizer)
+            try:
+                self.update((stand_in,), {})
+            finally:
+                stand_in.finish(optimizer)
+        return loss
+
+
+def _untraced(step: Callable[..., Any]) -> Callable[..., Any]:
+    def optimizer_step(closure: Callable[[], Any] | None = None) -> Any:
+        return step(closure)
+
+    return dynamo.untraced(optimizer_step)

@@ -1,0 +1,70 @@
+"""One parameter's update as a single op, so that tracing a large model stays quick."""
+
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array
+from torch import Tensor
+
+from dynamo_xla.dtypes import numpy_copy, tensor_copy
+from dynamo_xla.lowering import context
+from dynamo_xla.lowering.promotion import widened
+from dynamo_xla.lowering.registry import lowers
+from dynamo_xla.step import stock
+
+
+def _apply(xp: Any, recipe: str, numbers: Any, grad: Any, old: Sequence[Any]) -> Any:
+    """`recipe` is the optimizer's kind, the flags that are on, and the state's keys."""
+    kind, flags, keys = (part.split() for part in recipe.split(";"))
+    optimizer, dtype = stock.STOCK[kind[0]], widened(old[0].dtype)
+    h = types.SimpleNamespace(
+        **optimizer.named(numbers),
+        **{flag: flag in flags for flag in stock.FLAGS},
+        machine_eps=float(jnp.finfo(old[0].dtype).eps),
+    )
+    state = {
+        key: value.astype(np.float64 if key in stock.SCALAR_STATE else dtype)
+        for key, value in zip(keys, old[1:], strict=True)
+    }
+    if "step" in state:
+        state["step"] += 1
+    grad = grad.astype(dtype)
+    new = optimizer.formula(
+        xp,
+        old[0].astype(dtype),
+        -grad if h.maximize else grad,
+        state,
+        h,
+        lambda coefficient: xp.asarray(coefficient, dtype),
+    )
+    results = zip([new, *(state[key] for key in keys)], old, strict=True)
+    return [xp.asarray(value, before.dtype) for value, before in results]
+
+
+@torch.library.custom_op("dynamo_xla::optimizer_update", mutates_args=())
+def optimizer_update(recipe: str, numbers: Tensor, grad: Tensor, old: list[Tensor]) -> list[Tensor]:
+    """From the parameter and its state to their new values."""
+    arrays = [numpy_copy(tensor) for tensor in (numbers, grad, *old)]
+    with np.errstate(all="ignore"):
+        results = _apply(np, recipe, arrays[0], arrays[1], arrays[2:])
+    return [torch.empty_like(t).copy_(tensor_copy(new)) for t, new in zip(old, results, strict=True)]
+
+
+optimizer_update.register_fake(lambda recipe, numbers, grad, old: [*map(torch.empty_like, old)])
+
+
+@lowers(optimizer_update)
+def _rule(recipe: str, numbers: Array, grad: Array, old: Sequence[Array]) -> list[Array]:
+    unpacked = context.noted(numbers, "unpacked") or list(numbers)
+    context.note(numbers, "unpacked", unpacked)
+    return _apply(jnp, recipe, unpacked, grad, old)
+
+
+@torch.compiler.allow_in_graph
+def update_in_place(recipe: str, numbers: Tensor, grad: Tensor, old: list[Tensor]) -> None:
+    for tensor, new in zip(old, optimizer_update(recipe, numbers, grad, old), strict=True):
+        tensor.copy_(new)
