@@ -22,7 +22,7 @@ from dynamo_xla.lowering.passes.recurrent import scan_recurrent_layers
 from dynamo_xla.options import Options
 from dynamo_xla.runtime import executor as executors
 from dynamo_xla.runtime import ownership, relocation
-from dynamo_xla.source import original_name
+from dynamo_xla.source import original_name, resumed_line
 
 _histories: weakref.WeakKeyDictionary[types.CodeType, History] = weakref.WeakKeyDictionary()
 
@@ -62,6 +62,8 @@ def compile_graph(
         else Input.from_source(rename(dynamo.input_source(node)), isinstance(example, torch.nn.Parameter))
         for node, example in zip(module.graph.find_nodes(op="placeholder"), example_inputs, strict=True)
     ]
+    if found.after is None and code is not None and resumed_line(code.co_name) is None:
+        placements.require_matches(options, inputs)  # a piece of a function sees only some names
     _realign([x for x, each in zip(example_inputs, inputs, strict=True) if each.is_weight])
     scan_recurrent_layers(module)
     compiler = _Compiler(options, history, inputs, code, found.after, breaks.why_recompiled(code, rename))
@@ -137,12 +139,12 @@ class _Compiler:
             if index is not None and index < len(self.inputs):
                 node.meta["input"] = self.by_placeholder[node.name] = self.inputs[index]
 
-    def _compile(self, module: GraphModule, cause: Cause = Cause.END, part: str = "") -> Any:
+    def _compile(self, module: GraphModule, cause: Cause = Cause.END) -> Any:
         is_backward = cause is Cause.BACKWARD
-        part = "backward" if is_backward else part
+        part = "backward" if is_backward else ""
         name = f"{self.history.name} ({part})" if part else self.history.name
         numbers = iter(range(len(module.graph.nodes)))
-        place = placements.chooser(self.options, module.graph, checks_names=not part)
+        place = placements.chooser(self.options)
 
         def make_segment(parts: tuple[Any, ...], ended_by: Interruption | None) -> Segment:
             ended_by = ended_by or (None if is_backward else self.ended_by)

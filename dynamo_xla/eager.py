@@ -168,7 +168,7 @@ def _plan(op: Any, functional: Any, positional: int, template: Any, inputs: list
     for node in graph.nodes:
         if support.is_tensor_op(node) and node.target is not aten.copy_.default and (reason := support.refusal(node)):
             return in_torch(reason)
-    history, place = History(str(op), quiet=True), placements.chooser(Options(), graph, checks_names=False)
+    history, place = History(str(op), quiet=True), placements.chooser(Options())
 
     def make_segment(parts: tuple[Any, ...], ended_by: Interruption | None) -> Segment:
         return Segment(*parts, place(parts[0]), history, str(op), Cause.EAGER_OP)  # type: ignore[call-arg,misc]

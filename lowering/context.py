@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.lowering import symbolic
@@ -33,7 +33,10 @@ class Check:
 class Trace:
     """The state of one graph's lowering."""
 
+    graph: Graph
     platform: str
+    #: Whether XLA will split the program over a mesh.
+    partitioned: bool = False
     seed: Array | None = None
     #: Values of symbolic sizes, by sympy expression.
     sizes: dict[Any, Any] = field(default_factory=dict)

@@ -15,6 +15,7 @@ from torch.fx import Graph
 
 from dynamo_xla.layout import Layout, inverse
 from dynamo_xla.lowering import context, interpreter
+from dynamo_xla.lowering.ops import collectives
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Program:
     outputs: Sequence[Layout]
     random: bool
     platform: str
+    partitioned: bool = False
     checks: list[context.Check] = field(default_factory=list)
     sizes: dict[Any, Any] = field(default_factory=dict)
     output_shapes: list[tuple[int, ...]] = field(default_factory=list)
@@ -40,10 +42,12 @@ class Program:
     def __call__(self, *arrays: Array) -> tuple[Array, ...]:
         seed = arrays[-1] if self.random else None
         scalars = arrays[len(self.inputs) : len(arrays) - self.random]
-        with context.tracing(context.Trace(self.platform, seed)) as trace:
+        with context.tracing(context.Trace(self.graph, self.platform, self.partitioned, seed)) as trace:
             tensors = [_logical(*pair) for pair in zip(arrays, self.inputs, strict=False)]
             inputs = [*tensors, *scalars, *self.static]
             results = interpreter.run_graph(self.graph, inputs, top_level=True)
+            if trace.failure is not None:
+                trace.failure = collectives.agreed_failure(trace.failure)
             updates = [
                 _stored(_unless_failed(new, tensors[index]), self.inputs[index])
                 for index, new in zip(self.updated, results, strict=False)

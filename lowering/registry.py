@@ -89,5 +89,9 @@ def rule_for(op: Any) -> Rule | None:
     return _external.get(op) or _built_in.get(op)
 
 
+def own_decompositions() -> dict[Any, Callable[..., Any]]:
+    return dict(_decompositions)
+
+
 def decomposition_for(op: Any) -> Callable[..., Any] | None:
     return _decompositions.get(op) or compat.torch_decomposition(op)

@@ -19,7 +19,7 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_flatten_with_path, tree_leaves, tree_map, tree_unflatten
 
 __all__ = [
     "FakeTensorMode",
@@ -28,6 +28,7 @@ __all__ = [
     "OpOverloadPacket",
     "TorchDispatchMode",
     "tree_flatten",
+    "tree_flatten_with_path",
     "tree_leaves",
     "tree_map",
     "tree_unflatten",
@@ -94,6 +95,11 @@ def torch_decomposition(op: Any) -> Callable[..., Any] | None:
     if found is None and is_composite(op):
         return op.decompose
     return found
+
+
+def torch_decompositions() -> dict[Any, Callable[..., Any]]:
+    table = torch._decomp.decomposition_table
+    return {op: f for op, f in table.items() if isinstance(op, OpOverload) and not is_mutable(op)}
 
 
 def is_composite(op: OpOverload) -> bool:

@@ -86,3 +86,32 @@ def with_own_code(function: Any, name: str) -> Any:
     """Dynamo keeps its graphs and its record of changing sizes by code object and name."""
     code = function.__code__.replace(co_name=name)
     return types.FunctionType(code, function.__globals__, name, None, function.__closure__)
+
+
+def make_broadcast_traceable() -> None:
+    """Dynamo rewrites the other in-place collectives to functional ones, but not this one."""
+    from torch.distributed import _functional_collectives as functional
+
+    def broadcast_inplace(
+        tensor: torch.Tensor,
+        src: int | None = None,
+        group: Any = None,
+        async_op: bool = False,
+        group_src: int | None = None,
+    ) -> None:
+        group = group or torch.distributed.group.WORLD
+        if group_src is None:
+            group_src = torch.distributed.get_process_group_ranks(group).index(src)  # type: ignore[arg-type]
+        tensor.copy_(functional.broadcast(tensor, group_src, group))
+
+    functional.broadcast_inplace = broadcast_inplace  # type: ignore[attr-defined]
+    functional.traceable_collective_remaps.setdefault(torch.distributed.broadcast, broadcast_inplace)
+
+
+def undo_module_compile(module: torch.nn.Module) -> None:
+    """Reverse `module.compile()`."""
+    vars(module).pop("_compiled_call_impl", None)
+
+
+def prefer_dynamic(tensor: torch.Tensor, dim: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)

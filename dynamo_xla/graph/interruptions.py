@@ -63,7 +63,7 @@ def from_dynamo(message: str, stack: Iterable[traceback.FrameSummary] | None) ->
         if re.search(pattern, summary):
             op = re.search(r"aten\.\w+\.\w+", summary) if cause is Cause.FALLBACK else None
             reason = f"{reason} ({op[0]})" if op else reason
-            return Interruption(cause, reason, fix, where, op and op[0])
+            return Interruption(cause, reason, fix, where, op and op[0], is_break=True)
     explanation = re.search(r"Explanation: (.+)", message)
     detail = (explanation[1] if explanation else message.strip().partition("\n")[0])[:300]
     return Interruption(
@@ -71,6 +71,7 @@ def from_dynamo(message: str, stack: Iterable[traceback.FrameSummary] | None) ->
         f"Dynamo cannot trace this Python ({detail.rstrip('. ')})",
         "Move this line out of the compiled function, or write it with tensor ops.",
         where,
+        is_break=True,
     )
 
 

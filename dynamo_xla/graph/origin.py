@@ -47,6 +47,8 @@ class Interruption:
     where: SourceLine | None
     #: The op that runs in eager, if it is one op.
     op: str | None = None
+    #: Whether Dynamo ended its graph here, rather than the partitioner a segment.
+    is_break: bool = False
 
     def message(self, function: str) -> str:
         where = f"\n  {self.where}" if self.where else ""

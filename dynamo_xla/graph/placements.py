@@ -1,2 +1,77 @@
-from dynamo_xla.runtime.placement import Placement
-def chooser(options, graph, checks_names): return lambda g: Placement()
+"""Choosing a graph's placement from the options and from where its tensors are."""
+
+import fnmatch
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import Graph
+
+from dynamo_xla.lowering import nodes
+from dynamo_xla.lowering.ops import collectives
+from dynamo_xla.options import Options
+from dynamo_xla.runtime import placement
+
+#: Ends the name of an optimizer's state, after the name of its parameter.
+STATE_SUFFIX = " (optimizer state)"
+_MAX_NAMES_SHOWN = 12
+
+
+def chooser(options: Options) -> Callable[[Graph], placement.Placement]:
+    def place(graph: Graph) -> placement.Placement:
+        if collectives.world is not None and any(map(collectives.is_collective, graph.nodes)):
+            return placement.AcrossProcesses(collectives.world.mesh)
+        if options.mesh is not None:
+            return placement.OnMesh(options.mesh, lambda *each: _spec_for(options, *each))
+        tensors = nodes.tensors_in([node.meta.get("val") for node in graph.nodes])
+        home = next((str(t.device) for t in tensors if t.device.type != "cpu"), None)
+        if home is not None:
+            if options.device is not None and not home.startswith(options.device.replace("gpu", "cuda")):
+                raise ValueError(f"The tensors are on {home}, but option device is {options.device!r}.")
+            return placement.OnDevice(placement.find_device(home), holds_tensors=True)
+        return for_cpu_tensors(options)
+
+    return place
+
+
+def for_cpu_tensors(options: Options) -> placement.Placement:
+    if options.device is None or options.device == "cpu":
+        return placement.Placement()
+    return placement.OnDevice(placement.find_device(options.device), holds_tensors=False)
+
+
+def require_matches(options: Options, inputs: Sequence[Any]) -> None:
+    for option, is_weight in (("param_specs", True), ("in_specs", False)):
+        names = [each.name for each in inputs if each.is_weight == is_weight]
+        names = [name for name in names if not name.endswith((STATE_SUFFIX, ")"))]
+        for pattern in getattr(options, option) or {}:
+            if not any(_matches(name, pattern) for name in names):
+                shown = ", ".join(names[:_MAX_NAMES_SHOWN]) + ", ..." * (len(names) > _MAX_NAMES_SHOWN)
+                raise ValueError(f"{option}[{pattern!r}] matches nothing. The names are: {shown}.")
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+
+
+def _spec_for(options: Options, name: str, shape: Sequence[int], is_weight: bool) -> Sequence[Any]:
+    """The first pattern that matches decides. Other tensors are replicated."""
+    specs: Mapping[str, Any] = (options.param_specs if is_weight else options.in_specs) or {}
+    owner = name.removesuffix(STATE_SUFFIX)
+    spec = next((tuple(s) for pattern, s in specs.items() if _matches(owner, pattern)), ())
+    if owner != name:  # state may lack some of its parameter's dimensions
+        spec = tuple(axes if size > 1 else None for axes, size in zip(spec, shape, strict=False))
+    if len(spec) > len(shape):
+        raise ValueError(f"The spec {spec} for {name} has more entries than its shape {list(shape)}.")
+    mesh: Any = options.mesh
+    for dim, entry in enumerate(spec):
+        axes = () if entry is None else (entry,) if isinstance(entry, str) else entry
+        if unknown := [axis for axis in axes if axis not in mesh.shape]:
+            raise ValueError(f"The spec for {name} names {unknown}; the mesh has {[*mesh.shape]}.")
+        devices = math.prod(mesh.shape[axis] for axis in axes)
+        if shape[dim] % devices:
+            raise ValueError(
+                f"Dimension {dim} of {name} has size {shape[dim]}, which the {devices} devices of "
+                f"mesh axis {entry!r} do not divide. Pad it, or shard another dimension."
+            )
+    return spec

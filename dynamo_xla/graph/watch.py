@@ -60,7 +60,7 @@ def allow_execution(allowed: bool) -> contextlib.AbstractContextManager[None]:
     return _watching("allowed", allowed)
 
 
-def listening(listener: Listener) -> contextlib.AbstractContextManager[None]:
+def listening(listener: Listener | None) -> contextlib.AbstractContextManager[None]:
     return _watching("listener", listener)
 
 
@@ -120,6 +120,11 @@ def executing(segment: "Segment", executable: Executable, args: Any) -> None:
 def check_allowed(interruption: Interruption) -> None:
     if not _thread.allowed:
         _refuse({"Cause": interruption.cause, "Because": interruption}, interruption)
+
+
+def tell_listener(interruption: Interruption) -> None:
+    if _thread.listener is not None and interruption.where is None:
+        _thread.listener.interrupted(interruption)  # the pieces report the ones with a line
 
 
 def interrupted(interruption: Interruption, *, counted: bool = True) -> None:

@@ -17,6 +17,11 @@ _CPU: dict[str, Any] = {
 }
 
 
+def set_collective_timeout(seconds: int) -> None:
+    _CPU["xla_cpu_collective_timeout_seconds"] = seconds
+    accepted.cache_clear()
+
+
 def wanted(platform: str) -> dict[str, Any]:
     return _EVERY_PLATFORM | (_CPU if platform == "cpu" else {})
 

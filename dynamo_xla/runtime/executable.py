@@ -46,6 +46,7 @@ class Output:
     dtype: str
     shape: Sequence[int]
     strides: Sequence[int]
+    device: str = "cpu"
 
     @property
     def layout(self) -> Layout:
@@ -89,6 +90,8 @@ class Executable:
     key: str
     seconds: float
     from_disk: bool
+    #: Only for a program over several devices.
+    result_shardings: Sequence[Any] | None = None
 
 
 class DataError(Exception):

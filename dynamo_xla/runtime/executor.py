@@ -81,11 +81,12 @@ class Executor:
         with self._lock:
             return sum(map(len, self._shelves))
 
-    def lower(
-        self, source: Source, shardings: Sequence[Any] | None = None, results: Any = None
-    ) -> jax.stages.Lowered:
+    def lower(self, source: Source, shardings: Sequence[Any] | None = None) -> jax.stages.Lowered:
         def function(*arrays: jax.Array) -> Sequence[jax.Array]:
-            return source.function(*arrays)
+            results = list(source.function(*arrays))
+            for position, index in enumerate(source.signature.updated if shardings else ()):
+                results[position] = jax.lax.with_sharding_constraint(results[position], arguments[index].sharding)
+            return results
 
         function.__name__ = re.sub(r"\W", "_", source.name, flags=re.ASCII)
         types = source.signature.argument_types()
@@ -97,7 +98,7 @@ class Executor:
             function,
             donate_argnums=source.signature.updated,
             keep_unused=True,
-            out_shardings=results or self.sharding,
+            out_shardings=None if shardings else self.sharding,
         )
         with pjrt.own_jax_settings(), jax.default_matmul_precision(self._matmul_precision()):
             return jitted.lower(*arguments)
@@ -108,14 +109,12 @@ class Executor:
         precisions = {"highest": "highest", "high": "tensorfloat32", "medium": "bfloat16"}
         return precisions[torch.get_float32_matmul_precision()]
 
-    def compile(
-        self, source: Source, shardings: Sequence[Any] | None = None, results: Any = None
-    ) -> Executable:
+    def compile(self, source: Source, shardings: Sequence[Any] | None = None) -> Executable:
         """Compile, or load from disk. Programs over several devices are not kept there."""
         started = time.perf_counter()
         lowered, identity = None, source.identity()
         if identity is None:
-            lowered = self.lower(source, shardings, results)
+            lowered = self.lower(source, shardings)
             identity = lowered.as_text(), source.describe()
         options = compiler_options.wanted(self.device.platform)
         machine = self.device.device_kind, self._matmul_precision(), _cpu_threads
@@ -123,17 +122,18 @@ class Executor:
         if shardings is None and (found := self._load(key)):
             self.counters.disk_hits += 1
             return Executable(*found, key, time.perf_counter() - started, from_disk=True)
-        lowered = lowered or self.lower(source, shardings, results)
+        lowered = lowered or self.lower(source, shardings)
         traced = time.perf_counter()
         with pjrt.own_jax_settings():
-            loaded: Any = lowered.compile(compiler_options.accepted(self.device)).runtime_executable()
+            compiled = lowered.compile(compiler_options.accepted(self.device))
+        loaded, placed = compiled.runtime_executable(), shardings and compiled.output_shardings
         self.counters.compiles += 1
         self.counters.lowering_seconds += traced - started
         self.counters.compile_seconds += time.perf_counter() - traced
         description = source.describe()
         if shardings is None and disk_cache.limit_bytes() and not pjrt.calls_python(lowered):
             disk_cache.store(key, description.to_json(), pjrt.serialize(loaded))
-        return Executable(loaded, description, key, time.perf_counter() - started, from_disk=False)
+        return Executable(loaded, description, key, time.perf_counter() - started, False, placed)
 
     def _load(self, key: str) -> tuple[pjrt.LoadedExecutable, Description] | None:
         entry = disk_cache.load(key)

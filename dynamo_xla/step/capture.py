@@ -64,6 +64,10 @@ class Capture:
             if not self._one_graph:
                 raise
             raise NotCaptured(self._at_recompile_limit()) from None
+        except dynamo.BackendCompilerFailed as error:
+            if isinstance(error.inner_exception, ValueError):  # a mistake in the options
+                raise error.inner_exception from None
+            raise
         finally:
             for revert in reversed(undo):
                 revert()

@@ -66,6 +66,12 @@ def runner_of(function: Any) -> "Runner | None":
     return getattr(function, "_xla_runner", None)
 
 
+def expecting_many_shapes(compiled: Any) -> Any:
+    """For callers that bound the number of shapes themselves: no warning of many compiles."""
+    compiled._xla_runner.history.quiet = True
+    return compiled
+
+
 def uncompiled(function: Any) -> Any:
     """What `torch.compile` or `dynamo_xla.compile` wrapped."""
     runner = runner_of(function)

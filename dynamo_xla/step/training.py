@@ -13,6 +13,7 @@ from torch import optim
 from dynamo_xla.compat import dynamo
 from dynamo_xla.graph import watch
 from dynamo_xla.graph.history import History
+from dynamo_xla.graph.placements import STATE_SUFFIX
 from dynamo_xla.notices import warn_once
 from dynamo_xla.options import Options
 from dynamo_xla.runtime import interrupts
@@ -72,12 +73,13 @@ class TrainingStep:
         names = reach.weight_names()
         for _, stand_in in pairs:
             for state, p in stand_in.state_owners():
-                names[id(state)] = f"{names.get(id(p), 'parameter')} (optimizer state)"
+                names[id(state)] = f"{names.get(id(p), 'parameter')}{STATE_SUFFIX}"
         return names
 
     def _explain(self, failure: NotCaptured) -> None:
         interruption = failure.interruption
         watch.check_allowed(interruption)
+        watch.tell_listener(interruption)
         warn_once(
             ("split step", id(self), interruption.reason),
             f"{self.history.name} runs as several graphs, because {interruption}. {interruption.fix}",

@@ -4,6 +4,7 @@ from dynamo_xla.lowering.ops import (  # noqa: F401
     activations,
     arithmetic,
     attention,
+    collectives,
     comparison,
     control_flow,
     convolution,

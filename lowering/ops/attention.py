@@ -31,6 +31,7 @@ class _Tiling:
         self.shape = query.shape[:4]
         self.tile = list(self.shape)
         static = all(isinstance(size, int) for size in (*self.shape, key.shape[-2]))
+        static = static and not context.current().partitioned  # tiles would cut across shards
         if static and context.on_cpu() and math.prod(self.shape) * key.shape[-2] > _UNTILED_SCORES:
             room = max(_TILE_SCORES // key.shape[-2], 128)
             self.tile[3] = -(-self.shape[3] // -(-self.shape[3] // room))

@@ -1,0 +1,1 @@
+"""Export bundles: portable StableHLO, safetensors weights and a manifest. See docs/export.md."""

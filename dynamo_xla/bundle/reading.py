@@ -1,0 +1,115 @@
+"""`dynamo_xla.load`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from dynamo_xla.bundle import manifest as format_
+from dynamo_xla.dtypes import name_of
+from dynamo_xla.graph import placements
+from dynamo_xla.layout import Layout, dense_strides
+from dynamo_xla.options import Options
+from dynamo_xla.runtime import executor as executors
+from dynamo_xla.runtime.executable import DataError, Description, Output, Signature, Source
+from dynamo_xla.runtime.placement import AnyLauncher
+
+
+def load(path: str | os.PathLike[str], *, device: str | None = None) -> "Bundle":
+    """Open an exported bundle as a callable on CPU tensors. Needs none of the model's source."""
+    return Bundle(Path(path), device)
+
+
+class Bundle:
+    def __init__(self, folder: Path, device: str | None) -> None:
+        #: The manifest, as docs/export.md describes it.
+        self.manifest = manifest = format_.read(folder)
+        files = {role: folder / Path(entry["name"]).name for role, entry in manifest["files"].items()}
+        self._name = folder.resolve().name
+        self._exported = jax.export.deserialize(bytearray(files["program"].read_bytes()))
+        stored = load_file(files["weights"])
+        with torch.inference_mode(False):
+            self._weights = [stored[name].clone() for name in manifest["weights"]]  # now aligned
+        self._placement = placements.for_cpu_tensors(Options(device=device))
+        if (platform := self._placement.executor.platform) not in manifest["platforms"]:
+            raise format_.BundleError(
+                f"The bundle {folder} is for {', '.join(manifest['platforms'])}, not {platform}. "
+                "Pass `device`, or export it again with other `platforms`."
+            )
+        self._launchers = executors.Shelf()
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if executors.forked:
+            raise RuntimeError("XLA cannot run in a forked child. Use the 'spawn' start method.")
+        given = self._tensors(args, kwargs)
+        inputs = [tensor.detach().resolve_conj().resolve_neg().contiguous() for tensor in given]
+        key = tuple(tensor.shape for tensor in inputs)
+        launcher = self._launchers.get(key) or self._placement.executor.cached(
+            self._launchers, key, lambda: self._compile(inputs)
+        )
+        try:
+            outputs = launcher([*self._weights, *inputs], ())
+        except DataError as error:
+            raise error.as_eager_error(self.manifest["checks"][error.check[2]]["op"], None) from None
+        for index in self.manifest["updated"]:
+            position = index - len(self._weights)
+            if position >= 0 and inputs[position].data_ptr() != given[position].data_ptr():
+                given[position].detach().copy_(inputs[position])
+        return format_.decode_tree(self.manifest["result"], outputs)
+
+    def _tensors(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        trees = dict(self.manifest["arguments"])
+        named = dict(zip(trees, args, strict=False)) | kwargs
+        constants = {name for name, tree in trees.items() if "constant" in tree}
+        if len(named) != len(args) + len(kwargs) or named.keys() | constants != trees.keys():
+            raise TypeError(f"The bundle takes the arguments {', '.join(trees)}, once each.")
+        found = dict(pair for n, v in named.items() for pair in format_.match_tree(trees[n], v, n))
+        for position, expected in enumerate(self.manifest["inputs"]):
+            tensor = found[position]
+            if not (isinstance(tensor, Tensor) and tensor.is_cpu and name_of(tensor.dtype) == expected["dtype"]):
+                raise TypeError(f"{expected['name']} must be a CPU tensor of {expected['dtype']}.")
+        return [found[position] for position in range(len(found))]
+
+    def _check_shapes(self, inputs: Sequence[Tensor]) -> None:
+        sizes: dict[str, int] = {}
+        for tensor, expected in zip(inputs, self.manifest["inputs"], strict=True):
+            fits = tensor.dim() == len(expected["shape"])
+            for size, wanted in zip(tensor.shape, expected["shape"], strict=False):
+                limits = self.manifest["symbols"].get(wanted, {"min": 0, "max": None})
+                fits &= size == (wanted if isinstance(wanted, int) else sizes.setdefault(wanted, size))
+                fits &= limits["min"] <= size <= (limits["max"] or size)
+            if not fits:
+                raise ValueError(
+                    f"{expected['name']} has shape {list(tensor.shape)}, but the bundle takes "
+                    f"{expected['shape']}" + (f" with {self.manifest['symbols']}." if sizes else ".")
+                )
+
+    def _compile(self, inputs: Sequence[Tensor]) -> AnyLauncher:
+        self._check_shapes(inputs)
+        manifest = self.manifest
+        layouts = tuple(Layout.contiguous(t.dtype, t.shape) for t in (*self._weights, *inputs))
+        weights = frozenset(range(len(self._weights)))
+        signature = Signature(layouts, (), tuple(manifest["updated"]), manifest["random"], weights)
+        shapes: list[tuple[int, ...]] = []
+
+        def function(*arrays: jax.Array) -> Sequence[jax.Array]:
+            results = self._exported.call(*arrays)
+            shapes[:] = [result.shape for result in results[len(signature.updated) :]]
+            return results
+
+        def describe() -> Description:
+            outputs = [
+                Output(output["dtype"], shape, dense_strides(shape, range(len(shape))))
+                for output, shape in zip(manifest["outputs"], shapes, strict=False)
+            ]
+            checks = [(c["error"], c["message"], i) for i, c in enumerate(manifest["checks"])]
+            return Description(outputs, checks)
+
+        source = Source(self._name, signature, function, describe, lambda: manifest["sha256"])
+        return self._placement.launcher(source)

@@ -1,0 +1,174 @@
+"""From a module to a `jax.export` program, through `torch.export` and the op table."""
+
+import inspect
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import torch
+from torch import Tensor, nn
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+
+from dynamo_xla.bundle import manifest as format_
+from dynamo_xla.compat import aten as compat
+from dynamo_xla.compat import pjrt
+from dynamo_xla.dtypes import TO_NUMPY, name_of
+from dynamo_xla.errors import GraphBreakError
+from dynamo_xla.layout import Layout
+from dynamo_xla.lowering import nodes, registry, support, symbolic
+from dynamo_xla.lowering.passes.foreach import unroll_foreach
+from dynamo_xla.lowering.program import Program
+
+_WRITES = (OutputKind.BUFFER_MUTATION, OutputKind.USER_INPUT_MUTATION, OutputKind.PARAMETER_MUTATION)
+
+
+@dataclass(frozen=True)
+class Traced:
+    exported: jax.export.Exported
+    weights: dict[str, Tensor]
+    #: The manifest, but for its format and files.
+    description: dict[str, Any]
+
+
+def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence[str]) -> Traced:
+    args, kwargs = ((), dict(args)) if isinstance(args, Mapping) else (tuple(args), {})
+    with torch.no_grad():
+        program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+        program = program.run_decompositions(_decompositions())
+    graph, signature = program.graph, program.graph_signature
+    unroll_foreach(graph)
+    _refuse_unsupported(graph)
+
+    placeholders = graph.find_nodes(op="placeholder")
+    stored = program.state_dict | program.constants
+    weights: dict[str, Tensor] = {}
+    first_use: dict[int, Node] = {}
+    inputs: list[Node] = []
+    by_target: dict[Any, Node] = {}
+    for node, spec in zip(placeholders, signature.input_specs, strict=True):
+        by_target[spec.target or node.name] = node
+        if spec.kind is InputKind.USER_INPUT and isinstance(nodes.example(node), Tensor):
+            inputs.append(node)
+        elif spec.kind is InputKind.TOKEN:
+            weights[node.name] = torch.empty(0)
+        elif spec.kind is InputKind.USER_INPUT:  # a constant, which the graph has absorbed
+            if node.users:
+                raise TypeError(f"Only tensors can vary, but {node.name} is a number. Pass a tensor.")
+            graph.erase_node(node)
+        elif (twin := first_use.setdefault(id(stored[spec.target]), node)) is not node:
+            node.replace_all_uses_with(twin)  # a tied weight is stored once
+            by_target[spec.target] = twin
+            graph.erase_node(node)
+        else:
+            weights[str(spec.target)] = stored[spec.target]
+    placeholders = graph.find_nodes(op="placeholder")
+
+    results = list(zip(graph.output_node().args[0], signature.output_specs, strict=True))  # type: ignore[arg-type]
+    writes = sorted((placeholders.index(by_target[s.target]), n) for n, s in results if s.kind in _WRITES)
+    returned = [node for node, spec in results if spec.kind is OutputKind.USER_OUTPUT]
+    outputs = [node for node in returned if isinstance(nodes.example(node), Tensor)]
+    graph.output_node().args = ([node for _, node in writes] + outputs,)
+
+    sizes, symbols = _symbolic_sizes(inputs, program.range_constraints)
+    layouts = [_layout(node, sizes) for node in placeholders]
+    random = any(map(support.draws_random_numbers, graph.nodes))
+    updated = [index for index, _ in writes]
+    dense = [Layout.contiguous(t.dtype, [1] * t.dim()) for t in nodes.example(outputs)]
+    platform = platforms[0] if len(platforms) == 1 else "several"
+    function = Program(graph, layouts, (), updated, dense, random, platform)
+    types = [jax.ShapeDtypeStruct(layout.shape, TO_NUMPY[layout.dtype]) for layout in layouts]
+    types += [jax.ShapeDtypeStruct((), TO_NUMPY[torch.int64])] * random
+    # Without this, accelerators would multiply float32 with fewer bits.
+    with pjrt.own_jax_settings(), jax.default_matmul_precision(None if platform == "cpu" else "highest"):
+        jitted = jax.jit(lambda *arrays: function(*arrays), keep_unused=True)
+        exported = jax.export.export(jitted, platforms=platforms)(*types)
+
+    arguments, input_names = _encode_arguments(module, args, kwargs)
+    position = {id(node): index for index, node in reversed(list(enumerate(outputs)))}
+    result = compat.tree_unflatten(returned, program.call_spec.out_spec)
+    result_tree = format_.encode_tree(result, lambda leaf: position.get(id(leaf)))
+    graph_nodes = list(graph.nodes)
+    description = {
+        "platforms": list(platforms),
+        "weights": list(weights),
+        "inputs": [
+            {"name": name, **_tensor_type(layout.dtype, layout.shape)}
+            for name, layout in zip(input_names, layouts[len(weights) :], strict=True)
+        ],
+        "outputs": [_tensor_type(d.dtype, s) for d, s in zip(dense, function.output_shapes, strict=True)],
+        "symbols": symbols,
+        "arguments": arguments,
+        "result": result_tree,
+        "updated": updated,
+        "random": random,
+        "checks": [
+            {"error": c.error, "message": c.message, "op": nodes.op_name(graph_nodes[c.node])}
+            for c in function.checks
+        ],
+    }
+    return Traced(exported, weights, description)
+
+
+def _decompositions() -> dict[Any, Any]:
+    """Ops without a rule are decomposed ahead here, because their sizes may be symbolic."""
+    table = torch.export.default_decompositions().materialize() | compat.torch_decompositions()
+    table |= registry.own_decompositions()
+    return {op: function for op, function in table.items() if registry.rule_for(op) is None}
+
+
+def _refuse_unsupported(graph: torch.fx.Graph) -> None:
+    problems = {
+        f"  {nodes.op_name(node)}: {reason}" + (f"\n    {line}" if (line := nodes.line_of(node)) else ""): None
+        for node in graph.nodes
+        if support.is_tensor_op(node) and (reason := support.refusal(node))
+    }
+    if problems:
+        raise GraphBreakError(
+            "A bundle cannot fall back to eager, and XLA cannot run these ops:\n"
+            + "\n".join(problems)
+            + "\nReplace them, or give them rules with dynamo_xla.register_lowering."
+        )
+
+
+def _symbolic_sizes(inputs: Sequence[Node], ranges: Any) -> tuple[dict[Any, Any], dict[str, Any]]:
+    found = sorted(symbolic.shape_symbols(nodes.example(list(inputs))), key=str)
+    symbols, constraints = {}, []
+    for symbol in found:
+        # torch traces as if sizes were at least 2, and its exported programs take 1 as well.
+        low, high = int(ranges[symbol].lower), ranges[symbol].upper
+        low, high = low if low > 2 else 1, int(high) if high.is_Integer else None
+        symbols[str(symbol)] = {"min": low, "max": high}
+        constraints += [f"{symbol} >= {low}"] * (low > 1) + [f"{symbol} <= {high}"] * (high is not None)
+    dims = jax.export.symbolic_shape(", ".join(symbols), constraints=constraints) if found else ()
+    return dict(zip(found, dims, strict=True)), symbols
+
+
+def _layout(node: Node, sizes: dict[Any, Any]) -> Layout:
+    example = nodes.example(node)
+    return Layout.contiguous(example.dtype, [symbolic.size_value(s, sizes) for s in example.shape])
+
+
+def _tensor_type(dtype: torch.dtype, shape: Sequence[Any]) -> dict[str, Any]:
+    return {"dtype": name_of(dtype), "shape": [s if isinstance(s, int) else str(s) for s in shape]}
+
+
+def _encode_arguments(module: nn.Module, args: Any, kwargs: Any) -> tuple[list[Any], list[str]]:
+    """The arguments as [name, tree] pairs, and a name for each tensor among them."""
+    parameters = inspect.signature(module.forward).parameters
+    positional = [n for n, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    positional += [f"input_{index}" for index in range(len(positional), len(args))]
+    named = {**dict(zip(positional, args, strict=False)), **kwargs}
+    counter, names = itertools.count(), []
+    for name, value in named.items():
+        count = len(nodes.tensors_in(compat.tree_leaves(value)))
+        names += [name] if isinstance(value, Tensor) else [f"{name}_{i}" for i in range(count)]
+
+    def number(leaf: Any) -> int | None:
+        return next(counter) if isinstance(leaf, Tensor) else None
+
+    trees = {name: format_.encode_tree(value, number) for name, value in named.items()}
+    order = {name: index for index, name in enumerate(parameters)}
+    return [[name, trees[name]] for name in sorted(trees, key=lambda n: order.get(n, len(order)))], names

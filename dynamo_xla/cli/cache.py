@@ -1,0 +1,17 @@
+"""`dynamo-xla cache`."""
+
+import argparse
+
+from dynamo_xla.runtime import disk_cache
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.action == "clear":
+        print(f"Removed {disk_cache.clear()} executables from {disk_cache.folder()}")
+        return 0
+    entries = disk_cache.entries()
+    megabytes = sum(status.st_size for _, status in entries) / 2**20
+    print(f"Folder:      {disk_cache.folder()}")
+    print(f"Executables: {len(entries)}")
+    print(f"Size:        {megabytes:.1f} MB of {disk_cache.limit_bytes() // 2**20} MB")
+    return 0

@@ -1,0 +1,37 @@
+"""`dynamo-xla export`."""
+
+import argparse
+from typing import Any
+
+import torch
+
+from dynamo_xla.bundle.writing import export
+from dynamo_xla.cli.common import load_module, progress
+from dynamo_xla.compat import dynamo
+from dynamo_xla.models.model import Model, ModelError
+
+
+def main(arguments: argparse.Namespace) -> int:
+    model = load_module(arguments)
+    inputs, shapes = (model.inputs, None) if arguments.static else _with_free_sizes(model)
+    try:
+        with progress(f"Exporting {model.name}"):
+            export(model.function, inputs, arguments.path, shapes, platforms=arguments.platform or ["cpu"])
+    except (dynamo.UserError, TypeError) as error:
+        reason = str(error).strip().partition("\n")[0][:300]
+        fix = "" if arguments.static else " If its sizes are fixed, pass --static."
+        raise ModelError(f"Cannot export {model.name}: {reason}{fix}") from None
+    print(f"Wrote {arguments.path}")
+    return 0
+
+
+def _with_free_sizes(model: Model) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The batch is symbolic, and so is the length of tokenised text."""
+    inputs, shapes = dict(model.inputs), dict.fromkeys(model.inputs)
+    batch, length = torch.export.Dim("batch"), torch.export.Dim("length", max=model.max_length)
+    for name, tensor in model.tensors.items():
+        if tensor.dim():
+            inputs[name] = torch.cat([tensor, tensor]) if len(tensor) == 1 else tensor  # 1 stays fixed
+            is_text = model.tokenizer is not None and not name.startswith("decoder_")
+            shapes[name] = {0: batch, 1: length} if is_text else {0: batch}
+    return inputs, shapes

@@ -1,0 +1,1 @@
+"""`explain`: every graph, break and fallback of one call."""

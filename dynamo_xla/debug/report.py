@@ -1,0 +1,96 @@
+"""What `explain` returns."""
+
+from dataclasses import dataclass
+
+from dynamo_xla.source import SourceLine
+
+
+@dataclass(frozen=True)
+class GraphReport:
+    """One XLA executable."""
+
+    name: str
+    hash: str
+    #: Why it ends where it does.
+    cause: str
+    #: The user's line of its first op.
+    where: SourceLine | None
+    ops: int
+    inputs: int
+    outputs: int
+    flops: int
+    argument_bytes: int
+    output_bytes: int
+    scratch_bytes: int
+    aten: str
+    stablehlo: str
+    hlo: str
+
+    def __str__(self) -> str:
+        return (
+            f"XLA graph {self.name} [{self.hash[:8]}]: {self.ops} ops, {self.inputs} inputs, "
+            f"{self.outputs} outputs, {self.flops:,} FLOPs\n"
+            f"  Memory: {self.argument_bytes:,} bytes of inputs, {self.output_bytes:,} of outputs, "
+            f"{self.scratch_bytes:,} of scratch\n  Ends at: {self.cause}{_line(self.where)}"
+        )
+
+
+@dataclass(frozen=True)
+class EagerReport:
+    """A graph break, or an op that falls back."""
+
+    reason: str
+    fix: str
+    where: SourceLine | None
+    #: The op's name; None for a break in Python.
+    op: str | None
+
+    def __str__(self) -> str:
+        kind = "Fallback" if self.op else "Graph break"
+        return f"{kind}: {self.reason}{_line(self.where)}\n  {self.fix}"
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """The first op whose result in XLA differs from eager's."""
+
+    op: str
+    where: SourceLine | None
+    largest_error: float
+
+    def __str__(self) -> str:
+        return f"{self.op} is the first op to differ from eager, by {self.largest_error:.3g}{_line(self.where)}"
+
+
+def _line(where: SourceLine | None) -> str:
+    return f"\n  {where}" if where else ""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    name: str
+    #: Everything below, in the order in which it first ran.
+    pieces: list[GraphReport | EagerReport]
+    graphs: list[GraphReport]
+    breaks: list[EagerReport]
+    fallbacks: list[EagerReport]
+    #: Whether the accuracy check ran, and what it found.
+    checked: bool = False
+    divergence: Divergence | None = None
+
+    def summary(self) -> str:
+        counts = (self.graphs, "XLA graph"), (self.breaks, "break"), (self.fallbacks, "fallback")
+        return ", ".join(f"{len(found)} {noun}{'s' * (len(found) != 1)}" for found, noun in counts)
+
+    def verdict(self) -> str:
+        return str(self.divergence or "Every op agrees with eager.") if self.checked else ""
+
+    def __str__(self) -> str:
+        numbered = [f"{number}. {piece}" for number, piece in enumerate(self.pieces, 1)]
+        return "\n\n".join([f"{self.name}: {self.summary()}", *numbered, self.verdict()]).rstrip()
+
+    def to_html(self) -> str:
+        """One self-contained page that draws the XLA and eager pieces in order."""
+        from dynamo_xla.debug.page import render
+
+        return render(self)

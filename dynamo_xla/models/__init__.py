@@ -1,0 +1,1 @@
+"""The MODEL argument that the command line's subcommands share."""

@@ -1,0 +1,76 @@
+"""MODEL is a Hugging Face id or folder, `file.py:factory`, or an exported bundle."""
+
+import importlib.util
+import inspect
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from dynamo_xla.bundle import manifest, reading
+from dynamo_xla.models import builtin, huggingface
+from dynamo_xla.models.model import Model, ModelError
+
+
+def load_model(spec: str | None, *, trust_remote_code: bool = False) -> Model:
+    if spec is None:
+        return _from_pair("small-gpt", builtin.small_gpt())
+    file, colon, factory = spec.rpartition(":")
+    if colon and file.endswith(".py"):
+        return _from_factory(Path(file), factory)
+    path = Path(spec)
+    if spec.endswith(".py"):
+        raise ModelError(f"Name the function in {spec} that returns the model, as {spec}:factory.")
+    if path.is_dir() and manifest.is_bundle(path):
+        return _from_bundle(path)
+    if path.is_dir() and not (path / "config.json").exists():
+        raise ModelError(f"{spec} has no config.json or {manifest.FILE}, so it is no model folder.")
+    looks_like_path = spec.startswith((".", "/", "~")) or spec.count("/") > 1 or path.is_file()
+    if not spec.strip() or (looks_like_path and not path.is_dir()):
+        raise ModelError(f"There is no folder {spec!r}. Check the path.")
+    return huggingface.load(spec, trust_remote_code)
+
+
+def _from_factory(file: Path, factory: str) -> Model:
+    if not file.is_file():
+        raise ModelError(f"There is no file {file}. Check the path.")
+    spec: Any = importlib.util.spec_from_file_location(f"dynamo_xla_model_{abs(hash(file))}", file)
+    source = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(file.resolve().parent))  # as `python file.py` would
+    spec.loader.exec_module(source)
+    if not callable(getattr(source, factory, None)):
+        raise ModelError(f"{file} has no function {factory!r}.")
+    return _from_pair(file.stem, getattr(source, factory)())
+
+
+def _from_pair(name: str, pair: Any) -> Model:
+    if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], nn.Module)):
+        raise ModelError("The factory must return (module, example_inputs).")
+    module, inputs = pair
+    if not isinstance(inputs, Mapping):
+        args = inputs if isinstance(inputs, tuple | list) else (inputs,)
+        parameters = inspect.signature(module.forward).parameters.values()
+        names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        if len(names) < len(args):
+            raise ModelError(f"There are {len(args)} example inputs, but forward names {len(names)} parameters.")
+        inputs = dict(zip(names, args, strict=False))
+    return Model(name, module.eval(), dict(inputs))
+
+
+def _from_bundle(folder: Path) -> Model:
+    try:
+        bundle = reading.load(folder)
+    except manifest.BundleError as error:
+        raise ModelError(str(error)) from None
+    symbols = bundle.manifest["symbols"]
+    tensors = []
+    for each in bundle.manifest["inputs"]:
+        limits = [symbols.get(size) or {"min": size, "max": size} for size in each["shape"]]
+        shape = [max(x["min"], min(8 if dim else 1, x["max"] or 8)) for dim, x in enumerate(limits)]
+        dtype = getattr(torch, each["dtype"])
+        tensors.append(torch.rand(shape).to(dtype) if dtype.is_floating_point else torch.ones(shape, dtype=dtype))
+    inputs = {name: manifest.decode_tree(tree, tensors) for name, tree in bundle.manifest["arguments"]}
+    return Model(folder.resolve().name, bundle, inputs)

@@ -1,0 +1,29 @@
+"""A loaded model with example inputs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+
+class ModelError(Exception):
+    """MODEL cannot be loaded or used. The message is one line for the user."""
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    #: An `nn.Module`, or a loaded bundle.
+    function: Callable[..., Any]
+    #: Example inputs, by the names of `forward`'s parameters.
+    inputs: Mapping[str, Any]
+    #: For a Hugging Face model: its id or folder, and its tokenizer if it has one.
+    source: str | None = None
+    tokenizer: Any = None
+    #: The longest sequence that the model takes, if it says.
+    max_length: int | None = None
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in self.inputs.items() if isinstance(value, Tensor)}
