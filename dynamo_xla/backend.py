@@ -16,8 +16,9 @@ from dynamo_xla.graph.history import History
 from dynamo_xla.graph.origin import Cause, Input, Interruption
 from dynamo_xla.graph.partition import partition
 from dynamo_xla.graph.segment import Segment
+from dynamo_xla.lowering import nodes
 from dynamo_xla.lowering.passes import recompute
-from dynamo_xla.lowering.passes.foreach import unroll_foreach
+from dynamo_xla.lowering.passes import normalise
 from dynamo_xla.lowering.passes.recurrent import scan_recurrent_layers
 from dynamo_xla.options import Options
 from dynamo_xla.runtime import executor as executors
@@ -67,15 +68,35 @@ def compile_graph(
     _realign([x for x, each in zip(example_inputs, inputs, strict=True) if each.is_weight])
     scan_recurrent_layers(module)
     compiler = _Compiler(options, history, inputs, code, found.after, breaks.why_recompiled(code, rename))
-    run = dynamo.aot_compile(
-        module,
-        example_inputs,
-        forward=compiler.forward,
-        backward=compiler.backward,
-        inference=compiler.inference,
-        partition=_split_forward_and_backward,
-    )
+    try:
+        run = dynamo.aot_compile(
+            module,
+            example_inputs,
+            forward=compiler.forward,
+            backward=compiler.backward,
+            inference=compiler.inference,
+            partition=_split_forward_and_backward,
+        )
+    except dynamo.UNTRACEABLE as error:
+        # Dynamo would skip the frame for these, where nobody counts it.
+        run = _in_eager(module, error, history.name, options.full_graph)
     return found.wrap(run, history.name, options.full_graph)
+
+
+def _in_eager(module: GraphModule, error: Any, name: str, full_graph: bool) -> Callable[..., Any]:
+    op = str(getattr(error, "func", "an op"))
+    reason = f"AOTAutograd cannot trace through {op}, so all of this graph runs in eager"
+    where = next(filter(None, map(nodes.line_of, module.graph.nodes)), None)
+    fix = "Pass Python numbers where an op takes a tensor or a number, and avoid boolean indices."
+    interruption = Interruption(Cause.FALLBACK, reason, fix, where, op)
+
+    def run_in_eager(*args: Any) -> Any:
+        if full_graph:
+            raise GraphBreakError(interruption.message(name))
+        watch.interrupted(interruption)
+        return module(*args)
+
+    return dynamo.untraced(run_in_eager)
 
 
 def _realign(weights: Sequence[Any]) -> None:
@@ -159,7 +180,7 @@ class _Compiler:
                 failed_guard=self.failed_guard,
             )
 
-        unroll_foreach(module.graph)
+        normalise(module.graph)
         plan = partition(module.graph, make_segment, guarded=not is_backward)
         if plan.fallbacks and self.options.full_graph:
             return dynamo.boxed_function(functools.partial(_refuse, plan.fallbacks[0], name))

@@ -19,7 +19,7 @@ from dynamo_xla.graph.origin import Cause, Interruption
 from dynamo_xla.graph.partition import partition
 from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering import nodes, registry, support
-from dynamo_xla.lowering.passes.foreach import unroll_foreach
+from dynamo_xla.lowering.passes import normalise
 from dynamo_xla.options import Options
 from dynamo_xla.source import calling_frames
 
@@ -51,7 +51,7 @@ class _XlaMode(compat.TorchDispatchMode):
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if types:
+        if not {Tensor, torch.nn.Parameter}.issuperset(types):
             return NotImplemented  # a tensor subclass first turns the op into plain ones
         if not _thread.enabled or not isinstance(op, compat.OpOverload):
             return op(*args, **kwargs)
@@ -164,7 +164,7 @@ def _plan(op: Any, functional: Any, positional: int, template: Any, inputs: list
         # Either torch is about to raise its own error, or it cannot tell the result's shape ahead.
         dynamic = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags)
         return in_torch(support.SHAPE_FROM_DATA if dynamic else f"it has no rule for these inputs ({type(error).__name__})")
-    unroll_foreach(graph)
+    normalise(graph)
     for node in graph.nodes:
         if support.is_tensor_op(node) and node.target is not aten.copy_.default and (reason := support.refusal(node)):
             return in_torch(reason)

@@ -9,5 +9,9 @@ class LoweringError(RuntimeError):
     """A rule failed while it built the XLA program. This is never turned into a fallback."""
 
 
+class OutOfBounds(IndexError, RuntimeError):
+    """For ops where eager raises either of these, depending on the kernel that it picks."""
+
+
 class XlaWarning(UserWarning):
     """Something runs correctly, but in eager or more slowly than it could."""

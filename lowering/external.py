@@ -44,8 +44,7 @@ def use_torch_xla2(*, prefer: bool = False) -> int:
 
     taken = 0
     for op, function in xla2.jax_rules():
-        ours = registry.rule_for(op) or registry.decomposition_for(op)
-        if (prefer or not ours) and _has_fixed_result(op):
+        if _has_fixed_result(op) and (prefer or not (registry.rule_for(op) or registry.decomposition_for(op))):
             registry.add_external(op, Rule(functools.partial(_with_eager_dtypes, function), external=True))
             taken += 1
     return taken

@@ -1,5 +1,6 @@
 """torch's type rules: casts, promotion, and the widening of 16-bit floats."""
 
+import platform
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from dynamo_xla.compat import aten as compat
 from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.lowering import context, nodes
 
+_ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
 Number = bool | int | float | complex
 
 
@@ -49,10 +51,17 @@ def cast(value: Any, dtype: Any) -> Array:
         return value != 0
     if is_complex(value.dtype) and not is_complex(dtype):
         value = value.real
-    if is_float(value.dtype) and is_exact(dtype) and dtype.itemsize < 8:
-        # XLA saturates, where torch wraps as C does: -1.0 becomes 255 in uint8.
-        value = value.astype(np.int32 if dtype.itemsize < 4 else np.int64)
+    if is_float(value.dtype) and is_exact(dtype):
+        value = _truncated(widen(value), np.int32 if dtype in (np.int8, np.int16, np.int32) else np.int64)
     return lax.convert_element_type(value, dtype)
+
+
+def _truncated(x: Array, dtype: Any) -> Array:
+    """XLA saturates. torch leaves it to the processor, and then wraps: -1.0 is 255 in uint8."""
+    if not (_ON_X86 and context.on_cpu()):
+        return x.astype(dtype)
+    smallest = np.iinfo(dtype).min
+    return jnp.where(jnp.abs(x) < -float(smallest), x.astype(dtype), dtype(smallest))
 
 
 def widen(x: Array) -> Array:

@@ -19,7 +19,7 @@ from dynamo_xla.dtypes import TO_NUMPY, name_of
 from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.layout import Layout
 from dynamo_xla.lowering import nodes, registry, support, symbolic
-from dynamo_xla.lowering.passes.foreach import unroll_foreach
+from dynamo_xla.lowering.passes import normalise
 from dynamo_xla.lowering.program import Program
 
 _WRITES = (OutputKind.BUFFER_MUTATION, OutputKind.USER_INPUT_MUTATION, OutputKind.PARAMETER_MUTATION)
@@ -39,7 +39,7 @@ def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
         program = program.run_decompositions(_decompositions())
     graph, signature = program.graph, program.graph_signature
-    unroll_foreach(graph)
+    normalise(graph)
     _refuse_unsupported(graph)
 
     placeholders = graph.find_nodes(op="placeholder")

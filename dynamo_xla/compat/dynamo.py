@@ -14,6 +14,7 @@ from torch._dynamo import utils as _utils
 from torch._dynamo.backends.common import aot_autograd as _aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext as _TracingContext
+from torch._subclasses import fake_tensor as _fake
 from torch.autograd import profiler as _profiler
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
@@ -25,6 +26,7 @@ UserError = _exc.UserError
 UncapturedHigherOrderOpError = _exc.UncapturedHigherOrderOpError
 RecompileLimitHit = _exc.FailOnRecompileLimitHit
 BackendCompilerFailed = _exc.BackendCompilerFailed
+UNTRACEABLE = (_fake.DataDependentOutputException, _fake.DynamicOutputShapeException)
 config = torch._dynamo.config
 record_function = torch._C._profiler._RecordFunctionFast
 

@@ -76,12 +76,11 @@ def _resize_fields() -> tuple[int, int, int] | None:
     flags = [i for i, pair in enumerate(zip(resizable, fixed, strict=True)) if pair == (1, 0)]
     if len(flags) != 1:
         return None
-    allocator_offset = (flags[0] // _WORD + 1) * _WORD
+    # The allocator follows the flags closely, and a storage over foreign memory has none.
     foreign = storage_at(storage.data_ptr(), 64)
-    with_allocator, without = (
-        ctypes.c_size_t.from_address(each._cdata + allocator_offset).value
-        for each in (storage, foreign)
-    )
-    if without or not with_allocator:
+    ours, theirs = (memoryview(snapshot(each)).cast("N") for each in (storage, foreign))
+    after_flags = range(flags[0] // _WORD + 1, _PROBED_WORDS)
+    allocators = [word for word in after_flags if ours[word] and not theirs[word]]
+    if len(allocators) != 1:
         return None
-    return flags[0], allocator_offset, with_allocator
+    return flags[0], allocators[0] * _WORD, ours[allocators[0]]

@@ -2,6 +2,7 @@
 
 import re
 import threading
+import weakref
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from dynamo_xla.notices import warn_once
 
 _MANY_COMPILES = 8
 _MAX_DIFFERENCES = 4
+_MAX_REMEMBERED = 256
 _SHAPE_REMEDY = (
     "Pad inputs to a few sizes with dynamo_xla.bucketed. For text generation, call "
     "dynamo_xla.compile_generation(model), which gives the model a static cache."
@@ -24,10 +26,14 @@ class History:
         #: Calls that reached a compiled graph, which a skipped frame never does.
         self.calls = 0
         self.last_change: str | None = None
-        self._variants: set[Hashable] = set()
+        self.executables: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self._variants: dict[Hashable, bool] = {}
         self._compiles: dict[Hashable, int] = {}
         self._latest: dict[Hashable, Mapping[str, Any]] = {}
         self._lock = threading.Lock()
+
+    def has_seen(self, variant: Hashable) -> bool:
+        return variant in self._variants
 
     def record(
         self,
@@ -42,14 +48,14 @@ class History:
             before = self._latest.get(place)
             differences = _differences(before, inputs) if before is not None else []
             change = "; ".join(differences[:_MAX_DIFFERENCES]) or failed_guard
-            if self.limit is not None and counts_to_limit and variant not in self._variants:
-                if len(self._variants) >= self.limit:
-                    raise GraphBreakError(
-                        f"{self.name} needs more than max_different_graphs={self.limit} "
-                        f"executables: {change or 'a graph break or a fallback splits it'}.\n"
-                        "  Make the calls alike (dynamo_xla.bucketed pads shapes), or raise the limit."
-                    )
-                self._variants.add(variant)
+            if counts_to_limit and self.limit is not None and sum(self._variants.values()) >= self.limit:
+                raise GraphBreakError(
+                    f"{self.name} needs more than max_different_graphs={self.limit} "
+                    f"executables: {change or 'a graph break or a fallback splits it'}.\n"
+                    "  Make the calls alike (dynamo_xla.bucketed pads shapes), or raise the limit."
+                )
+            if self.limit is not None or len(self._variants) < _MAX_REMEMBERED:
+                self._variants[variant] = counts_to_limit
             self._latest[place] = inputs
             count = self._compiles[place] = self._compiles.get(place, 0) + 1
             # The same guard failing with a new number each time will never settle.

@@ -59,6 +59,8 @@ def from_dynamo(message: str, stack: Iterable[traceback.FrameSummary] | None) ->
     where = frames[-1] if frames else None
     # Hints name causes other than the one at hand.
     summary = re.sub(r"\n\s*(Hint:|For more details).*", "", message)
+    if where and "exception handler" in message and re.search(r"""\bf["']|\bformat\(""", where.text):
+        summary = "builtin format"  # Dynamo reports a format spec on a tensor as a TypeError
     for pattern, (cause, reason), fix in _KNOWN_BREAKS:
         if re.search(pattern, summary):
             op = re.search(r"aten\.\w+\.\w+", summary) if cause is Cause.FALLBACK else None

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -24,7 +23,6 @@ from dynamo_xla.runtime import executor as executors
 from dynamo_xla.runtime.executable import DataError, Description, Output, Signature, Source
 from dynamo_xla.runtime.placement import AnyLauncher, Placement
 
-_serial_numbers = itertools.count()
 _FORKED = Interruption(
     Cause.FALLBACK,
     "compiled code runs in eager in this forked child, because XLA's threads do not survive a fork",
@@ -55,7 +53,6 @@ class Segment:
 
     def __post_init__(self) -> None:
         self._launchers = executors.Shelf()
-        self._serial = next(_serial_numbers)
         self._placeholders = self.graph.find_nodes(op="placeholder")
         self._results: list[Node] = list(self.graph.output_node().args[0])  # type: ignore[arg-type]
         self.input_count, self.output_count = len(self._placeholders), len(self._results)
@@ -93,11 +90,13 @@ class Segment:
                 for index, value in enumerate(values)
                 if ".size()" not in self.input(index).name and "input" in self._meta(index)
             }
-            is_forward = self.cause is not Cause.BACKWARD
-            guard = None if self._launchers else self.failed_guard
-            change = self.history.record(self.place, (self._serial, key), inputs, guard, is_forward)
             launcher = self.placement.launcher(source)
-            watch.compiled(self, launcher.executable, change)
+            guard = None if self._launchers else self.failed_guard
+            is_forward, executable = self.cause is not Cause.BACKWARD, launcher.executable
+            variant = self.place, executable.description.program
+            if not self.history.has_seen(variant):
+                change = self.history.record(self.place, variant, inputs, guard, is_forward)
+                watch.compiled(self, executable, change)
             return launcher
 
         return self.placement.executor.cached(self._launchers, key, build)
@@ -131,7 +130,7 @@ class Segment:
             return self.fingerprint, static, traced, [str(e.device) for e in examples], torch.get_default_dtype()
 
         names = tuple(self.input(index).name for index in range(len(tensors)))
-        return Source(self.name, signature, program, describe, identity, names)
+        return Source(self.name, signature, program, describe, identity, names, self.history.executables)
 
     def run_in_eager(self, tensors: Sequence[Tensor], scalars: Any, static: Any) -> list[Tensor]:
         values = self.eager_values([*tensors, *scalars, *static])

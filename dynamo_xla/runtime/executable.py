@@ -1,7 +1,7 @@
 """A compiled program, and the facts about it that must survive in the disk cache."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from dynamo_xla.compat import pjrt
 from dynamo_xla.dtypes import TO_NUMPY
+from dynamo_xla.errors import OutOfBounds
 from dynamo_xla.layout import Layout
 
 SCALAR_DTYPES: dict[type, torch.dtype] = {
@@ -60,13 +61,15 @@ class Description:
     outputs: Sequence[Output]
     #: By failure code, from 1: the exception's name, its message, and the op's position.
     checks: Sequence[tuple[str, str, int]]
+    #: A hash of the StableHLO, which the executor fills in.
+    program: str = ""
 
     def to_json(self) -> Any:
         return dataclasses.asdict(self)
 
     @classmethod
     def from_json(cls, data: Any) -> "Description":
-        return cls([Output(**output) for output in data["outputs"]], data["checks"])
+        return cls([Output(**output) for output in data["outputs"]], [*map(tuple, data["checks"])], data["program"])
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,8 @@ class Source:
     #: Determines the program. None if only its StableHLO does.
     identity: Callable[[], object | None]
     input_names: Sequence[str] = ()
+    #: Executables of the same function, by `Description.program`.
+    siblings: MutableMapping[str, "Executable"] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -103,6 +108,6 @@ class DataError(Exception):
 
     def as_eager_error(self, op: str, where: object) -> Exception:
         name, message, _ = self.check
-        kinds = {"IndexError": IndexError, "_LinAlgError": torch.linalg.LinAlgError}
+        kinds = {kind.__name__: kind for kind in (IndexError, OutOfBounds, torch.linalg.LinAlgError)}
         text = f"{op}: {message.replace('{}', str(self.value))}"
         return kinds.get(name, RuntimeError)(f"{text}\n  {where}" if where else text)

@@ -1,6 +1,7 @@
 """One executor per device: its executables, the device data that it reuses, and its metrics."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import re
@@ -117,23 +118,31 @@ class Executor:
             lowered = self.lower(source, shardings)
             identity = lowered.as_text(), source.describe()
         options = compiler_options.wanted(self.device.platform)
-        machine = self.device.device_kind, self._matmul_precision(), _cpu_threads
+        machine = self.device.device_kind, self.device.id, self._matmul_precision(), _cpu_threads
         key = disk_cache.key_for(identity, source.signature, options, machine, shardings)
         if shardings is None and (found := self._load(key)):
             self.counters.disk_hits += 1
-            return Executable(*found, key, time.perf_counter() - started, from_disk=True)
+            executable = Executable(*found, key, time.perf_counter() - started, from_disk=True)
+            return source.siblings.setdefault(executable.description.program, executable)
         lowered = lowered or self.lower(source, shardings)
-        traced = time.perf_counter()
-        with pjrt.own_jax_settings():
-            compiled = lowered.compile(compiler_options.accepted(self.device))
-        loaded, placed = compiled.runtime_executable(), shardings and compiled.output_shardings
-        self.counters.compiles += 1
-        self.counters.lowering_seconds += traced - started
-        self.counters.compile_seconds += time.perf_counter() - traced
         description = source.describe()
-        if shardings is None and disk_cache.limit_bytes() and not pjrt.calls_python(lowered):
-            disk_cache.store(key, description.to_json(), pjrt.serialize(loaded))
-        return Executable(loaded, description, key, time.perf_counter() - started, False, placed)
+        program = disk_cache.key_for(lowered.as_text(), description, options, self.device.id)
+        description = dataclasses.replace(description, program=program)
+        traced = time.perf_counter()
+        self.counters.lowering_seconds += traced - started
+        # Once Dynamo has made a size symbolic, the first shape comes back through a new graph.
+        executable = source.siblings.get(program)
+        if executable is None:
+            with pjrt.own_jax_settings():
+                compiled = lowered.compile(compiler_options.accepted(self.device))
+            self.counters.compiles += 1
+            self.counters.compile_seconds += time.perf_counter() - traced
+            loaded, placed = compiled.runtime_executable(), shardings and compiled.output_shardings
+            seconds = time.perf_counter() - started
+            executable = Executable(loaded, description, key, seconds, False, placed)
+        if shardings is None and disk_cache.limit_bytes() and not (executable.from_disk or pjrt.calls_python(lowered)):
+            disk_cache.store(key, description.to_json(), pjrt.serialize(executable.loaded))
+        return source.siblings.setdefault(program, executable)
 
     def _load(self, key: str) -> tuple[pjrt.LoadedExecutable, Description] | None:
         entry = disk_cache.load(key)

@@ -1,5 +1,6 @@
 """Calling a function through Dynamo with this backend and the settings that it needs."""
 
+import dataclasses
 import inspect
 import itertools
 import re
@@ -38,17 +39,15 @@ class Capture:
     def __init__(
         self, function: Any, options: Options, history: History, *, whole_step: bool = False
     ) -> None:
-        self.options, self.history, self.whole_step = options, history, whole_step
-        #: Gives weights their names when a graph is compiled.
-        self.weight_names: Callable[[], Mapping[int, str]] = dict
-        self._parameter_names = _parameter_names(function)
+        self.history, self.whole_step = history, whole_step
+        self.backend = _Backend(options, history, whole_step, _parameter_names(function))
         self._patches = [compat.dynamo_settings(whole_step=whole_step, full_graph=options.full_graph)]
         if whole_step:
             dynamo.keep_none_constant_clean()
             function = _with_detached_results(function)
         self._one_graph = whole_step or options.full_graph
         self._compiled = torch.compile(
-            function, backend=self._backend, fullgraph=self._one_graph, isolate_recompiles=True
+            function, backend=self.backend, fullgraph=self._one_graph, isolate_recompiles=True
         )
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -86,7 +85,20 @@ class Capture:
         fix = "Keep what changes in a tensor, or raise torch._dynamo.config.recompile_limit."
         return Interruption(Cause.BREAK, reason, fix, None)
 
-    def _backend(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+
+@dataclasses.dataclass(eq=False)
+class _Backend:
+    """Dynamo keeps its backends for good, so this must not lead to the function or its model."""
+
+    options: Options
+    history: History
+    whole_step: bool
+    parameter_names: list[str]
+    #: During a call: gives weights their names.
+    weight_names: Callable[[], Mapping[int, str]] = dict
+    __name__ = "xla"
+
+    def __call__(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         run = backend.compile_graph(
             module, example_inputs, self.options, self.history, self.weight_names(), self._renamed
         )
@@ -115,8 +127,8 @@ class Capture:
         def argument(match: re.Match[str]) -> str:
             if match[1] == "kwargs":
                 return match[2].strip("'")
-            position = int(match[2]) if match[2].isdecimal() else len(self._parameter_names)
-            return (*self._parameter_names[position : position + 1], match[0])[0]
+            position = int(match[2]) if match[2].isdecimal() else len(self.parameter_names)
+            return (*self.parameter_names[position : position + 1], match[0])[0]
 
         return re.sub(_ARGUMENT, argument, source)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from dynamo_xla.compat import aten
 from dynamo_xla.compat import training as compat
 from dynamo_xla.step import stock
 from dynamo_xla.step.update import update_in_place
@@ -89,7 +90,7 @@ class StockStandIn(StandIn):
     def _load_numbers(self, index: int, group: stock.Group) -> None:
         values = [float(value) for value in self.stock.values(group)]
         if index == len(self.numbers) or values != self._loaded[index]:
-            with torch.inference_mode(False):
+            with aten.plain_torch():
                 self.numbers[index : index + 1] = [torch.tensor(values, dtype=torch.float64, device="cpu")]
             self._loaded[index : index + 1] = [values]
 
@@ -101,7 +102,8 @@ class StockStandIn(StandIn):
         present = {key: value for key, value in state.items() if value is not None}
         for key in keys:
             if key not in present and key not in made:
-                made[key] = stock.initial_state(key, p, group)
+                with aten.plain_torch():
+                    made[key] = stock.initial_state(key, p, group)
         if self.kind == "SGD" and "step" in keys:
             # SGD counts no steps. This count only tells the first from the rest.
             made["step"].data.fill_("momentum_buffer" in present)

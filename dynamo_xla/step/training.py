@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -29,11 +28,10 @@ class TrainingStep:
     def __init__(self, function: Any, options: Options, history: History) -> None:
         self.options, self.history = options, history
         self.whole = Capture(function, options, history, whole_step=True)
-        self.whole.weight_names = self._weight_names
         self.in_pieces = Capture(function, dataclasses.replace(options, full_graph=False), history)
         self.update = Capture(StockStandIn.step, options, History(f"{history.name} (optimizer)"))
         self._given_up: NotCaptured | None = None
-        self._current = threading.local()
+        self.closure = Capture(_call, self.in_pieces.backend.options, history)
 
     def __call__(self, reach: Reach, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         # One order for all steps, so that two which share optimizers cannot deadlock.
@@ -58,23 +56,14 @@ class TrainingStep:
             if obstacle := stand_ins.obstacle(optimizer):
                 raise cannot_capture(obstacle, "Call optimizer.step() outside the function.")
         with interrupts.held_from_first_update(), contextlib.ExitStack() as stack:
-            self._current.call = reach, pairs
-            stack.callback(delattr, self._current, "call")
+            self.whole.backend.weight_names = functools.partial(_weight_names, reach, pairs)
+            stack.callback(setattr, self.whole.backend, "weight_names", dict)
             for optimizer, stand_in in pairs:
                 stand_in.prepare(optimizer)
                 stack.callback(stand_in.finish, optimizer)
                 methods = {"step": stand_in.step, "zero_grad": stand_in.zero_grad}
                 stack.enter_context(stand_ins.shadowing(optimizer, **methods))
             return self.whole(args, kwargs)
-
-    def _weight_names(self) -> dict[int, str]:
-        """State goes by its parameter's name, so that it is sharded like it."""
-        reach, pairs = self._current.call
-        names = reach.weight_names()
-        for _, stand_in in pairs:
-            for state, p in stand_in.state_owners():
-                names[id(state)] = f"{names.get(id(p), 'parameter')}{STATE_SUFFIX}"
-        return names
 
     def _explain(self, failure: NotCaptured) -> None:
         interruption = failure.interruption
@@ -90,7 +79,11 @@ class TrainingStep:
             for optimizer, stand_in in pairs:
                 if isinstance(stand_in, StockStandIn) and not stand_ins.obstacle(optimizer):
                     step = functools.partial(self._step_alone, optimizer, stand_in, optimizer.step)
-                    stack.enter_context(stand_ins.shadowing(optimizer, step=_untraced(step)))
+                elif isinstance(optimizer, optim.LBFGS):
+                    step = functools.partial(optimizer.step)
+                else:
+                    continue
+                stack.enter_context(stand_ins.shadowing(optimizer, step=self._untraced(step)))
             return self.in_pieces(args, kwargs)
 
     def _step_alone(
@@ -115,9 +108,23 @@ class TrainingStep:
                 stand_in.finish(optimizer)
         return loss
 
+    def _untraced(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """Dynamo stays out of `step`, but the closure that it calls is compiled again."""
 
-def _untraced(step: Callable[..., Any]) -> Callable[..., Any]:
-    def optimizer_step(closure: Callable[[], Any] | None = None) -> Any:
-        return step(closure)
+        def optimizer_step(closure: Callable[[], Any] | None = None) -> Any:
+            return step(closure and functools.partial(self.closure, (closure,), {}))
 
-    return dynamo.untraced(optimizer_step)
+        return dynamo.untraced(optimizer_step)
+
+
+def _call(closure: Callable[[], Any]) -> Any:
+    return closure()
+
+
+def _weight_names(reach: Reach, pairs: Pairs) -> dict[int, str]:
+    """State goes by its parameter's name, so that it is sharded like it."""
+    names = reach.weight_names()
+    for _, stand_in in pairs:
+        for state, p in stand_in.state_owners():
+            names[id(state)] = f"{names.get(id(p), 'parameter')}{STATE_SUFFIX}"
+    return names

@@ -87,8 +87,8 @@ def lerp(start: Array, end: Array, weight: Array) -> Array:
 
 
 def true_divide(x: Array, y: Array) -> Array:
-    # XLA would multiply by the reciprocal of a constant, which rounds differently.
-    return x / (lax.optimization_barrier(y) if y.ndim == 0 else y)
+    # XLA would multiply by the reciprocal of a constant or broadcast divisor, which rounds otherwise.
+    return x / lax.optimization_barrier(jnp.broadcast_to(y, jnp.broadcast_shapes(x.shape, y.shape)))
 
 
 def _nonzero(divisor: Array) -> Array:

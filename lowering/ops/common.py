@@ -105,8 +105,8 @@ def checked_index(
 
 def input_gradient(linear: Callable[[Array], Array], shape: Sequence[int], grad: Array) -> Array:
     """The backward pass of an op that is linear in its input."""
-    _, pull_back = jax.vjp(linear, jnp.zeros(shape, grad.dtype))
-    return pull_back(grad)[0]
+    y, pull_back = jax.vjp(linear, jnp.zeros(shape, grad.dtype))
+    return pull_back(jnp.broadcast_to(grad, y.shape))[0]
 
 
 def where_wanted(mask: Sequence[bool], *gradients: Callable[[], Array]) -> list[Array | None]:

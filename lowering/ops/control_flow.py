@@ -10,8 +10,7 @@ import torch
 from jax import Array, lax
 from torch.fx import GraphModule, Node
 
-from dynamo_xla.compat import aten as compat
-from dynamo_xla.lowering import context, interpreter, nodes, registry, support
+from dynamo_xla.lowering import context, interpreter, nodes, support
 from dynamo_xla.lowering.promotion import cast
 from dynamo_xla.lowering.registry import lowers
 
@@ -98,15 +97,3 @@ def scan(body: GraphModule, initial: Any, sequences: Any, extra: Any) -> Any:
 @lowers(higher_order.map_impl, refuses=_refuses_changing_shapes)
 def map_(body: GraphModule, sequences: Any, extra: Any) -> Any:
     return scan(body, [], sequences, extra)
-
-
-def _refuses_effect(node: Node) -> str | None:
-    rule = registry.rule_for(node.args[1])
-    return None if rule is not None and not rule.external else "it has side effects"
-
-
-@lowers(compat.with_effects, refuses=_refuses_effect)
-def with_effects(token: Array, op: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    """The only built-in rules with an effect are checks, which the failure code already orders."""
-    rule: Any = registry.rule_for(op)
-    return token, rule.function(*args, **kwargs)

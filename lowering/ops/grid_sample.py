@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from torch.fx import Node
 
+from dynamo_xla.lowering import nodes
 from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.ops.resampling import cubic_weight
 from dynamo_xla.lowering.promotion import widen
@@ -49,7 +51,12 @@ def _taps(
     return [(left, left + 1 - at), (left + 1, at - left)]
 
 
-@lowers(aten.grid_sampler_2d, aten.grid_sampler_3d)
+def _refuses_16_bits(node: Node) -> str | None:
+    is_narrow = nodes.argument(node, "grid").dtype.itemsize == 2
+    return "eager rounds its coordinates to 16 bits at every step" if is_narrow else None
+
+
+@lowers(aten.grid_sampler_2d, aten.grid_sampler_3d, refuses=_refuses_16_bits)
 def grid_sample(x: Array, grid: Array, mode: int, padding: int, corners: bool) -> Array:
     x, grid, sizes = jnp.moveaxis(widen(x), 1, -1), widen(grid), x.shape[2:]
     batch = lax.broadcasted_iota(np.int64, grid.shape[:-1], 0)
@@ -65,7 +72,7 @@ def grid_sample(x: Array, grid: Array, mode: int, padding: int, corners: bool) -
     return jnp.moveaxis(total, -1, 1)
 
 
-@lowers(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
+@lowers(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward, refuses=_refuses_16_bits)
 def grid_sample_backward(
     grad: Array,
     x: Array,

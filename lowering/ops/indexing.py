@@ -8,6 +8,7 @@ import torch
 from jax import Array
 from torch.fx import Node
 
+from dynamo_xla.errors import OutOfBounds
 from dynamo_xla.lowering import nodes, support
 from dynamo_xla.lowering.ops.common import aten, checked_index
 from dynamo_xla.lowering.registry import lowers
@@ -46,9 +47,7 @@ def take(x: Array, index: Array, dim: int) -> Array:
 def index_select(x: Array, dim: int, index: Array) -> Array:
     if x.ndim == 0:
         return index_select(x[None], 0, index).reshape(())
-    # Eager's exception type depends on the kernel that it picks.
-    error = IndexError if dim % x.ndim == 0 else RuntimeError
-    return take(x, checked_index(index.ravel(), x.shape[dim], error), dim)
+    return take(x, checked_index(index.ravel(), x.shape[dim], OutOfBounds), dim)
 
 
 def positions_along(x: Array, dim: int, index: Array) -> tuple[Array, ...]:

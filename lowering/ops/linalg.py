@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from dynamo_xla.lowering import context
+from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.promotion import cast, widen
 from dynamo_xla.lowering.registry import lowers
@@ -169,19 +169,25 @@ def inverse(a: Array, *, check_errors: bool = False) -> tuple[Array, Array]:
     return lu_solve(lu, pivots, _identity_like(a)), _reported(info, "linalg.inv", check_errors)
 
 
+def _determinant_factors(a: Array) -> tuple[Array, ...]:
+    """Eager factors the transpose of a contiguous real matrix, and its backward relies on that."""
+    example = nodes.example(context.current().node.args[0])
+    return lu_factor(a.mT if example.is_contiguous() and not example.is_complex() else a)[:2]
+
+
 def _pivot_sign(pivots: Array) -> Array:
     return 1 - 2 * (jnp.sum(pivots != jnp.arange(1, pivots.shape[-1] + 1), -1) % 2)
 
 
 @lowers(aten._linalg_det)
 def det(a: Array) -> tuple[Array, ...]:
-    lu, pivots, _ = lu_factor(a)
+    lu, pivots = _determinant_factors(a)
     return cast(_pivot_sign(pivots), a.dtype) * jnp.prod(_diagonal(lu), -1), lu, pivots
 
 
 @lowers(aten._linalg_slogdet)
 def slogdet(a: Array) -> tuple[Array, ...]:
-    lu, pivots, _ = lu_factor(a)
+    lu, pivots = _determinant_factors(a)
     sign = cast(_pivot_sign(pivots), a.dtype) * jnp.prod(jnp.sign(_diagonal(lu)), -1)
     return sign, jnp.sum(jnp.log(jnp.abs(_diagonal(lu))), -1), lu, pivots
 

@@ -96,7 +96,7 @@ def normal(mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Array
 
 @draws(aten.normal_functional, runtime=("mean", "std"))
 def normal_like(x: Array, mean: Any = 0.0, std: Any = 1.0, **generator: Any) -> Array:
-    return normal(mean, std)
+    return normal(mean * (1 + 1j) if is_complex(x.dtype) else mean, std)
 
 
 @draws(aten.log_normal)

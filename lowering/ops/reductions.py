@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
+from dynamo_xla.lowering.ops.arithmetic import true_divide
 from dynamo_xla.lowering.ops.common import aten, prims, reduction_axes
 from dynamo_xla.lowering.passes import channels_last
 from dynamo_xla.lowering.promotion import cast, for_compute, is_complex, is_float, widen, widened
@@ -18,8 +19,7 @@ Dims = int | Sequence[int] | None
 
 
 def _count(x: Array, axes: Sequence[int]) -> Array:
-    count = cast(math.prod(x.shape[axis] for axis in axes), x.real.dtype)
-    return lax.optimization_barrier(count)  # a true division, so that equal values keep their mean
+    return cast(math.prod(x.shape[axis] for axis in axes), x.real.dtype)
 
 
 @lowers(aten.sum, prims.sum)
@@ -42,7 +42,7 @@ def _sum_in_own_type(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
 def mean(x: Array, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Array:
     x = cast(x, widened(context.result_dtype()))
     axes = reduction_axes(dims, x.ndim)
-    return _sum_in_own_type(x, axes, keepdim) / _count(x, axes)
+    return true_divide(_sum_in_own_type(x, axes, keepdim), _count(x, axes))
 
 
 @lowers(aten.prod, prims.prod)
@@ -112,7 +112,7 @@ def var_mean(
     x = widen(x)
     axes = reduction_axes(dims, x.ndim)
     count = _count(x, axes)
-    centre = jnp.sum(x, axes, keepdims=True) / count
+    centre = true_divide(jnp.sum(x, axes, keepdims=True), count)
     gaps = x - centre
     squares = gaps.real**2 + gaps.imag**2 if is_complex(x.dtype) else gaps * gaps
     freedom = jnp.maximum(count - (1 if correction is None else correction), 0)
@@ -164,6 +164,5 @@ def histc(x: Array, bins: int = 100, min: float = 0, max: float = 0) -> Array:
         low, high = amin(x), amax(x)
     context.check(jnp.isfinite(low) & jnp.isfinite(high), RuntimeError, "the range is not finite")
     low, high = low - (low == high), high + (low == high)
-    span = lax.optimization_barrier(jnp.broadcast_to(high - low, x.shape))
-    slot = jnp.minimum(((x - low) * bins / span).astype(np.int64), bins - 1)
+    slot = jnp.minimum(true_divide((x - low) * bins, high - low).astype(np.int64), bins - 1)
     return jnp.zeros(bins, np.int64).at[slot].add((x >= low) & (x <= high), mode="drop")

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 from torch.fx import Node
 
+from dynamo_xla.errors import OutOfBounds
 from dynamo_xla.lowering import context, nodes, support
 from dynamo_xla.lowering.ops.arithmetic import scaled
 from dynamo_xla.lowering.ops.common import accepts_0d, aten, checked_index
@@ -99,7 +100,7 @@ def scatter_add(x: Array, dim: int, index: Array, source: Array) -> Array:
 
 
 def _slices(x: Array, dim: int, index: Array, *, wraps: bool = False) -> tuple[Any, ...]:
-    at = checked_index(index.ravel(), x.shape[dim], IndexError, wraps=wraps)
+    at = checked_index(index.ravel(), x.shape[dim], OutOfBounds, wraps=wraps)
     return (slice(None),) * (dim % x.ndim) + (at,)
 
 

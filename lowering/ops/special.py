@@ -29,6 +29,21 @@ def _digamma(x: Array) -> Array:
     return jnp.where(x == 0, jnp.copysign(np.inf, -x), lax.digamma(x))
 
 
+def _zeta(power: Array, q: Array) -> Array:
+    """Hurwitz's. XLA's series holds only for positive `q`, so the terms up to there are summed."""
+    at_pole = (q <= 0) & (q == jnp.floor(q))
+    undefined = (power < 1) | ((q < 0) & ~at_pole & (power != jnp.floor(power)))
+
+    def add_term(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        total, q = state
+        return total + jnp.where(q < 0, q**-power, 0), q + (q < 0)
+
+    start = jnp.zeros_like(q), jnp.where(at_pole | undefined, 1, q)
+    total, q = lax.while_loop(lambda state: jnp.any(state[1] < 0), add_term, start)
+    value = jnp.where(at_pole, np.inf, total + lax.zeta(power, q))
+    return jnp.where(power == 1, np.inf, jnp.where(undefined, np.nan, value))
+
+
 def _log_ndtr(x: Array) -> Array:
     t = x * math.sqrt(0.5)
     return jnp.where(x < -1, jnp.log(_erfcx(-t) / 2) - t * t, jnp.log1p(-lax.erfc(t) / 2))
@@ -53,15 +68,19 @@ elementwise(aten.lgamma, prims.lgamma)(_in_double(lax.lgamma))
 elementwise(aten.digamma, prims.digamma)(_in_double(_digamma))
 elementwise(aten.igamma, prims.igamma)(_in_double(lax.igamma))
 elementwise(aten.igammac, prims.igammac)(_in_double(lax.igammac))
-elementwise(aten.special_zeta, prims.zeta)(_in_double(lax.zeta))
+elementwise(aten.special_zeta, prims.zeta)(_in_double(_zeta))
 
 
 @lowers(aten.polygamma)
 def polygamma(order: int, x: Array) -> Array:
-    x = cast(for_compute(x), "d")
+    given = for_compute(x)
+    x = cast(given, "d")
     if order == 0:
         return _digamma(x)
-    return (-1) ** (order + 1) * math.factorial(order) * lax.zeta(jnp.full_like(x, order + 1), x)
+    if order == 1:  # reflected as in eager, which makes the poles large but finite
+        mirrored = _zeta(jnp.full_like(x, 2), jnp.where(x < 0.5, 1 - x, x))
+        return jnp.where(x < 0.5, (math.pi / jnp.sin(math.pi * given)) ** 2 - mirrored, mirrored)
+    return (-1) ** (order + 1) * float(math.factorial(order)) * _zeta(jnp.full_like(x, order + 1), x)
 
 
 def _polynomial(

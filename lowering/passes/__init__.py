@@ -1,1 +1,12 @@
 """Rewrites for speed and exactness. They match patterns of ops, never a model."""
+
+from torch.fx import Graph
+
+from dynamo_xla.lowering.passes.effects import unwrap_checks
+from dynamo_xla.lowering.passes.foreach import unroll_foreach
+
+
+def normalise(graph: Graph) -> None:
+    """Bring a functional ATen graph into the form that the op table expects."""
+    unwrap_checks(graph)
+    unroll_foreach(graph)

@@ -1,0 +1,65 @@
+"""Each way of running a model, as a call with no arguments."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bench.timing import Call
+
+Inputs = tuple[Tensor, ...]
+
+
+def _compiled(backend: str, **options: Any) -> Callable[[nn.Module, Inputs], Call]:
+    def prepare(model: nn.Module, inputs: Inputs) -> Call:
+        return functools.partial(torch.compile(model, backend=backend, options=options or None), *inputs)
+
+    return prepare
+
+
+def _frozen_inductor(model: nn.Module, inputs: Inputs) -> Call:
+    call = _compiled("inductor", freezing=True)(model, inputs)
+    with torch._inductor.config.patch(freezing=True):  # Dynamo reads it too, while it traces
+        call()
+    return call
+
+
+def _onnx_runtime(model: nn.Module, inputs: Inputs) -> Call:
+    import onnxruntime
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        program: Any = torch.onnx.export(model.eval(), inputs, verbose=False)
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = torch.get_num_threads()
+    # Its threads would otherwise spin through the other contenders' turns.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    runtime = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), settings)
+    feed = {each.name: x.clone().numpy() for each, x in zip(runtime.get_inputs(), inputs, strict=False)}
+    return lambda: runtime.run(None, feed)[0]
+
+
+def _torch_xla2(model: nn.Module, inputs: Inputs) -> Call:
+    import jax
+    import numpy as np
+    import torch_xla2
+
+    weights, function = torch_xla2.extract_jax(model)
+    jitted, arrays = jax.jit(function), tuple(jax.numpy.asarray(x.clone().numpy()) for x in inputs)
+    return lambda: np.array(jitted(weights, arrays))
+
+
+CONTENDERS: dict[str, Callable[[nn.Module, Inputs], Call]] = {
+    "eager": lambda model, inputs: functools.partial(model, *inputs),
+    "inductor": _compiled("inductor"),
+    "xla": _compiled("xla"),
+    "inductor frozen": _frozen_inductor,
+    "xla frozen": _compiled("xla", freeze=True),
+    "onnxruntime": _onnx_runtime,
+    "torch-xla2": _torch_xla2,  # last, because importing it changes torch
+}
+#: Peers that may be missing, or unable to run a model.
+OPTIONAL = ("onnxruntime", "torch-xla2")
