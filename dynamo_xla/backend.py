@@ -77,6 +77,7 @@ def compile_graph(
             inference=compiler.inference,
             partition=_split_forward_and_backward,
         )
+        run = compiler.shortcut or run
     except dynamo.UNTRACEABLE as error:
         # Dynamo would skip the frame for these, where nobody counts it.
         run = _in_eager(module, error, history.name, options.full_graph)
@@ -131,13 +132,19 @@ class _Compiler:
         self.function = code and (code.co_filename, code.co_firstlineno, code.co_name)
         self.failed_guard = failed_guard
         self.by_placeholder: dict[str, Input] = {}
+        #: The graph without AOTAutograd's wrapper, where that would only add to each call's cost.
+        self.shortcut: Callable[..., Any] | None = None
+        self._has_fallbacks = False
 
     def inference(self, module: GraphModule, example_inputs: Sequence[Any]) -> Any:
         self._name_inputs(module)
         recompute.duplicate_checkpointed(module.graph)
-        if self.options.freeze:
-            return freezing.compile_frozen(module, self._compile)
-        return self._compile(module)
+        is_plain = dynamo.needs_no_runtime_wrapper(module, len(self.inputs))
+        freeze = self.options.freeze
+        run = freezing.compile_frozen(module, self._compile) if freeze else self._compile(module)
+        if is_plain and not self._has_fallbacks:  # the wrapper turns autocast off for those
+            self.shortcut = lambda *args: run([*args])
+        return run
 
     def forward(self, module: GraphModule, example_inputs: Sequence[Any]) -> Any:
         if self.options.freeze:
@@ -182,6 +189,7 @@ class _Compiler:
 
         normalise(module.graph)
         plan = partition(module.graph, make_segment, guarded=not is_backward)
+        self._has_fallbacks = bool(plan.fallbacks)
         if plan.fallbacks and self.options.full_graph:
             return dynamo.boxed_function(functools.partial(_refuse, plan.fallbacks[0], name))
         return dynamo.boxed_function(_outside_modes(dynamo.boxed(module, plan.host)))

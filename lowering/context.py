@@ -38,6 +38,8 @@ class Trace:
     #: Whether XLA will split the program over a mesh.
     partitioned: bool = False
     seed: Array | None = None
+    #: Writes that take effect only if their condition holds; see `row_writes.py`.
+    conditions: dict[Node, Array] = field(default_factory=dict)
     #: Values of symbolic sizes, by sympy expression.
     sizes: dict[Any, Any] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
@@ -93,6 +95,11 @@ def note(array: Any, kind: str, fact: Any = True) -> None:
 
 def noted(array: Any, kind: str) -> Any:
     return current().notes.get((kind, id(array)), (None, None))[1]
+
+
+def write_condition() -> Array | None:
+    """If not None, the current op must write only where this holds, and `note` its result so."""
+    return current().conditions.get(current().node)
 
 
 def check(ok: Array, error: type[Exception], message: str, values: Array | None = None) -> None:

@@ -11,10 +11,10 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from dynamo_xla.layout import Layout, inverse
-from dynamo_xla.lowering import context, interpreter
+from dynamo_xla.lowering import context, interpreter, row_writes
 from dynamo_xla.lowering.ops import collectives
 
 
@@ -39,10 +39,20 @@ class Program:
     sizes: dict[Any, Any] = field(default_factory=dict)
     output_shapes: list[tuple[int, ...]] = field(default_factory=list)
 
-    def __call__(self, *arrays: Array) -> tuple[Array, ...]:
+    def __call__(self, *arrays: Array) -> Sequence[Array]:
+        results = None
+        if writes := row_writes.candidates(self.graph, self.updated):
+            results = row_writes.with_checks_first(
+                lambda ok, *inputs: self._run(inputs, dict.fromkeys(writes, ok)),
+                arrays,
+                lambda: bool(self.checks),
+            )
+        return results or self._run(arrays, {})
+
+    def _run(self, arrays: Sequence[Array], conditions: dict[Node, Array]) -> Sequence[Array]:
         seed = arrays[-1] if self.random else None
         scalars = arrays[len(self.inputs) : len(arrays) - self.random]
-        with context.tracing(context.Trace(self.graph, self.platform, self.partitioned, seed)) as trace:
+        with context.tracing(context.Trace(self.graph, self.platform, self.partitioned, seed, conditions)) as trace:
             tensors = [_logical(*pair) for pair in zip(arrays, self.inputs, strict=False)]
             inputs = [*tensors, *scalars, *self.static]
             results = interpreter.run_graph(self.graph, inputs, top_level=True)
@@ -80,9 +90,6 @@ def _apply_lazy_bits(array: Array, layout: Layout) -> Array:
 
 def _unless_failed(new: Array, old: Array) -> Array:
     failure = context.current().failure
-    if failure is None:
+    if failure is None or context.noted(new, "conditional"):
         return new
-    ok = failure[0] == 0
-    # A write to a few rows is undone row by row. A select would copy the whole cache.
-    base, undo = context.noted(new, "undo") or (None, None)
-    return undo(ok) if base is old else jnp.where(ok, new, old)
+    return jnp.where(failure[0] == 0, new, old)

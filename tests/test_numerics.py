@@ -44,7 +44,9 @@ def test_reductions_keep_nan_at_every_size(dtype, width):
         pooled = F.max_pool2d(x[None], 2), F.adaptive_max_pool2d(x[None], 1)
         ranked = x.topk(2).values, x.argmax(1), x.cummax(1).values, x.median(1).values
         extremes = x.amax(1), x.amin(0), x.min(), x.relu(), x.clamp(-1, 1), x.norm(INF, 1)
-        return *extremes, *pooled, *ranked, x.softmax(1), x.logsumexp(1), x * 0, x - x
+        kept = x.relu(), x.clamp(-1, 1), F.hardtanh(x), torch.minimum(x, x * 0.5), *pooled
+        summed = [each.abs().sum(-1).isnan() for each in kept]
+        return *extremes, *pooled, *ranked, x.softmax(1), x.logsumexp(1), x * 0, x - x, *summed
 
     x = torch.randn(8, width).to(dtype)
     x[0, 37], x[1, 2], x[2], x[3, 5] = NAN, INF, -INF, -NAN
@@ -74,6 +76,7 @@ def test_16_bit_floats_accumulate_wide_and_round_after_each_op():
     x = torch.rand(2, 3000) + 0.5
     check(lambda b, h: (b.sum(1), b @ b.T, h.mean(1), h.norm(dim=1)), x.bfloat16(), (x * 300).half())
     check(lambda b: (b * 3.3 + b) * b - b, x.bfloat16(), **EXACT)
+    check(lambda x: (x * 1.01).bfloat16().float().sum(1), torch.full((8, 4096), 89.0), **EXACT)
 
 
 def test_sorting_is_stable_and_ties_go_to_the_first():

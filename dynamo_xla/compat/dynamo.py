@@ -53,6 +53,22 @@ def aot_compile(
         return compile_graph(module, inputs)
 
 
+def needs_no_runtime_wrapper(module: GraphModule, input_count: int) -> bool:
+    """Whether the inference graph being compiled takes and returns just what Dynamo's does."""
+    facts = _TracingContext.get().fw_metadata
+    indices = [dynamo_input_index(node) for node in module.graph.find_nodes(op="placeholder")]
+    return (
+        facts is not None
+        and indices == list(range(input_count))
+        and all(each.mutation_type.name == "NOT_MUTATED" for each in facts.input_info)
+        and all(each.output_type.name == "non_alias" for each in facts.output_info)
+        and not (torch.is_grad_enabled() and any(each.requires_grad for each in facts.input_info))
+        and not (facts.dynamic_outputs or facts.tokens or facts.num_intermediate_bases)
+        and facts.grad_enabled_mutation is None
+        and all(type(d).__name__ == "PlainAOTOutput" for d in module.graph.output_node().meta["desc"])
+    )
+
+
 def boxed(root: GraphModule, graph: Graph) -> Callable[[list[Any]], Any]:
     """A graph as a function that empties its argument list, so inputs can be freed early."""
     graph.set_codegen(_BoxedCodeGen())

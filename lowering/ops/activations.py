@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dynamo_xla.lowering.ops.common import accepts_0d, aten, elementwise
+from dynamo_xla.lowering.ops.common import accepts_0d, aten, elementwise, larger, smaller
 from dynamo_xla.lowering.promotion import Number, for_compute
 from dynamo_xla.lowering.registry import lowers
 
@@ -19,7 +19,7 @@ _TANH_CUBIC = 0.044715
 
 @elementwise(aten.relu)
 def relu(x: Array) -> Array:
-    return jnp.maximum(x, 0)
+    return jnp.where(x <= 0, 0, x)
 
 
 @elementwise(aten.threshold_backward)
@@ -34,7 +34,7 @@ def leaky_relu(x: Array, negative_slope: Any = 0.01) -> Array:
 
 @elementwise(aten.hardtanh)
 def hardtanh(x: Array, low: Any = -1, high: Any = 1) -> Array:
-    return jnp.minimum(jnp.maximum(x, low), high)
+    return smaller(larger(x, low), high)
 
 
 @elementwise(aten.hardsigmoid)

@@ -13,9 +13,11 @@ from dynamo_xla.lowering.ops.common import (
     aten,
     aten_and_prims,
     elementwise,
+    larger,
     pointwise,
     prims,
     refuse_complex,
+    smaller,
 )
 from dynamo_xla.lowering.promotion import Number, cast, for_compute, is_complex, is_exact
 
@@ -30,8 +32,8 @@ _BINARY: dict[str, Callable[..., Array]] = {
     "gcd": jnp.gcd,
     "hypot": jnp.hypot,
     "lcm": jnp.lcm,
-    "maximum": jnp.maximum,
-    "minimum": jnp.minimum,
+    "maximum": larger,
+    "minimum": smaller,
     "mul": jnp.multiply,
 }
 for _name, _function in _BINARY.items():
@@ -175,12 +177,12 @@ def nextafter(x: Array, y: Array) -> Array:
 @elementwise(aten.clamp)
 def clamp(x: Array, min: Any = None, max: Any = None) -> Array:
     if min is not None:
-        x = jnp.maximum(x, cast(min, x.dtype))
-    return x if max is None else jnp.minimum(x, cast(max, x.dtype))
+        x = larger(x, cast(min, x.dtype))
+    return x if max is None else smaller(x, cast(max, x.dtype))
 
 
-elementwise(aten.clamp_min)(jnp.maximum)
-elementwise(aten.clamp_max)(jnp.minimum)
+elementwise(aten.clamp_min)(larger)
+elementwise(aten.clamp_max)(smaller)
 
 
 @elementwise(aten.xlogy)

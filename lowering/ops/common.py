@@ -1,7 +1,8 @@
 """Helpers that several op families share."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -47,6 +48,15 @@ def elementwise(*ops: Any, refuses: Refusal | None = None) -> Callable[[Function
         return function
 
     return register
+
+
+def larger(x: Array, y: Any) -> Array:
+    """A maximum that keeps NaN. XLA:CPU's own loses it when it is fused into a large reduction."""
+    return jnp.where((x > y) | (x != x), x, y)
+
+
+def smaller(x: Array, y: Any) -> Array:
+    return jnp.where((x < y) | (x != x), x, y)
 
 
 def aten_and_prims(name: str) -> list[Any]:
@@ -101,6 +111,17 @@ def checked_index(
     ok = (index >= (-size if wraps else 0)) & (index < size)
     context.check(ok, error, f"{what} {{}} is out of bounds for size {size}", index)
     return jnp.where(ok, jnp.where(index < 0, index + size, index) if wraps else index, 0)
+
+
+def window_shifts(
+    x: Array, fill: Any, sizes: Any, strides: Any, padding: Any, dilation: Any
+) -> Iterator[Array]:
+    """For each place in a sliding window, the element there at every position of the window."""
+    x = jax.lax.pad(x, jnp.asarray(fill, x.dtype), [(*pair, 0) for pair in padding])
+    for place in itertools.product(*map(range, sizes)):
+        starts = [p * d for p, d in zip(place, dilation, strict=True)]
+        columns = zip(x.shape, sizes, place, dilation, strict=True)
+        yield jax.lax.slice(x, starts, [n - (k - 1 - p) * d for n, k, p, d in columns], strides)
 
 
 def input_gradient(linear: Callable[[Array], Array], shape: Sequence[int], grad: Array) -> Array:

@@ -1,6 +1,9 @@
 """Convolutions in any number of dimensions, and their gradients."""
 
 import dataclasses
+import functools
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops.common import aten, per_dim, where_wanted
+from dynamo_xla.compat import aten as compat
+from dynamo_xla.lowering import context, nodes
+from dynamo_xla.lowering.ops.common import aten, per_dim, where_wanted, window_shifts
 from dynamo_xla.lowering.ops.matmul import einsum, operand
 from dynamo_xla.lowering.passes.channels_last import from_channels_last, to_channels_last
 from dynamo_xla.lowering.promotion import cast, widen
 from dynamo_xla.lowering.registry import lowers
+
+_MAX_UNROLLED = 49
+_PIXELS_PER_OUTPUT = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,15 +40,71 @@ class Window:
 
 def convolve(x: Array, weight: Array, window: Window) -> Array:
     """Channels-last in and out; the weight is in torch's order."""
-    kernel = weight.shape[2:]
     if window.transposed:
         return _transposed(x, weight, window)
-    if window.groups == 1 and set(kernel) == {1} and not any(window.padding):
-        x = lax.slice(x, [0] * x.ndim, x.shape, (1, *window.stride, 1))
-        rows = einsum("pi,oi->po", x.reshape(-1, x.shape[-1]), weight.reshape(weight.shape[:2]))
-        return rows.reshape(*x.shape[:-1], -1)
+    outputs, inputs, *kernel = weight.shape
+    is_pointwise = set(kernel) == {1} and not any(window.padding)
+    if window.groups == 1 and is_pointwise:
+        return _as_product(lax.slice(x, [0] * x.ndim, x.shape, (1, *window.stride, 1)), weight)
+    if context.on_cpu() and math.prod(kernel) <= _MAX_UNROLLED:
+        if inputs == 1 and window.groups > 1:
+            return _depthwise(x, weight, window)
+        pixels = math.prod(x.shape[:-1]) // math.prod(window.stride)
+        if window.groups == 1 and isinstance(pixels, int) and pixels <= outputs * _PIXELS_PER_OUTPUT:
+            return _by_columns(x, weight, window, pixels)
+    if context.on_cpu() and _cuts_patches(kernel, window):
+        return _by_patches(x, weight)
     padding = [(p, p) for p in window.padding]
     return _general(x, weight, window.stride, padding, None, window)
+
+
+def _as_product(columns: Array, weight: Array) -> Array:
+    flat = columns.reshape(-1, columns.shape[-1])
+    rows = einsum("pi,oi->po", flat, weight.reshape(len(weight), -1))
+    return rows.reshape(*columns.shape[:-1], -1)
+
+
+def _shifts(x: Array, weight: Array, window: Window) -> list[Array]:
+    padding = [(0, 0), *((p, p) for p in window.padding), (0, 0)]
+    sizes, strides, dilation = ((1, *each, 1) for each in (weight.shape[2:], window.stride, window.dilation))
+    return list(window_shifts(x, 0, sizes, strides, padding, dilation))
+
+
+def _depthwise(x: Array, weight: Array, window: Window) -> Array:
+    """One fused loop. XLA:CPU's own grouped convolution is twenty times slower."""
+    x = jnp.repeat(x, len(weight) // window.groups, -1) if len(weight) > window.groups else x
+    taps = lax.optimization_barrier(weight.reshape(len(weight), -1).T)
+    return functools.reduce(jnp.add, map(jnp.multiply, _shifts(x, weight, window), taps))
+
+
+def _by_columns(x: Array, weight: Array, window: Window, pixels: int) -> Array:
+    """With few pixels it is cheaper to rearrange the image than the weight."""
+    shifts = _shifts(x, weight, window)
+    if pixels * 4 <= len(weight) and not _is_spatial_first():
+        columns = jnp.stack(shifts, -1)
+        return _as_product(columns.reshape(*columns.shape[:-2], -1), weight)
+    return _as_product(jnp.concatenate(shifts, -1), jnp.moveaxis(weight, 1, -1))
+
+
+def _is_spatial_first() -> bool:
+    """Whether the weight is stored with its kernel outside its channels, as frozen ones are."""
+    weight = nodes.argument(context.current().node, "weight")
+    return compat.size_hint(weight.stride(-1)) > compat.size_hint(weight.stride(1))
+
+
+def _cuts_patches(kernel: Sequence[int], window: Window) -> bool:
+    plain = window.groups == 1 and not any(window.padding) and set(window.dilation) == {1}
+    return plain and tuple(kernel) == window.stride
+
+
+def _by_patches(x: Array, weight: Array) -> Array:
+    kernel = weight.shape[2:]
+    counts = [size // k for size, k in zip(x.shape[1:], kernel, strict=False)]
+    x = x[(slice(None), *(slice(n * k) for n, k in zip(counts, kernel, strict=True)))]
+    x = x.reshape(x.shape[0], *itertools.chain(*zip(counts, kernel, strict=True)), x.shape[-1])
+    last = x.ndim - 1
+    patches = x.transpose(0, *range(1, last, 2), last, *range(2, last, 2))
+    return _as_product(patches.reshape(x.shape[0], *counts, -1), weight)
 
 
 def _transposed(x: Array, weight: Array, window: Window) -> Array:

@@ -13,6 +13,8 @@ from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.promotion import cast, widen, widened
 from dynamo_xla.lowering.registry import lowers
 
+_FEW_ROWS = 32
+
 
 def operand(x: Array) -> Array:
     """Accelerators multiply 16-bit floats natively; XLA:CPU cannot in every shape."""
@@ -26,9 +28,20 @@ def einsum(equation: str, x: Array, y: Array) -> Array:
 
 @lowers(aten.mm, aten.bmm, aten.mv, aten.dot)
 def matmul(x: Array, y: Array, out_dtype: Any = None) -> Array:
+    weight, rows = context.noted(y, "transpose of"), x.shape[0]
+    if weight is not None and context.on_cpu() and isinstance(rows, int) and rows <= _FEW_ROWS:
+        return _few_rows_product(operand(x), operand(weight))
     batch = tuple(range(x.ndim - 2))
     dimensions = ((x.ndim - 1,), (len(batch),)), (batch, batch)
     return lax.dot_general(operand(x), operand(y), dimensions, None, widened(x.dtype))
+
+
+def _few_rows_product(x: Array, weight: Array) -> Array:
+    """`x @ weight.T` with the weight on the left, where XLA:CPU streams it without repacking."""
+    if x.shape[0] == 1:
+        return (weight @ x[0])[None]
+    # Without the barriers XLA would fold the transposes, and swap the operands back.
+    return lax.optimization_barrier(weight @ lax.optimization_barrier(x.T)).T
 
 
 @lowers(aten.vdot)

@@ -1,14 +1,14 @@
 """Layer, group and batch normalisation, each lowered whole."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops.common import along, aten, where_wanted
+from dynamo_xla.lowering.ops.common import aten, where_wanted
 from dynamo_xla.lowering.passes import channels_last
 from dynamo_xla.lowering.promotion import cast, widen
 from dynamo_xla.lowering.registry import lowers
@@ -101,25 +101,25 @@ def group_norm_backward(
 
 
 class _Channels:
-    """Per-channel arithmetic on an image in whichever order it is already stored."""
+    """An image as [pixel, channel] if it is stored channels-last, else [row, channel, pixel]."""
 
     def __init__(self, x: Array) -> None:
-        last = channels_last.is_channels_last(x)
-        self.axis, self.rank, self.dtype = (x.ndim - 1 if last else 1), x.ndim, x.dtype
-        self.others = tuple(d for d in range(x.ndim) if d != self.axis)
-        self._store: Callable[[Array], Array] = channels_last.to_channels_last if last else jnp.asarray
-        self._restore: Callable[[Array], Array] = (
-            channels_last.from_channels_last if last else jnp.asarray
-        )
+        self._x, self._last = x, channels_last.is_channels_last(x)
+        self.others = (0,) if self._last else (0, 2)
 
     def image(self, x: Array) -> Array:
-        return widen(self._store(x))
+        if self._last:
+            return widen(channels_last.to_channels_last(x)).reshape(-1, x.shape[1])
+        return widen(x).reshape(*x.shape[:2], math.prod(x.shape[2:]))
 
     def vector(self, values: Array) -> Array:
-        return along(widen(values), self.axis, self.rank)
+        return widen(values) if self._last else widen(values)[:, None]
 
     def result(self, y: Array) -> Array:
-        return self._restore(cast(y, self.dtype))
+        y, shape = cast(y, self._x.dtype), self._x.shape
+        if self._last:
+            return channels_last.from_channels_last(y.reshape(shape[0], *shape[2:], shape[1]))
+        return y.reshape(shape)
 
 
 @lowers(aten._native_batch_norm_legit_functional, runtime=("momentum", "eps"))

@@ -1,9 +1,8 @@
 """Maximum and average pooling: fixed windows and adaptive ones."""
 
 import functools
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops.common import along, aten, checked_index, input_gradient, per_dim
+from dynamo_xla.lowering.ops.common import along, aten, checked_index, input_gradient, larger, per_dim, window_shifts
 from dynamo_xla.lowering.passes import channels_last
 from dynamo_xla.lowering.promotion import cast, lowest, widen
 from dynamo_xla.lowering.registry import lowers
@@ -59,15 +58,6 @@ class _Windows:
             "window_dilation": for_all_axes(self.dilation, 1),
         }
 
-    def shifts(self, x: Array, fill: Any) -> Iterator[Array]:
-        """For each place in the window, the element there for every output."""
-        sizes, strides, padding, dilation = self.geometry().values()
-        x = lax.pad(x, jnp.asarray(fill, x.dtype), [(*pair, 0) for pair in padding])
-        for place in itertools.product(*map(range, sizes)):
-            starts = [p * d for p, d in zip(place, dilation, strict=True)]
-            ends = [n - (k - 1 - p) * d for n, k, p, d in zip(x.shape, sizes, place, dilation, strict=True)]
-            yield lax.slice(x, starts, ends, strides)
-
     def spread(self, table: Any) -> Any:
         """Shape an array over the pooled dimensions to broadcast against the stored tensor."""
         return table[..., None] if self.last else table
@@ -98,7 +88,7 @@ def _max_pool(
     x, floor = windows.store(x), lowest(x.dtype)
     if not context.result_is_used(1) and math.prod(windows.kernel) <= _MAX_UNROLLED:
         # XLA:CPU's kernel for a plain window maximum drops NaN.
-        return windows.restore(functools.reduce(jnp.maximum, windows.shifts(x, floor))), None
+        return windows.restore(functools.reduce(larger, window_shifts(x, floor, *windows.geometry().values()))), None
     positions = jnp.broadcast_to(windows.spread(_flat_positions(windows.sizes)), x.shape)
     best, at = lax.reduce_window((x, positions), (floor, _NO_INDEX), _better, **windows.geometry())
     return windows.restore(best), windows.restore(at)

@@ -28,14 +28,11 @@ _BOOL_METHODS = {"add": "max", "multiply": "min"}
 
 
 def _assign(x: Array, at: Any, values: Any) -> Array:
-    values = cast(values, x.dtype)
-    written = x.at[at].set(values, mode=IN_BOUNDS, wrap_negative_indices=False)
-
-    def undo(ok: Array) -> Array:
-        kept = jnp.where(ok, values, x.at[at].get(mode=IN_BOUNDS, wrap_negative_indices=False))
-        return written.at[at].set(kept, mode=IN_BOUNDS, wrap_negative_indices=False)
-
-    context.note(written, "undo", (x, undo))
+    ok, mode = context.write_condition(), IN_BOUNDS
+    if ok is not None:  # an index out of range writes nothing
+        at, mode = tuple(i if isinstance(i, slice) else jnp.where(ok, i, -1) for i in at), "drop"
+    written = x.at[at].set(cast(values, x.dtype), mode=mode, wrap_negative_indices=False)
+    context.note(written, "conditional", ok is not None)
     return written
 
 

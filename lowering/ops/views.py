@@ -35,12 +35,16 @@ def reshape(x: Array, *how: Any) -> Array:
 
 @lowers(aten.permute, aten.permute_copy, prims.transpose)
 def permute(x: Array, dims: Sequence[int]) -> Array:
-    return lax.transpose(x, [wrap_dim(d, x.ndim) for d in dims])
+    dims = [wrap_dim(d, x.ndim) for d in dims]
+    return transpose(x) if dims == [1, 0] else lax.transpose(x, dims)
 
 
 @lowers(aten.transpose.int, aten.transpose_copy.int, aten.t, aten.t_copy)
 def transpose(x: Array, first: int = 0, second: int = -1) -> Array:
-    return jnp.swapaxes(x, first, second) if x.ndim else x
+    swapped = jnp.swapaxes(x, first, second) if x.ndim else x
+    if x.ndim == 2 and first % 2 != second % 2:
+        context.note(swapped, "transpose of", x)
+    return swapped
 
 
 @lowers(aten.expand, aten.expand_copy)
@@ -82,13 +86,10 @@ def slice_scatter(
     if step != 1:
         index = start + step * jnp.arange(source.shape[dim])
         return x.at[(slice(None),) * dim + (index,)].set(source)
+    if (ok := context.write_condition()) is not None:
+        source = jnp.where(ok, source, lax.dynamic_slice_in_dim(x, start, source.shape[dim], dim))
     written = lax.dynamic_update_slice_in_dim(x, source, start, dim)
-
-    def undo(ok: Array) -> Array:
-        old = lax.dynamic_slice_in_dim(x, start, source.shape[dim], dim)
-        return lax.dynamic_update_slice_in_dim(written, jnp.where(ok, source, old), start, dim)
-
-    context.note(written, "undo", (x, undo))
+    context.note(written, "conditional", ok is not None)
     return written
 
 

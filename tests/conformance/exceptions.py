@@ -1,10 +1,113 @@
 """Every entry that is compared more loosely than the rest, each with its reason."""
 
-UNINITIALISED = dict.fromkeys(
-    ["empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"],
-    "the values are uninitialised memory",
-)
-CANONICAL = {}
-OTHER_STRIDES = {}
-def tolerance(name, dtype): return None
-def exclusion(name, dtype): return None
+import torch
+
+F = "nn.functional."
+SINGLE, HALF = ("float32",), ("bfloat16", "float16")
+#: Four units in the last place.
+_HALF_TOLERANCE = {"bfloat16": 2**-5, "float16": 2**-8}
+
+UNINITIALISED = ["empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"]
+
+
+def _selected_by_indices(call, output):
+    dim = call.args[2] if len(call.args) > 2 else call.kwargs.get("dim", -1)
+    x, indices = torch.atleast_1d(call.args[0], output.indices)
+    indices = indices if indices.dim() == x.dim() else indices.unsqueeze(dim)
+    return output.values, x.gather(dim, indices)
+
+
+def _magnitudes(call, output):
+    return [part.abs() for part in output]
+
+
+def _recomposed(call, output):
+    u, s, v = output
+    return (u * s[..., None, :] @ v.mH).contiguous(), s
+
+
+_TIES = "compared by the values that the indices select", "torch leaves the order of equal values open"
+_SIGNS = "vectors compared by magnitude", "each vector's sign or phase is LAPACK's choice"
+_RANDOM_BASIS = "compared as the product of the factors", "the factors come from a random basis"
+CANONICAL = {
+    "topk": (_selected_by_indices, *_TIES),
+    "kthvalue": (_selected_by_indices, *_TIES),
+    "linalg.eigh": (_magnitudes, *_SIGNS),
+    "linalg.svd": (_magnitudes, *_SIGNS),
+    "svd": (_magnitudes, *_SIGNS),
+    "svd_lowrank": (_recomposed, *_RANDOM_BASIS),
+    "pca_lowrank": (_recomposed, *_RANDOM_BASIS),
+}
+
+_UNPOOL = "eager keeps a channels-last input's order, but torch's tracing says contiguous"
+_NO_DROPOUT = "where nothing is dropped eager returns its input, and torch's tracing a dense copy"
+OTHER_STRIDES = {
+    f"{F}max_unpool2d": _UNPOOL,
+    f"{F}max_unpool2d.grad": _UNPOOL,
+    f"{F}dropout": _NO_DROPOUT,
+}
+
+#: Entries, dtypes, the tolerance (None: four units in the last place of 16 bits), and why.
+_TOLERANCES = [
+    (["matrix_exp"], SINGLE, 1e-4, "eager's own series is less exact than ours, which runs in float64"),
+    (["matrix_exp"], HALF, 0.15, "eager squares the matrix repeatedly in 16 bits"),
+    (["native_layer_norm", f"{F}layer_norm"], SINGLE, 1e-4, "a gradient that is exactly 0 here is rounding noise in eager"),
+    ([f"{F}conv_transpose3d"], SINGLE, 1e-5, "long sums that cancel, added in another order"),
+    ([f"{F}scaled_dot_product_attention"], SINGLE, 1e-4, "gradients that cancel to 0, from scores in the hundreds"),
+    (["logcumsumexp"], SINGLE, 1e-3, "its gradient exponentiates differences of values in the thousands"),
+    ([f"{F}grid_sample", "grid_sampler_2d", "grid_sampler_3d"], SINGLE, 1e-4, "the grid's gradient scales rounding by the image's size"),
+    (["svd_lowrank", "pca_lowrank"], SINGLE, 1e-3, "an approximation that starts from random numbers"),
+    (["addbmm", f"{F}bilinear"], HALF, None, "eager rounds after each partial product"),
+    (["addr", "cross", "linalg.cross"], HALF, None, "eager rounds the products before it adds them"),
+    ([f"{F}conv_transpose{n}d" for n in (1, 2, 3)], HALF, None, "eager adds overlapping windows in 16 bits"),
+    (
+        ["native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update", f"{F}batch_norm", f"{F}instance_norm"],
+        HALF, None, "eager rounds the mean and the deviation before it normalises",
+    ),
+    (["native_layer_norm"], HALF, None, "a mean near 0, summed in another order"),
+    ([f"{F}adaptive_avg_pool3d", f"{F}interpolate.area"], HALF, None, "eager sums the window in 16 bits"),
+    ([f"{F}interpolate.{mode}" for mode in ("linear", "trilinear", "bicubic")], HALF, None, "eager rounds the weights to 16 bits"),
+    (
+        [f"{F}interpolate.bilinear", f"{F}interpolate.bicubic", f"{F}upsample_bilinear"],
+        ("uint8",), 1 / 256, "eager uses fixed point; torch's tracing turns it into floats",
+    ),
+    ([f"{F}scaled_dot_product_attention"], HALF, None, "eager rounds the attention weights to 16 bits"),
+    (["log_softmax", "masked.log_softmax"], HALF, None, "eager rounds the sum of exponentials to 16 bits"),
+    (["logit"], HALF, None, "eager rounds the odds before the logarithm"),
+    (["logspace"], HALF, None, "torch's decomposition rounds the exponent, and eager does not"),
+    ([f"{F}mse_loss"], HALF, None, "eager rounds the difference before it squares"),
+    (
+        ["index_reduce.mean", "index_reduce.prod", "_unsafe_masked_index_put_accumulate"],
+        HALF, None, "eager accumulates repeated indices in 16 bits",
+    ),
+]  # fmt: skip
+
+_EXCLUSIONS = {
+    (f"{F}soft_margin_loss", "float16"): "eager overflows to inf in an intermediate; ours is the finite loss",
+    **dict.fromkeys(
+        [("module:nn.MultiLabelMarginLoss", "float32"), ("module:nn.MultiLabelMarginLoss", "float64")],
+        "for unbatched input torch's tracing gives shape [1] where eager gives [], under any backend",
+    ),
+}
+
+
+def tolerance(name, dtype):
+    for names, dtypes, value, _ in _TOLERANCES:
+        if name in names and dtype in dtypes:
+            return value or _HALF_TOLERANCE[dtype]
+    return None
+
+
+def exclusion(name, dtype):
+    return _EXCLUSIONS.get((name, dtype))
+
+
+def listing():
+    """Rows of entries, how they are compared, and why."""
+    rows = [(UNINITIALISED, "values not compared", "they are uninitialised memory")]
+    rows += [([name], how, why) for name, (_, how, why) in CANONICAL.items()]
+    rows += [([name], "strides not compared", why) for name, why in OTHER_STRIDES.items()]
+    for names, dtypes, value, why in _TOLERANCES:
+        amount = f"{value:.2g}" if value else "4 units in the last place"
+        rows.append((names, f"{amount} in {' and '.join(dtypes)}", why))
+    return rows

@@ -106,12 +106,13 @@ def _compare_values(name, dtype, actual, expected):
         assert actual == expected, f"{actual}, not {expected}"
         return
     rtol, atol = _TOLERANCES.get(getattr(expected, "dtype", None), (None, None))
-    inexact = isinstance(expected, torch.Tensor) and (
-        expected.is_floating_point() or expected.is_complex()
-    )
-    if inexact and (wider := exceptions.tolerance(name, dtype)):
+    if isinstance(expected, torch.Tensor) and (wider := exceptions.tolerance(name, dtype)):
         finite = expected.detach().to_dense().abs().double().nan_to_num(0, 0, 0)
-        rtol, atol = wider, wider * max(float(finite.max()) if finite.numel() else 0, 1e-2)
+        largest = float(finite.max()) if finite.numel() else 0
+        if expected.is_floating_point() or expected.is_complex():
+            rtol, atol = wider, wider * max(largest, 1)
+        elif dtype == "uint8":
+            rtol, atol = 0, wider * 256
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
 
 

@@ -110,7 +110,7 @@ Kolmogorov-Smirnov tests.
 
 ## Compared more loosely
 
-A tolerance here is relative to the largest element of the result.
+A tolerance here is relative to the largest element of the result, or to 1 if that is smaller.
 
 {_table(["Entries", "How", "Reason"], [[_names(n), *rest] for n, *rest in exceptions.listing()])}
 
