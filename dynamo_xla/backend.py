@@ -11,12 +11,12 @@ from torch.fx import GraphModule
 
 from dynamo_xla.compat import aten, dynamo
 from dynamo_xla.errors import GraphBreakError
-from dynamo_xla.graph import breaks, freezing, placements, watch
+from dynamo_xla.graph import breaks, freezing, interruptions, placements, watch
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.origin import Cause, Input, Interruption
 from dynamo_xla.graph.partition import partition
 from dynamo_xla.graph.segment import Segment
-from dynamo_xla.lowering import nodes
+from dynamo_xla.lowering import nodes, support
 from dynamo_xla.lowering.passes import recompute
 from dynamo_xla.lowering.passes import normalise
 from dynamo_xla.lowering.passes.recurrent import scan_recurrent_layers
@@ -57,6 +57,9 @@ def compile_graph(
     watch.debug_level()
     code = dynamo.traced_code()
     found = breaks.around(module, code)
+    if options.full_graph and (reads := dynamo.value_reads(module)):
+        read = interruptions.from_op("item", support.READS_VALUE, nodes.line_of(reads[0]))
+        return lambda *args: _refuse(read, history.name, [*args])
     inputs = [
         Input(name, is_weight=True)
         if (name := (weight_names or {}).get(id(example)))

@@ -52,9 +52,11 @@ def bucketed(
             raise TypeError("in_place=True needs a module, whose forward it replaces.")
         settings = compiled.runner_of(fn)
         compat.undo_module_compile(module)
-        plain = compiled.uncompiled(module.forward)
-        fn = module.forward if plain is not module.forward and settings is None else None
-        fn = fn or compiled.expecting_many_shapes(compiled.compile(plain, **(vars(settings.options) if settings else {})))
+        fn = module.forward
+        plain = compiled.uncompiled(fn)
+        if plain is fn:
+            options = vars(settings.options) if settings else {}
+            fn = compiled.expecting_many_shapes(compiled.compile(fn, **options))
     elif plain is fn:
         fn = compiled.expecting_many_shapes(compiled.compile(fn))
     buckets = _Buckets(fn, plain, module, dims, sizes, pad_values or {}, output_dims)

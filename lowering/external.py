@@ -38,7 +38,7 @@ def use_torch_xla2(*, prefer: bool = False) -> int:
     """Let torch-xla2's op table serve the ops that have no rule or decomposition here.
 
     With `prefer`, it serves every op that it knows. Returns the number of overloads taken.
-    Importing torch-xla2 renames torch's PrivateUse1 device, which is why this is opt-in.
+    Its rules are less exact than ours and check no indices, which is why this is opt-in.
     """
     from dynamo_xla.compat import xla2
 

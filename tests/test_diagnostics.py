@@ -79,7 +79,10 @@ def test_full_graph_raises_before_any_change_and_the_same_code_runs_without_it(f
     assert "symbolic_convert" not in "".join(traceback.format_exception(caught.value))
     assert x.tolist() == [1, 1, 1] and metrics.snapshot().executions == 0
     assert_close(dynamo_xla.compile(function)(x), function(torch.ones(3)))
-    assert metrics.snapshot().executions > 0
+    if function is formatting:  # Dynamo gives up on the whole frame
+        assert metrics.snapshot().fallbacks == {"skipped frame: formatting": 1}
+    else:
+        assert metrics.snapshot().executions > 0
 
 
 def test_full_graph_raises_at_the_recompile_limit():

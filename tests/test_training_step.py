@@ -341,6 +341,15 @@ def test_a_counter_compiles_nothing_new():
     assert seen.steps == 12 and metrics.snapshot().compiles <= 2
 
 
+def test_parameters_that_dynamo_has_pinned_still_get_gradients():
+    eager, ours = setup(), setup()
+    for parameter in ours[0].parameters():  # as torch.compile(optimizer.step) leaves them
+        torch._dynamo.mark_static_address(parameter, guard=True)
+    with on_xla(executions=1):
+        dynamo_xla.compile(plain, full_graph=True)(*ours, *batch(0)), plain(*eager, *batch(0))
+    assert_close(state(*ours), state(*eager))
+
+
 def test_none_stays_none_after_a_traced_backward():
     dynamo_xla.compile(plain, full_graph=True)(*setup(), *batch(0))
     assert torch.compile(lambda x: (x + 1, None), backend="eager")(torch.ones(1))[1] is None

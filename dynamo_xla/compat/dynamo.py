@@ -103,6 +103,15 @@ def dynamo_input_index(placeholder: Node) -> int | None:
     return description.idx if type(description).__name__ == "PlainAOTInput" else None  # type: ignore[union-attr]
 
 
+def value_reads(module: GraphModule) -> list[Node]:
+    """The user's `.item()` calls. Dynamo also reads the Python floats that it passes as tensors."""
+    return [
+        node
+        for node in module.graph.find_nodes(op="call_method", target="item")
+        if not getattr(node.all_input_nodes[0].meta.get("grapharg"), "pass_arg_as_tensor", False)
+    ]
+
+
 def break_ending(module: GraphModule) -> Any:
     """The graph break that ended this graph, with `.reason` and `.user_stack`; or None."""
     reason = getattr(module, "compile_subgraph_reason", None)

@@ -4,6 +4,7 @@ import logging
 import types
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo
@@ -115,3 +116,27 @@ def undo_module_compile(module: torch.nn.Module) -> None:
 
 def prefer_dynamic(tensor: torch.Tensor, dim: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def keep_parameters_as_inputs() -> None:
+    """For the rest of the current trace.
+
+    Touching `optimizer.param_groups` makes Dynamo pin the parameters as graph constants, for
+    good. A traced backward() then finds nothing to differentiate, and silently does nothing.
+    """
+    from torch._dynamo.variables import builder, optimizer
+
+    if (output := _current_output()) is None:
+        return
+    mark = torch._dynamo.decorators.mark_static_address
+
+    def mark_loosely(tensor: torch.Tensor, guard: bool = False) -> None:
+        mark(tensor, guard=False)
+
+    for patch in (
+        mock.patch.object(torch._dynamo.decorators, "mark_static_address", mark_loosely),
+        mock.patch.object(optimizer.OptimizerVariable, "_set_capturable"),
+        mock.patch.object(builder, "get_static_address_type", lambda tensor: None),
+    ):
+        patch.start()
+        output.add_cleanup_hook(patch.stop)

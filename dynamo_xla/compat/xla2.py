@@ -1,14 +1,26 @@
 """torch-xla2's op registry, which it does not publish."""
 
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
+
+import jax
 
 from dynamo_xla.compat import aten
 
 
 def jax_rules() -> Iterator[tuple[Any, Callable[..., Any]]]:
     try:
-        from torch_xla2.ops import jaten, ops_registry  # noqa: F401
+        # Its import would register a `jax` device with torch, after which Dynamo cannot trace.
+        with (
+            mock.patch("torch.utils.rename_privateuse1_backend"),
+            mock.patch("torch.utils.generate_methods_for_privateuse1_backend"),
+            mock.patch("torch._register_device_module"),
+            mock.patch.object(jax.config, "update"),
+            mock.patch.dict(os.environ),
+        ):
+            from torch_xla2.ops import jaten, ops_registry  # noqa: F401
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"{error}. Install dynamo-xla with its `xla2` extra to use torch-xla2's op table."

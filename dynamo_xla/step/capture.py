@@ -99,6 +99,9 @@ class _Backend:
     __name__ = "xla"
 
     def __call__(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        if self.whole_step and any(p.requires_grad for p in module.parameters()):
+            reason = "Dynamo made a parameter a constant, which backward() would miss"
+            return lambda *args: _raise(reason, "Do not mark parameters as static.")
         run = backend.compile_graph(
             module, example_inputs, self.options, self.history, self.weight_names(), self._renamed
         )
@@ -133,6 +136,11 @@ class _Backend:
         return re.sub(_ARGUMENT, argument, source)
 
 
+@dynamo.untraced
+def _raise(reason: str, fix: str) -> None:
+    raise cannot_capture(reason, fix)
+
+
 def _parameter_names(function: Any) -> list[str]:
     try:
         parameters = inspect.signature(getattr(function, "forward", function)).parameters
@@ -146,6 +154,12 @@ def _backward_has_run() -> bool:
     return compat.traced_a_backward()
 
 
+@torch.compiler.assume_constant_result
+def _prepare_trace() -> bool:
+    compat.keep_parameters_as_inputs()
+    return True
+
+
 def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, torch.Tensor) and not value.is_leaf else value
 
@@ -154,6 +168,7 @@ def _with_detached_results(function: Any) -> Callable[..., Any]:
     """Dynamo refuses to return a loss whose graph a traced backward() has used up."""
 
     def step(*args: Any, **kwargs: Any) -> Any:
+        _prepare_trace()
         results = function(*args, **kwargs)
         return aten.tree_map(_detached, results) if _backward_has_run() else results
 

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
+from torch.fx import Node
 
 from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops.common import aten
-from dynamo_xla.lowering.promotion import cast, widen
+from dynamo_xla.lowering.promotion import cast
 from dynamo_xla.lowering.registry import lowers
 
 LinAlgError = torch.linalg.LinAlgError
@@ -238,7 +239,12 @@ def pinv(a: Array, *, atol: Any = None, rtol: Any = None, hermitian: bool = Fals
     return (v * inverted[..., None, :]) @ _adjoint(u)
 
 
-@lowers(aten.linalg_matrix_exp)
+def _refuses_16_bits(node: Node) -> str | None:
+    is_narrow = nodes.example(node).dtype.itemsize == 2
+    return "eager squares the matrix repeatedly in 16 bits" if is_narrow else None
+
+
+@lowers(aten.linalg_matrix_exp, refuses=_refuses_16_bits)
 def matrix_exp(a: Array) -> Array:
-    precise = cast(a, jnp.promote_types(widen(a).dtype, np.float64))
+    precise = cast(a, jnp.promote_types(a.dtype, np.float64))
     return jax.scipy.linalg.expm(precise, max_squarings=64)

@@ -35,7 +35,6 @@ CANONICAL = {
     "linalg.eigh": (_magnitudes, *_SIGNS),
     "linalg.svd": (_magnitudes, *_SIGNS),
     "svd": (_magnitudes, *_SIGNS),
-    "svd_lowrank": (_recomposed, *_RANDOM_BASIS),
     "pca_lowrank": (_recomposed, *_RANDOM_BASIS),
 }
 
@@ -50,13 +49,13 @@ OTHER_STRIDES = {
 #: Entries, dtypes, the tolerance (None: four units in the last place of 16 bits), and why.
 _TOLERANCES = [
     (["matrix_exp"], SINGLE, 1e-4, "eager's own series is less exact than ours, which runs in float64"),
-    (["matrix_exp"], HALF, 0.15, "eager squares the matrix repeatedly in 16 bits"),
+    (["linalg.eigh"], SINGLE, 1e-4, "its gradient divides by the gaps between eigenvalues"),
     (["native_layer_norm", f"{F}layer_norm"], SINGLE, 1e-4, "a gradient that is exactly 0 here is rounding noise in eager"),
     ([f"{F}conv_transpose3d"], SINGLE, 1e-5, "long sums that cancel, added in another order"),
     ([f"{F}scaled_dot_product_attention"], SINGLE, 1e-4, "gradients that cancel to 0, from scores in the hundreds"),
     (["logcumsumexp"], SINGLE, 1e-3, "its gradient exponentiates differences of values in the thousands"),
     ([f"{F}grid_sample", "grid_sampler_2d", "grid_sampler_3d"], SINGLE, 1e-4, "the grid's gradient scales rounding by the image's size"),
-    (["svd_lowrank", "pca_lowrank"], SINGLE, 1e-3, "an approximation that starts from random numbers"),
+    (["pca_lowrank"], SINGLE, 1e-3, "an approximation that starts from random numbers"),
     (["addbmm", f"{F}bilinear"], HALF, None, "eager rounds after each partial product"),
     (["addr", "cross", "linalg.cross"], HALF, None, "eager rounds the products before it adds them"),
     ([f"{F}conv_transpose{n}d" for n in (1, 2, 3)], HALF, None, "eager adds overlapping windows in 16 bits"),
@@ -83,6 +82,10 @@ _TOLERANCES = [
 ]  # fmt: skip
 
 _EXCLUSIONS = {
+    **dict.fromkeys(
+        [("svd_lowrank", dtype) for dtype in ("float32", "float64", "complex64")],
+        "a random approximation, whose vectors also have LAPACK's choice of sign",
+    ),
     (f"{F}soft_margin_loss", "float16"): "eager overflows to inf in an intermediate; ours is the finite loss",
     **dict.fromkeys(
         [("module:nn.MultiLabelMarginLoss", "float32"), ("module:nn.MultiLabelMarginLoss", "float64")],
