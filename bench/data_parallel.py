@@ -22,8 +22,20 @@ def run() -> dict[str, Any]:
     for processes in (1, 2):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        launch = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-        done = subprocess.run([sys.executable, *launch, "-m", __name__], stdout=subprocess.PIPE, text=True, cwd=ROOT, check=True)
+        launch = [
+            "-m",
+            "torch.distributed.run",
+            f"--nproc-per-node={processes}",
+            "--master-addr=127.0.0.1",
+            f"--master-port={port}",
+        ]
+        done = subprocess.run(
+            [sys.executable, *launch, "-m", __name__],
+            stdout=subprocess.PIPE,
+            text=True,
+            cwd=ROOT,
+            check=True,
+        )
         results[str(processes)] = {"times": json.loads(done.stdout.splitlines()[-1])}
     return results
 
@@ -50,7 +62,10 @@ def _rank() -> None:
         optimizer.step()
         return loss
 
-    calls = {"eager DDP": training.make_step((wrapped, x, y, make_optimizer), "eager"), "xla": lambda: step(x, y)}
+    calls = {
+        "eager DDP": training.make_step((wrapped, x, y, make_optimizer), "eager"),
+        "xla": lambda: step(x, y),
+    }
     timing.require_same("xla", *([call().detach() for _ in range(3)] for call in calls.values()))
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(10):  # counted turns, because every rank must make the same calls

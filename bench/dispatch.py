@@ -31,14 +31,18 @@ def run() -> dict[str, Any]:
 def measure() -> dict[str, Any]:
     x, results = torch.randn(16), {}
     for name, function in {"tiny": lambda x: x * 2 + 1, "300 weights": ManyWeights(300)}.items():
-        compiled = {backend: torch.compile(function, backend=backend) for backend in ("inductor", "xla")}
+        compiled = {
+            backend: torch.compile(function, backend=backend) for backend in ("inductor", "xla")
+        }
         for backend, each in compiled.items():
             timing.require_same(backend, each(x), function(x))
         results[name] = timing.interleaved({b: lambda f=f: f(x) for b, f in compiled.items()})
         dynamo_xla.metrics.reset()
         for _ in range(2000):
             compiled["xla"](x)
-        results[name]["in the executor"] = dynamo_xla.metrics.snapshot().execute_seconds / 2000 * 1e3
+        results[name]["in the executor"] = (
+            dynamo_xla.metrics.snapshot().execute_seconds / 2000 * 1e3
+        )
     return results | {"checks": _cost_of_checks()}
 
 
@@ -50,4 +54,6 @@ def _cost_of_checks() -> dict[str, Any]:
         checked(*inputs)
         with mock.patch("dynamo_xla.lowering.context.check"):
             unchecked(*inputs)
-    return timing.interleaved({"checked": lambda: checked(*inputs), "unchecked": lambda: unchecked(*inputs)}, 30)
+    return timing.interleaved(
+        {"checked": lambda: checked(*inputs), "unchecked": lambda: unchecked(*inputs)}, 30
+    )

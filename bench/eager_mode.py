@@ -41,7 +41,9 @@ def batch_norm() -> dict[str, Any]:
 
 def decoder() -> dict[str, Any]:
     model, *rest = training.small_gpt()
-    native, op_by_op, compiled = (training.make_step((copy.deepcopy(model), *rest), c) for c in ("eager", "eager", "xla"))
+    native, op_by_op, compiled = (
+        training.make_step((copy.deepcopy(model), *rest), c) for c in ("eager", "eager", "xla")
+    )
     calls = {
         "native": native,
         "eager mode": _in_eager_mode(op_by_op),

@@ -17,8 +17,13 @@ def run() -> dict[str, Any]:
 def measure() -> dict[str, Any]:
     from transformers import AutoTokenizer, CompileConfig
 
-    prompt = AutoTokenizer.from_pretrained(workloads.SMOLLM)("The history of the compiler begins with", return_tensors="pt")
-    models = {c: workloads.pretrained("AutoModelForCausalLM", workloads.SMOLLM) for c in ("eager", "inductor", "xla")}
+    prompt = AutoTokenizer.from_pretrained(workloads.SMOLLM)(
+        "The history of the compiler begins with", return_tensors="pt"
+    )
+    models = {
+        c: workloads.pretrained("AutoModelForCausalLM", workloads.SMOLLM)
+        for c in ("eager", "inductor", "xla")
+    }
     dynamo_xla.compile_generation(models["xla"])
     # transformers' own route for Inductor: a static cache, and the decoding step compiled.
     config = models["inductor"].generation_config
@@ -26,7 +31,9 @@ def measure() -> dict[str, Any]:
     config.compile_config = CompileConfig(mode="default")
     config.compile_config._compile_all_devices = True
     settings = {"max_new_tokens": 64, "min_new_tokens": 64, "do_sample": False}
-    calls = {c: functools.partial(model.generate, **prompt, **settings) for c, model in models.items()}
+    calls = {
+        c: functools.partial(model.generate, **prompt, **settings) for c, model in models.items()
+    }
     expected = calls["eager"]()
     for contender, call in calls.items():
         assert torch.equal(call(), expected), f"{contender} generates other tokens"

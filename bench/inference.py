@@ -19,7 +19,10 @@ def run() -> dict[str, Any]:
 @torch.no_grad()
 def measure(name: str) -> dict[str, Any]:
     model, inputs = INFERENCE[name]()
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    with (
+        torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
+        FlopCounterMode(display=False) as counter,
+    ):
         model(*inputs)
     expected, calls, failures = model(*inputs), {}, {}
     for contender, prepare in CONTENDERS.items():
@@ -39,7 +42,10 @@ def measure(name: str) -> dict[str, Any]:
     multiplied = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Linear)}
     only_looked_up = sum(w.nbytes for w in embedded if id(w) not in multiplied)
     streamed = sum(p.nbytes for p in model.parameters()) - only_looked_up
-    floors = {"matmul": counter.get_total_flops() / rates["matmul"], "memory": streamed / rates["memory"]}
+    floors = {
+        "matmul": counter.get_total_flops() / rates["matmul"],
+        "memory": streamed / rates["memory"],
+    }
     return {"times": times, "failures": failures, "floors": floors, "rates": rates}
 
 

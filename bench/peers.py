@@ -15,7 +15,9 @@ Inputs = tuple[Tensor, ...]
 
 def _compiled(backend: str, **options: Any) -> Callable[[nn.Module, Inputs], Call]:
     def prepare(model: nn.Module, inputs: Inputs) -> Call:
-        return functools.partial(torch.compile(model, backend=backend, options=options or None), *inputs)
+        return functools.partial(
+            torch.compile(model, backend=backend, options=options or None), *inputs
+        )
 
     return prepare
 
@@ -38,7 +40,9 @@ def _onnx_runtime(model: nn.Module, inputs: Inputs) -> Call:
     # Its threads would otherwise spin through the other contenders' turns.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     runtime = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), settings)
-    feed = {each.name: x.clone().numpy() for each, x in zip(runtime.get_inputs(), inputs, strict=False)}
+    feed = {
+        each.name: x.clone().numpy() for each, x in zip(runtime.get_inputs(), inputs, strict=False)
+    }
     return lambda: runtime.run(None, feed)[0]
 
 

@@ -19,7 +19,9 @@ def isolated(function: Callable[..., Any], *args: Any, **environment: str) -> An
         f"print('\\n{_MARK}' + json.dumps(f(*json.loads(sys.argv[1]))))"
     )
     command = [sys.executable, "-c", code, json.dumps(args)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | environment)
+    done = subprocess.run(
+        command, capture_output=True, text=True, cwd=ROOT, env=os.environ | environment
+    )
     if done.returncode:
         raise RuntimeError(f"{function.__name__}{args} failed:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.rpartition(_MARK)[2])
@@ -28,4 +30,7 @@ def isolated(function: Callable[..., Any], *args: Any, **environment: str) -> An
 def memory_mb() -> dict[str, float]:
     """This process's resident memory, now and at its peak."""
     fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return {name: int(fields[key].split()[0]) / 1024 for name, key in (("resident", "VmRSS"), ("peak", "VmHWM"))}
+    return {
+        name: int(fields[key].split()[0]) / 1024
+        for name, key in (("resident", "VmRSS"), ("peak", "VmHWM"))
+    }

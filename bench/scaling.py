@@ -14,7 +14,10 @@ from dynamo_xla.models.builtin import SmallGpt
 
 
 def run() -> dict[str, Any]:
-    return {"attention": isolated(attention), "growth": isolated(growth, DYNAMO_XLA_CACHE_SIZE_MB="0")}
+    return {
+        "attention": isolated(attention),
+        "growth": isolated(growth, DYNAMO_XLA_CACHE_SIZE_MB="0"),
+    }
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Any:
@@ -26,11 +29,20 @@ def attention() -> dict[str, Any]:
     results = {}
     for causal in (False, True):
         for backward in (False, True):
-            short, long = ([torch.randn(1, 4, n, 64, requires_grad=backward) for _ in range(3)] for n in (2048, 8192))
+            short, long = (
+                [torch.randn(1, 4, n, 64, requires_grad=backward) for _ in range(3)]
+                for n in (2048, 8192)
+            )
             compiled = dynamo_xla.compile(_attend, full_graph=True)
-            calls = {"eager": functools.partial(_attend, *long, causal), "xla": functools.partial(compiled, *long, causal)}
+            calls = {
+                "eager": functools.partial(_attend, *long, causal),
+                "xla": functools.partial(compiled, *long, causal),
+            }
             timing.require_same("xla", calls["xla"](), calls["eager"]())
-            scratch = [dynamo_xla.explain(_attend, *qkv, causal).graphs[0].scratch_bytes / 2**20 for qkv in (short, long)]
+            scratch = [
+                dynamo_xla.explain(_attend, *qkv, causal).graphs[0].scratch_bytes / 2**20
+                for qkv in (short, long)
+            ]
             name = ("causal" if causal else "full") + (", with backward" if backward else "")
             results[name] = {"times": timing.interleaved(calls, 4), "scratch": scratch}
     return results
@@ -40,7 +52,11 @@ def attention() -> dict[str, Any]:
 def growth() -> dict[str, Any]:
     dynamo_xla.compile(SmallGpt(1))(torch.zeros(1, 8, dtype=torch.int64))  # one-time start-up
     results, calls = {}, {}
-    for name, (layers, rows) in {"base": (4, 4), "10x layers": (40, 4), "10x batch": (4, 40)}.items():
+    for name, (layers, rows) in {
+        "base": (4, 4),
+        "10x layers": (40, 4),
+        "10x batch": (4, 40),
+    }.items():
         torch.compiler.reset()
         model, x = SmallGpt(layers), torch.randint(512, (rows, 64))
         call = functools.partial(dynamo_xla.compile(model), x)

@@ -27,7 +27,10 @@ _SOAK_REQUESTS, _SOAK_SECONDS = 20_000, 240
 
 def sentences() -> list[str]:
     choose = random.Random(0)
-    return [" ".join(choose.choices(_WORDS, k=min(60, int(choose.lognormvariate(2.5, 0.6)) + 1))) for _ in range(256)]
+    return [
+        " ".join(choose.choices(_WORDS, k=min(60, int(choose.lognormvariate(2.5, 0.6)) + 1)))
+        for _ in range(256)
+    ]
 
 
 def reference() -> list[list[float]]:
@@ -38,11 +41,18 @@ def reference() -> list[list[float]]:
 
 @contextlib.contextmanager
 def _server(backend: str, max_batch: int) -> Iterator[str]:
-    flags = ["--port=0", f"--backend={backend}", f"--max-batch={max_batch}", "--lengths=8,16,24,32,64"]
+    flags = [
+        "--port=0",
+        f"--backend={backend}",
+        f"--max-batch={max_batch}",
+        "--lengths=8,16,24,32,64",
+    ]
     command = [sys.executable, "-m", "dynamo_xla", "serve", workloads.MINILM, *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            log = "".join(itertools.takewhile(lambda line: "Ready" not in line, process.stderr or ()))
+            log = "".join(
+                itertools.takewhile(lambda line: "Ready" not in line, process.stderr or ())
+            )
             if process.poll() is not None:
                 raise RuntimeError(log)
             yield re.findall(r"http://127\.0\.0\.1:\d+", log)[0]
@@ -50,7 +60,9 @@ def _server(backend: str, max_batch: int) -> Iterator[str]:
             process.terminate()
 
 
-async def _load(url: str, clients: int, seconds: float, expected: np.ndarray, limit: int = _SOAK_REQUESTS) -> tuple[list[float], float]:
+async def _load(
+    url: str, clients: int, seconds: float, expected: np.ndarray, limit: int = _SOAK_REQUESTS
+) -> tuple[list[float], float]:
     """Latencies in ms, and the seconds taken. Raises if any answer is missing or wrong."""
     texts, latencies, numbers = sentences(), list[float](), iter(range(limit))
     started = time.perf_counter()
@@ -58,11 +70,15 @@ async def _load(url: str, clients: int, seconds: float, expected: np.ndarray, li
     async def client(http: aiohttp.ClientSession) -> None:
         for number in numbers:
             index, sent = number % len(texts), time.perf_counter()
-            async with http.post(f"{url}/v1/embeddings", json={"input": texts[index], "encoding_format": "base64"}) as response:
+            async with http.post(
+                f"{url}/v1/embeddings", json={"input": texts[index], "encoding_format": "base64"}
+            ) as response:
                 answer = await response.json()
             latencies.append((time.perf_counter() - sent) * 1e3)
             vector = np.frombuffer(base64.b64decode(answer["data"][0]["embedding"]), "<f4")
-            assert np.abs(vector - expected[index]).max() < 1e-4, f"wrong answer to request {number}"
+            assert np.abs(vector - expected[index]).max() < 1e-4, (
+                f"wrong answer to request {number}"
+            )
             if time.perf_counter() - started > seconds:
                 return
 
@@ -74,8 +90,13 @@ async def _load(url: str, clients: int, seconds: float, expected: np.ndarray, li
 async def _gauges(url: str) -> dict[str, float]:
     async with aiohttp.ClientSession() as http, http.get(f"{url}/metrics") as response:
         values = dict(line.rsplit(" ", 1) for line in (await response.text()).splitlines())
-    loaded = float(values["dynamo_xla_compiles_total"]) + float(values["dynamo_xla_disk_hits_total"])
-    return {"executables": loaded, "resident": float(values["process_resident_memory_bytes"]) / 2**20}
+    loaded = float(values["dynamo_xla_compiles_total"]) + float(
+        values["dynamo_xla_disk_hits_total"]
+    )
+    return {
+        "executables": loaded,
+        "resident": float(values["process_resident_memory_bytes"]) / 2**20,
+    }
 
 
 def run() -> dict[str, Any]:
@@ -88,7 +109,9 @@ def run() -> dict[str, Any]:
         }
         runs: dict[Any, list[tuple[list[float], float]]] = {}
         for _, clients, name in itertools.product(range(_ROUNDS), _CLIENTS, urls):
-            runs.setdefault((name, clients), []).append(asyncio.run(_load(urls[name], clients, _SECONDS, expected)))
+            runs.setdefault((name, clients), []).append(
+                asyncio.run(_load(urls[name], clients, _SECONDS, expected))
+            )
         url = urls["xla, batched"]
         before = asyncio.run(_gauges(url))
         answered = len(asyncio.run(_load(url, 64, _SOAK_SECONDS, expected))[0])

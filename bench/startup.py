@@ -15,11 +15,16 @@ def run() -> dict[str, Any]:
     results: dict[str, Any] = {}
     for name in CORE:
         with tempfile.TemporaryDirectory() as empty:
-            caches = {"DYNAMO_XLA_CACHE_DIR": f"{empty}/xla", "TORCHINDUCTOR_CACHE_DIR": f"{empty}/inductor"}
+            caches = {
+                "DYNAMO_XLA_CACHE_DIR": f"{empty}/xla",
+                "TORCHINDUCTOR_CACHE_DIR": f"{empty}/inductor",
+            }
             results[name] = {"eager": isolated(measure, name, "eager")}
             for state in ("cold", "warm"):
                 for contender in ("inductor", "xla"):
-                    results[name][f"{contender} {state}"] = isolated(measure, name, contender, **caches)
+                    results[name][f"{contender} {state}"] = isolated(
+                        measure, name, contender, **caches
+                    )
     return results
 
 
@@ -31,7 +36,11 @@ def measure(name: str, contender: str) -> dict[str, float]:
     first = timing.seconds(lambda: calls.append(CONTENDERS[contender](model, inputs)) or calls[0]())
     for _ in range(3):
         calls[0]()
-    result = {"seconds": first, "weights": sum(p.nbytes for p in model.parameters()) / 2**20, **memory_mb()}
+    result = {
+        "seconds": first,
+        "weights": sum(p.nbytes for p in model.parameters()) / 2**20,
+        **memory_mb(),
+    }
     if contender == "xla":
         from dynamo_xla import metrics
 

@@ -57,4 +57,6 @@ def require_same(name: str, actual: Any, expected: Any, tolerance: float = 1e-3)
     """A fast wrong answer is no result. The tolerance is relative to the largest element."""
     for ours, eager in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         limit = tolerance * float(eager.detach().abs().max())
-        torch.testing.assert_close(torch.as_tensor(ours), eager, rtol=0, atol=limit, msg=lambda m: f"{name}: {m}")
+        torch.testing.assert_close(
+            torch.as_tensor(ours), eager, rtol=0, atol=limit, msg=lambda m: f"{name}: {m}"
+        )

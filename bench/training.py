@@ -59,7 +59,9 @@ def make_step(task: Task, contender: str) -> timing.Call:
         update() if contender == "inductor" else optimizer.step()
         return loss
 
-    return functools.partial(dynamo_xla.compile(step, full_graph=True) if contender == "xla" else step, x, y)
+    return functools.partial(
+        dynamo_xla.compile(step, full_graph=True) if contender == "xla" else step, x, y
+    )
 
 
 def run() -> dict[str, Any]:
@@ -73,7 +75,9 @@ def run() -> dict[str, Any]:
 def measure(name: str) -> dict[str, Any]:
     torch.manual_seed(0)
     task = TASKS[name]()
-    steps = {c: make_step((copy.deepcopy(task[0]), *task[1:]), c) for c in ("eager", "inductor", "xla")}
+    steps = {
+        c: make_step((copy.deepcopy(task[0]), *task[1:]), c) for c in ("eager", "inductor", "xla")
+    }
     losses = {c: [step().detach() for _ in range(2)] for c, step in steps.items()}
     drops = any(isinstance(m, nn.Dropout) and m.p for m in task[0].modules())
     for contender in steps:  # each draws its own dropout masks

@@ -47,15 +47,21 @@ def _encoder(rows: int, length: int) -> Workload:
 
 
 def _decoder(name: str, length: int) -> Workload:
-    return FirstOutput(pretrained("AutoModelForCausalLM", name), use_cache=False), (tokens(1, length),)
+    return FirstOutput(pretrained("AutoModelForCausalLM", name), use_cache=False), (
+        tokens(1, length),
+    )
 
 
 def _classifier(name: str, rows: int) -> Workload:
-    return FirstOutput(pretrained("AutoModelForImageClassification", name)), (noise(rows, 3, 224, 224),)
+    return FirstOutput(pretrained("AutoModelForImageClassification", name)), (
+        noise(rows, 3, 224, 224),
+    )
 
 
 def _whisper_encoder() -> Workload:
-    return FirstOutput(pretrained("AutoModel", "openai/whisper-tiny").encoder), (noise(1, 80, 3000),)
+    return FirstOutput(pretrained("AutoModel", "openai/whisper-tiny").encoder), (
+        noise(1, 80, 3000),
+    )
 
 
 INFERENCE: dict[str, Callable[[], Workload]] = {

@@ -17,8 +17,7 @@ from dynamo_xla.graph.origin import Cause, Input, Interruption
 from dynamo_xla.graph.partition import partition
 from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering import nodes, support
-from dynamo_xla.lowering.passes import recompute
-from dynamo_xla.lowering.passes import normalise
+from dynamo_xla.lowering.passes import normalise, recompute
 from dynamo_xla.lowering.passes.recurrent import scan_recurrent_layers
 from dynamo_xla.options import Options
 from dynamo_xla.runtime import executor as executors
@@ -63,14 +62,20 @@ def compile_graph(
     inputs = [
         Input(name, is_weight=True)
         if (name := (weight_names or {}).get(id(example)))
-        else Input.from_source(rename(dynamo.input_source(node)), isinstance(example, torch.nn.Parameter))
-        for node, example in zip(module.graph.find_nodes(op="placeholder"), example_inputs, strict=True)
+        else Input.from_source(
+            rename(dynamo.input_source(node)), isinstance(example, torch.nn.Parameter)
+        )
+        for node, example in zip(
+            module.graph.find_nodes(op="placeholder"), example_inputs, strict=True
+        )
     ]
     if found.after is None and code is not None and resumed_line(code.co_name) is None:
         placements.require_matches(options, inputs)  # a piece of a function sees only some names
     _realign([x for x, each in zip(example_inputs, inputs, strict=True) if each.is_weight])
     scan_recurrent_layers(module)
-    compiler = _Compiler(options, history, inputs, code, found.after, breaks.why_recompiled(code, rename))
+    compiler = _Compiler(
+        options, history, inputs, code, found.after, breaks.why_recompiled(code, rename)
+    )
     try:
         run = dynamo.aot_compile(
             module,

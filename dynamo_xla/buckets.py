@@ -108,7 +108,9 @@ class _Buckets:
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         padding: dict[str, tuple[int, int]] = {}
         names = [*self.positional, *[""] * len(args)]
-        padded_args = [self._pad(name, value, padding) for name, value in zip(names, args, strict=False)]
+        padded_args = [
+            self._pad(name, value, padding) for name, value in zip(names, args, strict=False)
+        ]
         padded_kwargs = {name: self._pad(name, value, padding) for name, value in kwargs.items()}
         if not padding:
             raise ValueError(f"None of {', '.join(self.dims)} is among the inputs. Check `dims`.")
@@ -121,9 +123,15 @@ class _Buckets:
         if self.output_dims is not None:
             cuts = [self.output_dims.get(_last_key(path), {}) for path, _ in found]
         else:
-            kind = structure, frozenset(padding), tuple(getattr(leaf, "ndim", None) for leaf in leaves)
+            kind = (
+                structure,
+                frozenset(padding),
+                tuple(getattr(leaf, "ndim", None) for leaf in leaves),
+            )
             cuts = self._learned.get(kind) or self._learn(kind, leaves, padding, args, kwargs)
-        return tree.tree_unflatten([_cut(*each, padding) for each in zip(leaves, cuts, strict=True)], structure)
+        return tree.tree_unflatten(
+            [_cut(*each, padding) for each in zip(leaves, cuts, strict=True)], structure
+        )
 
     def _pad(self, name: str, value: Any, padding: dict[str, tuple[int, int]]) -> Any:
         if isinstance(value, Mapping):
@@ -131,9 +139,13 @@ class _Buckets:
             return items if any(items[key] is not value[key] for key in items) else value
         if not isinstance(value, Tensor) or name not in self.dims:
             return value
-        axes = {dim: axis for dim, axis in self.dims[name].items() if -value.dim() <= dim < value.dim()}
+        axes = {
+            dim: axis for dim, axis in self.dims[name].items() if -value.dim() <= dim < value.dim()
+        }
         if len(axes) < len(self.dims[name]) and not self.is_text:
-            raise ValueError(f"{name} has shape {list(value.shape)}, which lacks a dimension in `dims`.")
+            raise ValueError(
+                f"{name} has shape {list(value.shape)}, which lacks a dimension in `dims`."
+            )
         widths = [0] * (2 * value.dim())
         for dim, axis in axes.items():
             size = value.shape[dim]
@@ -201,7 +213,9 @@ def _checked_sizes(axis: str, sizes: Any) -> list[int]:
 
 def _last_key(path: Sequence[Any]) -> Any:
     entry = path[-1] if path else None
-    return next((getattr(entry, part) for part in ("key", "name", "idx") if hasattr(entry, part)), 0)
+    return next(
+        (getattr(entry, part) for part in ("key", "name", "idx") if hasattr(entry, part)), 0
+    )
 
 
 def _cut(leaf: Any, dims: Mapping[int, str], padding: Padding) -> Any:

@@ -27,7 +27,11 @@ def init_distributed(*, timeout: int = 120) -> None:
         return
     if missing := [name for name in _VARIABLES if name not in os.environ]:
         raise RuntimeError(f"{', '.join(missing)} not set. Start this program with torchrun.")
-    rank, size, host = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), os.environ["MASTER_ADDR"]
+    rank, size, host = (
+        int(os.environ["RANK"]),
+        int(os.environ["WORLD_SIZE"]),
+        os.environ["MASTER_ADDR"],
+    )
     on_gpu = torch.cuda.is_available()
     try:
         if not dist.is_initialized():

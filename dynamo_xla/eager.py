@@ -75,11 +75,14 @@ def _computes_nothing(op: Any) -> bool:
 def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     functional = _functional_form(op, args, kwargs)
     rule = registry.rule_for(functional)
-    runtime = rule.runtime if rule else registry.ALL_SCALARS * op.name().startswith("aten::_foreach")
+    runtime = (
+        rule.runtime if rule else registry.ALL_SCALARS * op.name().startswith("aten::_foreach")
+    )
     named = {**dict(zip(compat.argument_names(op), args, strict=False)), **kwargs}
     inputs: list[Any] = []
     template = {
-        name: _template(value, inputs, _is_runtime(op, name, runtime)) for name, value in named.items()
+        name: _template(value, inputs, _is_runtime(op, name, runtime))
+        for name, value in named.items()
     }
     key = op, len(args), repr(template), torch.get_default_dtype(), registry.revision()
     with _plans_lock:
@@ -163,10 +166,18 @@ def _plan(op: Any, functional: Any, positional: int, template: Any, inputs: list
     except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
         # Either torch is about to raise its own error, or it cannot tell the result's shape ahead.
         dynamic = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags)
-        return in_torch(support.SHAPE_FROM_DATA if dynamic else f"it has no rule for these inputs ({type(error).__name__})")
+        return in_torch(
+            support.SHAPE_FROM_DATA
+            if dynamic
+            else f"it has no rule for these inputs ({type(error).__name__})"
+        )
     normalise(graph)
     for node in graph.nodes:
-        if support.is_tensor_op(node) and node.target is not aten.copy_.default and (reason := support.refusal(node)):
+        if (
+            support.is_tensor_op(node)
+            and node.target is not aten.copy_.default
+            and (reason := support.refusal(node))
+        ):
             return in_torch(reason)
     history, place = History(str(op), quiet=True), placements.chooser(Options())
 
@@ -182,12 +193,18 @@ def _graph_of(op: Any, functional: Any, positional: int, template: Any, inputs: 
     with compat.plain_torch(), compat.fake_mode():
         placeholders = [_placeholder(graph, index, value) for index, value in enumerate(inputs)]
         named = {
-            name: compat.tree_map(lambda x: placeholders[x.index] if isinstance(x, _Input) else x, value)
+            name: compat.tree_map(
+                lambda x: placeholders[x.index] if isinstance(x, _Input) else x, value
+            )
             for name, value in template.items()
         }
         written = compat.tree_leaves([named[name] for name in compat.written_arguments(op)])
         args = tuple(named.values())[:positional]
-        kwargs = {k: v for k, v in list(named.items())[positional:] if k not in compat.written_arguments(op)}
+        kwargs = {
+            k: v
+            for k, v in list(named.items())[positional:]
+            if k not in compat.written_arguments(op)
+        }
         call = graph.call_function(functional, args, kwargs)
         call.meta["val"] = functional(*nodes.example(args), **nodes.example(kwargs))
         if written:  # torch's own checks: casts, broadcasting, the size of `out=`
@@ -197,10 +214,19 @@ def _graph_of(op: Any, functional: Any, positional: int, template: Any, inputs: 
                 raise ValueError("out= has to be resized")
     results = _items(graph, call)
     if functional is not op and op is aten.native_batch_norm.default:
-        writes, returned = zip(args[3:5] if args[5] else (), results[3:], strict=False), tuple(results[:3])
+        writes, returned = (
+            zip(args[3:5] if args[5] else (), results[3:], strict=False),
+            tuple(results[:3]),
+        )
     elif written:
         writes = zip(written, results, strict=True)
-        returned = None if op.name().startswith("aten::_foreach") else written[0] if len(written) == 1 else tuple(written)
+        returned = (
+            None
+            if op.name().startswith("aten::_foreach")
+            else written[0]
+            if len(written) == 1
+            else tuple(written)
+        )
     else:
         many = isinstance(call.meta["val"], list | tuple)
         writes, returned = zip((), (), strict=True), results if many else results[0]
@@ -213,7 +239,9 @@ def _graph_of(op: Any, functional: Any, positional: int, template: Any, inputs: 
 def _placeholder(graph: Graph, index: int, value: Any) -> Node:
     node = graph.placeholder(f"input_{index}")
     if isinstance(value, Tensor):
-        node.meta["val"] = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+        node.meta["val"] = torch.empty_strided(
+            value.shape, value.stride(), dtype=value.dtype, device=value.device
+        )
     else:
         node.meta.update(val=value, runtime=True)
     return node

@@ -41,7 +41,7 @@ def user_frames(frames: Iterable[traceback.FrameSummary]) -> list[SourceLine]:
         SourceLine(frame.filename, frame.lineno or 0, original_name(frame.name))
         for frame in frames
         if not frame.filename.startswith(_INTERNAL_FOLDERS)
-        and not frame.filename.endswith("contextlib.py")
+        and not frame.filename.endswith(("contextlib.py", "typing_extensions.py"))
     ]
 
 

@@ -25,7 +25,9 @@ def register_lowering(op: Any) -> Callable[[Function], Function]:
             f"result of torch.library.custom_op, not {op!r}."
         )
     if all(map(compat.is_mutable, overloads)):
-        raise ValueError(f"{op} writes to its inputs. Give the rule to an op that returns a result.")
+        raise ValueError(
+            f"{op} writes to its inputs. Give the rule to an op that returns a result."
+        )
 
     def register(function: Function) -> Function:
         registry.add_external(op, Rule(function, external=True))
@@ -44,8 +46,12 @@ def use_torch_xla2(*, prefer: bool = False) -> int:
 
     taken = 0
     for op, function in xla2.jax_rules():
-        if _has_fixed_result(op) and (prefer or not (registry.rule_for(op) or registry.decomposition_for(op))):
-            registry.add_external(op, Rule(functools.partial(_with_eager_dtypes, function), external=True))
+        if _has_fixed_result(op) and (
+            prefer or not (registry.rule_for(op) or registry.decomposition_for(op))
+        ):
+            registry.add_external(
+                op, Rule(functools.partial(_with_eager_dtypes, function), external=True)
+            )
             taken += 1
     return taken
 

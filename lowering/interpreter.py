@@ -77,7 +77,12 @@ def _run_located(node: Node) -> Any:
 def _frame_at(line: SourceLine) -> Callable[..., Any]:
     """A call that seems to be made from the user's line. JAX takes locations from the stack."""
     call = (lambda function, node: function(node)).__code__
-    moved = call.replace(co_filename=line.file, co_firstlineno=line.line, co_name=line.function, co_qualname=line.function)
+    moved = call.replace(
+        co_filename=line.file,
+        co_firstlineno=line.line,
+        co_name=line.function,
+        co_qualname=line.function,
+    )
     return types.FunctionType(moved, {})
 
 

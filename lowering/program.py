@@ -52,7 +52,9 @@ class Program:
     def _run(self, arrays: Sequence[Array], conditions: dict[Node, Array]) -> Sequence[Array]:
         seed = arrays[-1] if self.random else None
         scalars = arrays[len(self.inputs) : len(arrays) - self.random]
-        with context.tracing(context.Trace(self.graph, self.platform, self.partitioned, seed, conditions)) as trace:
+        with context.tracing(
+            context.Trace(self.graph, self.platform, self.partitioned, seed, conditions)
+        ) as trace:
             tensors = [_logical(*pair) for pair in zip(arrays, self.inputs, strict=False)]
             inputs = [*tensors, *scalars, *self.static]
             results = interpreter.run_graph(self.graph, inputs, top_level=True)

@@ -52,7 +52,9 @@ def cast(value: Any, dtype: Any) -> Array:
     if is_complex(value.dtype) and not is_complex(dtype):
         value = value.real
     if is_float(value.dtype) and is_exact(dtype):
-        value = _truncated(widen(value), np.int32 if dtype in (np.int8, np.int16, np.int32) else np.int64)
+        value = _truncated(
+            widen(value), np.int32 if dtype in (np.int8, np.int16, np.int32) else np.int64
+        )
     if (value.dtype, dtype) == (np.float32, jnp.bfloat16) and context.on_cpu():
         value = lax.reduce_precision(value, 8, 7)  # a fused reduction would skip the conversion
     return lax.convert_element_type(value, dtype)

@@ -42,7 +42,9 @@ def on_xla(executions=None, compiles=None):
 
 
 def copies(tree):
-    return tree_map_only(torch.Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad), tree)
+    return tree_map_only(
+        torch.Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad), tree
+    )
 
 
 def check(function, *args, **tolerance):
@@ -54,7 +56,9 @@ def check(function, *args, **tolerance):
     assert_close((actual, ours), (expected, theirs), **tolerance)
     for a, e in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         if isinstance(e, torch.Tensor) and e.numel():
-            assert all(x == y for x, y, n in zip(a.stride(), e.stride(), e.shape, strict=True) if n > 1)
+            assert all(
+                x == y for x, y, n in zip(a.stride(), e.stride(), e.shape, strict=True) if n > 1
+            )
     return actual
 
 

@@ -90,9 +90,16 @@ class Server:
 def serve(folder, model, *flags, **environment):
     model = f"{__file__}:{model}" if model in globals() else str(model)
     command = [sys.executable, "-m", "dynamo_xla", "serve", model, "--port=0", "--name=m", *flags]
-    environment = {"DYNAMO_XLA_CACHE_DIR": str(folder / "cache"), "DYNAMO_XLA_CACHE_SIZE_MB": "64", **environment}
+    environment = {
+        "DYNAMO_XLA_CACHE_DIR": str(folder / "cache"),
+        "DYNAMO_XLA_CACHE_SIZE_MB": "64",
+        **environment,
+    }
     log = folder / "server.log"
-    with log.open("w") as file, subprocess.Popen(command, stderr=file, cwd=ROOT, env=os.environ | environment) as process:
+    with (
+        log.open("w") as file,
+        subprocess.Popen(command, stderr=file, cwd=ROOT, env=os.environ | environment) as process,
+    ):
         try:
             yield Server(process, log)
         finally:

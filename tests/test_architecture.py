@@ -50,7 +50,9 @@ def test_imports_point_one_way():
 
 def test_private_names_stay_in_compat():
     def dotted_names(path):
-        attributes = (n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Attribute))
+        attributes = (
+            n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Attribute)
+        )
         return [*imported(path), *map(ast.unparse, attributes)]
 
     private = [

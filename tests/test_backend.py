@@ -106,7 +106,12 @@ def test_training_matches_eager_with_running_statistics(dynamic):
         eager(x).square().sum().backward()
         with on_xla(executions=2):
             compiled(x).square().sum().backward()
-    assert_close([p.grad for p in ours.parameters()], [p.grad for p in eager.parameters()], rtol=1e-4, atol=1e-4)
+    assert_close(
+        [p.grad for p in ours.parameters()],
+        [p.grad for p in eager.parameters()],
+        rtol=1e-4,
+        atol=1e-4,
+    )
     assert_close(ours.state_dict(), eager.state_dict())
 
 
@@ -160,7 +165,10 @@ def test_threads_that_miss_together_compile_once():
     def call(index):
         x = torch.randn(7, 32)
         start.wait()
-        assert_close(compiled(x, torch.tensor(2**40 + index)), ((x @ weight).tanh(), torch.tensor(2**40 + index + 1)))
+        assert_close(
+            compiled(x, torch.tensor(2**40 + index)),
+            ((x @ weight).tanh(), torch.tensor(2**40 + index + 1)),
+        )
 
     with on_xla(executions=32, compiles=1), ThreadPoolExecutor(4) as pool:
         list(pool.map(call, range(32)))
@@ -176,7 +184,14 @@ def test_a_forked_worker_runs_in_eager_and_counts_it():
     def collate(rows):
         return compiled(torch.stack(rows)), metrics.snapshot().fallbacks["forked child"]
 
-    loader = DataLoader(list(batch), 2, num_workers=1, collate_fn=collate, multiprocessing_context="fork", timeout=60)
+    loader = DataLoader(
+        list(batch),
+        2,
+        num_workers=1,
+        collate_fn=collate,
+        multiprocessing_context="fork",
+        timeout=60,
+    )
     ((actual, count),) = list(loader)
     assert_close(actual, expected)
     assert count == 1

@@ -36,7 +36,9 @@ def test_many_lengths_share_few_executables_forward_and_backward():
             given = inputs(length)
             actual, expected = padded(given["x"], extras=given["extras"]), model(**given)
             assert_close(actual, expected)
-            assert_close(*(gradients(out["pooled"], model.linear.weight) for out in (actual, expected)))
+            assert_close(
+                *(gradients(out["pooled"], model.linear.weight) for out in (actual, expected))
+            )
 
 
 def test_in_place_on_a_module_and_on_its_copy():

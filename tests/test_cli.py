@@ -26,7 +26,9 @@ def test_export_makes_batch_and_length_of_a_hugging_face_folder_symbolic(tmp_pat
     import torch
     import transformers as hf
 
-    config = hf.BertConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
+    config = hf.BertConfig(
+        vocab_size=8, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8
+    )
     model = hf.BertModel(config).eval()
     model.save_pretrained(tmp_path / "bert")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a"]
@@ -58,7 +60,9 @@ def test_a_wrong_model_gets_one_line(model, message, capsys):
 
 
 def test_remote_code_needs_the_flag(tmp_path, capsys):
-    (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
+    (tmp_path / "config.json").write_text(
+        '{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}'
+    )
     (tmp_path / "own.py").write_text("raise SystemExit('the code ran')")
     assert main(["serve", str(tmp_path)]) == 1
     assert "--trust-remote-code" in capsys.readouterr().err

@@ -140,7 +140,14 @@ def test_a_recompile_says_what_changed(variable, monkeypatch, caplog):
     for width in (128, 131, 131):
         compiled(torch.ones(2, width))
     first, second = (r.message for r in caplog.records if r.name == "dynamo_xla")
-    for part in ("Compilation Analysis", "end of a compiled function", "hash", "Time", "scratch", __file__):
+    for part in (
+        "Compilation Analysis",
+        "end of a compiled function",
+        "hash",
+        "Time",
+        "scratch",
+        __file__,
+    ):
         assert part in first
     assert "x: size 1 went from 128 to 131" in second
 
@@ -150,9 +157,20 @@ def test_level_two_gives_the_cause_of_each_execution(monkeypatch, caplog):
     for function in (item, no_rule):
         xla(function)(torch.ones(3))
     xla(lambda x: x.sin().sum())(torch.ones(3, requires_grad=True)).backward()
-    causes = [r.message.split("\n")[1].strip() for r in caplog.records if "Execution Analysis" in r.message]
+    causes = [
+        r.message.split("\n")[1].strip()
+        for r in caplog.records
+        if "Execution Analysis" in r.message
+    ]
     end = "end of a compiled function"
-    assert [c.removeprefix("Cause: ") for c in causes] == ["value read early", end, "around a fallback", end, end, "backward pass"]
+    assert [c.removeprefix("Cause: ") for c in causes] == [
+        "value read early",
+        end,
+        "around a fallback",
+        end,
+        end,
+        "backward pass",
+    ]
 
 
 def test_level_zero_says_nothing(caplog):

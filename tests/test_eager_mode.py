@@ -56,7 +56,9 @@ def test_views_run_nothing():
 def test_an_adam_loop_trains_and_stops_compiling(foreach):
     eager = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 3))
     ours, x, y = copy.deepcopy(eager), torch.randn(6, 5), torch.randint(3, (6,))
-    optimizers = {model: torch.optim.Adam(model.parameters(), foreach=foreach) for model in (eager, ours)}
+    optimizers = {
+        model: torch.optim.Adam(model.parameters(), foreach=foreach) for model in (eager, ours)
+    }
 
     def train(model, steps):
         for _ in range(steps):

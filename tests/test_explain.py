@@ -20,7 +20,10 @@ def in_pieces(x, weight):
 
 def test_it_reports_every_piece_in_order_with_its_line():
     report = dynamo_xla.explain(in_pieces, torch.randn(4, 8), torch.randn(8, 16))
-    assert [each.op for each in report.fallbacks] == ["aten.special_airy_ai.default", "aten.nonzero.default"]
+    assert [each.op for each in report.fallbacks] == [
+        "aten.special_airy_ai.default",
+        "aten.nonzero.default",
+    ]
     assert [each.where.text[:10] for each in report.breaks] == ["if y.sum()", "return y[y"]
     assert len(report.graphs) == 4 and report.pieces[:2] == [report.graphs[0], report.fallbacks[0]]
     first = report.graphs[0]
@@ -52,7 +55,12 @@ def test_it_changes_no_weight_gradient_or_random_state(splits, steps_before):
 
     def everything():
         state = optimizer.state_dict()["state"]
-        return model.state_dict(), [p.grad for p in model.parameters()], state, torch.get_rng_state()
+        return (
+            model.state_dict(),
+            [p.grad for p in model.parameters()],
+            state,
+            torch.get_rng_state(),
+        )
 
     for _ in range(steps_before):
         step(x)

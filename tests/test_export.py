@@ -47,10 +47,14 @@ def test_symbolic_sizes_and_index_checks(exported):
 
 def test_the_documented_lines_run_it_without_torch(exported):
     model, path = exported
-    (snippet,) = re.findall(r"## With JAX alone.*?```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)
+    (snippet,) = re.findall(
+        r"## With JAX alone.*?```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S
+    )
     code = snippet.replace('"bundle"', repr(str(path)))
     code += "import sys; assert 'torch' not in sys.modules; print(outputs[0].tolist())"
-    assert_close(torch.tensor(json.loads(run_python(code))), model(torch.tensor([[1, 2, 3]])).detach())
+    assert_close(
+        torch.tensor(json.loads(run_python(code))), model(torch.tensor([[1, 2, 3]])).detach()
+    )
 
 
 class Stateful(nn.Module):
@@ -61,7 +65,10 @@ class Stateful(nn.Module):
     def forward(self, pair, scale, out):
         self.total += 1
         out.copy_(pair["a"] * scale + pair["b"][0])
-        return {"total": self.total * 1, "more": [torch.rand(8), None, torch.linalg.inv(torch.diag(out))]}
+        return {
+            "total": self.total * 1,
+            "more": [torch.rand(8), None, torch.linalg.inv(torch.diag(out))],
+        }
 
 
 def test_nested_arguments_state_writes_and_random_numbers(tmp_path):
@@ -70,7 +77,9 @@ def test_nested_arguments_state_writes_and_random_numbers(tmp_path):
     loaded = dynamo_xla.load(tmp_path / "bundle")
     with on_xla(executions=2):
         first, second = loaded(pair, 3, out), loaded(pair, out=out)
-    assert out.tolist() == [4, 4] and second["total"].tolist() == [2, 2] and second["more"][1] is None
+    assert (
+        out.tolist() == [4, 4] and second["total"].tolist() == [2, 2] and second["more"][1] is None
+    )
     assert not torch.equal(first["more"][0], second["more"][0])
     assert_close(second["more"][2], torch.eye(2) / 4)
     with pytest.raises(ValueError, match="scale was fixed at 3"):
@@ -90,7 +99,9 @@ def test_every_op_without_a_rule_is_listed(tmp_path):
 def test_a_failed_write_keeps_the_old_bundle_and_a_good_one_replaces_it(bundle, monkeypatch):
     before, model = sorted(path.name for path in bundle.iterdir()), nn.Linear(2, 2)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
-        patch.setattr(writing, "save_file", lambda *args: (_ for _ in ()).throw(OSError("disk full")))
+        patch.setattr(
+            writing, "save_file", lambda *args: (_ for _ in ()).throw(OSError("disk full"))
+        )
         dynamo_xla.export(model, torch.ones(2), bundle)
     assert sorted(path.name for path in bundle.iterdir()) == before
     dynamo_xla.load(bundle)
@@ -112,7 +123,11 @@ def test_a_folder_with_other_files_is_never_overwritten(tmp_path):
         ("program-*", lambda data: data[:100], "does not match its checksum"),
         ("manifest.json", lambda data: data[:100], "not valid JSON"),
         ("manifest.json", lambda data: data.replace(b"int64", b"int32"), "has been changed"),
-        ("manifest.json", lambda data: data.replace(b'version": 1', b'version": 2'), "Upgrade dynamo-xla"),
+        (
+            "manifest.json",
+            lambda data: data.replace(b'version": 1', b'version": 2'),
+            "Upgrade dynamo-xla",
+        ),
     ],
 )
 def test_a_damaged_or_newer_bundle_gets_a_clear_error(bundle, pattern, damage, message):

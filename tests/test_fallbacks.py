@@ -40,7 +40,10 @@ def test_a_custom_op_runs_in_eager_between_two_executions_and_warns_once():
         assert_close([compiled(x), compiled(x)], [function(x)] * 2)
     (warning,) = [str(w.message) for w in caught if w.category is dynamo_xla.XlaWarning]
     assert "tests.rank.default" in warning and "rank(x.sin())" in warning
-    assert (metrics.snapshot().executions, metrics.snapshot().fallbacks) == (4, {"tests.rank.default": 2})
+    assert (metrics.snapshot().executions, metrics.snapshot().fallbacks) == (
+        4,
+        {"tests.rank.default": 2},
+    )
 
 
 @pytest.mark.filterwarnings("ignore::dynamo_xla.XlaWarning")
@@ -54,7 +57,9 @@ class TestCounting:
         assert xla(function)(x).tolist() == [2] * 3 and x.tolist() == [1] * 3
         assert metrics.snapshot().fallbacks == {"tests.bump.default": 1}
 
-    @pytest.mark.parametrize("function", [lambda x: (x > 0).nonzero() + 1, lambda x: x.nonzero() + 1])
+    @pytest.mark.parametrize(
+        "function", [lambda x: (x > 0).nonzero() + 1, lambda x: x.nonzero() + 1]
+    )
     def test_a_shape_that_depends_on_data_is_counted_on_every_call(self, function):
         compiled, x = xla(function), torch.randn(5)
         assert_close([compiled(x), compiled(x)], [function(x)] * 2)
@@ -67,7 +72,9 @@ class TestCounting:
         assert result[0] == 2 * x[2] and metrics.snapshot().fallbacks.total() == 1
 
     def test_a_skipped_frame(self):
-        dynamo_xla.compile(lambda x: torch.compiler.disable(torch.sin)(x), name="lazy")(torch.ones(2))
+        dynamo_xla.compile(lambda x: torch.compiler.disable(torch.sin)(x), name="lazy")(
+            torch.ones(2)
+        )
         assert metrics.snapshot().fallbacks == {"skipped frame: lazy": 1}
 
     @pytest.mark.parametrize(
@@ -131,10 +138,19 @@ def test_only_functional_operators_can_get_a_rule():
 def test_every_core_op_with_a_static_shape_has_a_rule_or_a_decomposition():
     from dynamo_xla.lowering import support
 
-    names = [name[6:].partition(".") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
-    ops = [getattr(getattr(torch.ops.aten, packet), overload or "default") for packet, _, overload in names]
+    names = [
+        name[6:].partition(".")
+        for name in torch._C._dispatch_get_all_op_names()
+        if name.startswith("aten::")
+    ]
+    ops = [
+        getattr(getattr(torch.ops.aten, packet), overload or "default")
+        for packet, _, overload in names
+    ]
     core = [op for op in ops if torch.Tag.core in op.tags]
-    missing = {str(op) for op in core if not (registry.rule_for(op) or registry.decomposition_for(op))}
+    missing = {
+        str(op) for op in core if not (registry.rule_for(op) or registry.decomposition_for(op))
+    }
     assert len(core) > 180
     on_host = {str(op) for op in support._SIZE_QUERIES}
     never_in_a_functional_graph = {"aten.resize_.default"}

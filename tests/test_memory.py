@@ -158,7 +158,10 @@ def test_tied_weights_stay_tied(from_checkpoint):
 def test_exported_weights_never_move(from_checkpoint, export):
     model, x = from_checkpoint, torch.randn(3, 32)
     array, compiled = export(model[0].weight.detach()), xla(model)
-    with torch.no_grad(), pytest.warns(dynamo_xla.XlaWarning, match="copied on every call") as caught:
+    with (
+        torch.no_grad(),
+        pytest.warns(dynamo_xla.XlaWarning, match="copied on every call") as caught,
+    ):
         for _ in range(3):
             array *= 0.5
             assert_close(compiled(x), model(x))

@@ -32,7 +32,13 @@ def test_64_bit_values_keep_every_bit():
 def test_empty_and_0d_tensors():
     def function(none, weight, scalar):
         reduced = none.sum(0), none.mean(0), none.prod(0), (none > 0).all(), none.T @ none
-        return *reduced, F.linear(none, weight), scalar.softmax(-1), scalar.cumsum(0), scalar.argmax()
+        return (
+            *reduced,
+            F.linear(none, weight),
+            scalar.softmax(-1),
+            scalar.cumsum(0),
+            scalar.argmax(),
+        )
 
     check(function, torch.randn(0, 5), torch.randn(3, 5), torch.randn(()))
 
@@ -74,14 +80,21 @@ def test_division_rounds_as_in_eager():
 
 def test_16_bit_floats_accumulate_wide_and_round_after_each_op():
     x = torch.rand(2, 3000) + 0.5
-    check(lambda b, h: (b.sum(1), b @ b.T, h.mean(1), h.norm(dim=1)), x.bfloat16(), (x * 300).half())
+    check(
+        lambda b, h: (b.sum(1), b @ b.T, h.mean(1), h.norm(dim=1)), x.bfloat16(), (x * 300).half()
+    )
     check(lambda b: (b * 3.3 + b) * b - b, x.bfloat16(), **EXACT)
     check(lambda x: (x * 1.01).bfloat16().float().sum(1), torch.full((8, 4096), 89.0), **EXACT)
 
 
 def test_sorting_is_stable_and_ties_go_to_the_first():
     def function(x):
-        return *x.sort(dim=1, stable=True), *x.sort(dim=1, stable=True, descending=True), x.argmax(1), *x.min(1)
+        return (
+            *x.sort(dim=1, stable=True),
+            *x.sort(dim=1, stable=True, descending=True),
+            x.argmax(1),
+            *x.min(1),
+        )
 
     check(function, torch.randint(0, 3, (3, 40)) * torch.randn(3, 40).sign())
 
@@ -93,7 +106,9 @@ def test_complex_numbers_with_a_pending_conjugation():
         return z * w + 0.5j, z.abs(), z.mH @ w, torch.fft.ifft(z * w).real * 2, z.conj()
 
     with on_xla(executions=2):
-        assert_close([xla(function)(v, w) for v in (z, z.conj())], [function(v, w) for v in (z, z.conj())])
+        assert_close(
+            [xla(function)(v, w) for v in (z, z.conj())], [function(v, w) for v in (z, z.conj())]
+        )
 
 
 def check_with_gradients(function, *inputs, extra=(), **tolerance):
@@ -122,13 +137,18 @@ def check_with_gradients(function, *inputs, extra=(), **tolerance):
 )
 def test_pooling_and_interpolation_at_their_edges(function):
     convolution = nn.Conv2d(3, 3, 1)  # makes the image channels-last inside the graph
-    check_with_gradients(lambda x: function(convolution(x)) + function(x), torch.randn(2, 3, 7, 10) - 2)
+    check_with_gradients(
+        lambda x: function(convolution(x)) + function(x), torch.randn(2, 3, 7, 10) - 2
+    )
 
 
 @pytest.mark.parametrize(
     ("make", "shape"),
     [
-        (lambda: nn.ConvTranspose2d(4, 6, (3, 2), (2, 3), (1, 0), (1, 2), 2, dilation=(2, 1)), (2, 4, 4, 3)),
+        (
+            lambda: nn.ConvTranspose2d(4, 6, (3, 2), (2, 3), (1, 0), (1, 2), 2, dilation=(2, 1)),
+            (2, 4, 4, 3),
+        ),
         (lambda: nn.Conv2d(6, 12, 3, stride=2, groups=6), (2, 6, 9, 8)),
         (lambda: nn.Conv2d(32, 32, 5, padding=2, groups=32), (2, 32, 9, 8)),
         (lambda: nn.Conv2d(8, 4, 1, stride=2), (2, 8, 7, 7)),
@@ -150,7 +170,11 @@ def test_convolutions_and_their_gradients(make, shape):
 def test_attention_whole_and_in_tiles(length, causal):
     """Grouped heads, and a left-padded sequence whose first queries may attend to nothing."""
     is_token = torch.arange(length) >= torch.tensor([[0], [2]])
-    mask = None if causal else torch.ones(length, length, dtype=torch.bool).tril() & is_token[:, None, None]
+    mask = (
+        None
+        if causal
+        else torch.ones(length, length, dtype=torch.bool).tril() & is_token[:, None, None]
+    )
     query, (key, value) = torch.randn(2, 12, length, 8), torch.randn(2, 2, 6, length, 8)
 
     def attend(q, k, v):

@@ -51,7 +51,9 @@ class Run:
         torch.manual_seed(1)
         self.model = model or Net()
         first, *rest = self.model.parameters()
-        self.optimizer = kind([{"params": [first], "lr": 0.02}, {"params": rest}], lr=0.01, **settings)
+        self.optimizer = kind(
+            [{"params": [first], "lr": 0.02}, {"params": rest}], lr=0.01, **settings
+        )
         self.scheduler = optim.lr_scheduler.ExponentialLR(self.optimizer, 0.95)
 
     def step(self, x, y):
@@ -64,7 +66,9 @@ class Run:
 
     def everything(self):
         state = self.optimizer.state_dict()["state"]
-        by_key = {f"{i}.{key}": value for i in sorted(state) for key, value in sorted(state[i].items())}
+        by_key = {
+            f"{i}.{key}": value for i in sorted(state) for key, value in sorted(state[i].items())
+        }
         grads = [p.grad for p in self.model.parameters()]
         return list(by_key), [list(self.model.parameters()), grads, by_key]
 
@@ -107,7 +111,9 @@ def test_capturable_runs_on_cpu_although_eager_refuses_it():
 
 def test_one_cycle_and_hand_set_values_compile_nothing():
     eager, ours = Run(optim.AdamW, {}), Run(optim.AdamW, {})
-    schedules = [optim.lr_scheduler.OneCycleLR(r.optimizer, 0.1, total_steps=9) for r in (eager, ours)]
+    schedules = [
+        optim.lr_scheduler.OneCycleLR(r.optimizer, 0.1, total_steps=9) for r in (eager, ours)
+    ]
     step = dynamo_xla.compile(ours.step, full_graph=True)
     with on_xla(executions=8, compiles=1):
         for index, (x, y) in enumerate(batches(8)):

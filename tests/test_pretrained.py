@@ -33,7 +33,9 @@ def image(folder):
 
 def sound(folder):
     tone = torch.sin(torch.arange(16000) * (2 * math.pi * 440 / 16000)).numpy()
-    features = hf.AutoFeatureExtractor.from_pretrained(folder)(tone, sampling_rate=16000, return_tensors="pt")
+    features = hf.AutoFeatureExtractor.from_pretrained(folder)(
+        tone, sampling_rate=16000, return_tensors="pt"
+    )
     return dict(features) | {"decoder_input_ids": torch.tensor([[50258, 50259, 50359]])}
 
 
@@ -74,7 +76,9 @@ def test_it_lowers_to_valid_stablehlo_for_cuda_and_tpu(name, tmp_path):
     dynamo_xla.export(model, inputs, tmp_path / "bundle", platforms=["cuda", "tpu"])
     (program,) = (tmp_path / "bundle").glob("*.stablehlo")
     exported = jax.export.deserialize(bytearray(program.read_bytes()))
-    assert exported.platforms == ("cuda", "tpu") and "stablehlo.dot_general" in exported.mlir_module()
+    assert (
+        exported.platforms == ("cuda", "tpu") and "stablehlo.dot_general" in exported.mlir_module()
+    )
 
 
 def sentences(count):
@@ -112,7 +116,9 @@ def test_the_openai_client_gets_sentence_transformers_vectors(tmp_path):
         for encoding in ({}, {"encoding_format": "float"}):  # the client's default is base64
             answer = client.embeddings.create(model="m", input=texts, **encoding)
             assert_close(torch.tensor([each.embedding for each in answer.data]), expected)
-        assert len(client.embeddings.create(model="m", input="a", dimensions=8).data[0].embedding) == 8
+        assert (
+            len(client.embeddings.create(model="m", input="a", dimensions=8).data[0].embedding) == 8
+        )
         for bad in ([], [[10**6]], [1.5]):
             with pytest.raises(openai.BadRequestError):
                 client.embeddings.create(model="m", input=bad)

@@ -11,12 +11,29 @@ DTYPES = ["float32", "float64", "float16", "int64", "int32", "uint8", "bool"]
 EXPRESSIONS = [
     *("{a} + {b}", "{a} - {b}", "{a} * {b}", "{a} * 0.5", "{a} + 3", "{a}.abs()", "{a}.relu()"),
     *("torch.maximum({a}, {b})", "torch.where({a} > {b}, {a}, {b})", "{a} == {b}", "{a} // 2"),
-    *("{a}.amax(0, keepdim=True)", "{a}.amin(1, keepdim=True)", "{a}.double().sum(0, keepdim=True)"),
-    *("{a}.double()", "{a}.float()", "{a}.isnan()", "{a}.clamp(-2, 2)", "{a}.flip(0)", "{a}.clone()"),
+    *(
+        "{a}.amax(0, keepdim=True)",
+        "{a}.amin(1, keepdim=True)",
+        "{a}.double().sum(0, keepdim=True)",
+    ),
+    *(
+        "{a}.double()",
+        "{a}.float()",
+        "{a}.isnan()",
+        "{a}.clamp(-2, 2)",
+        "{a}.flip(0)",
+        "{a}.clone()",
+    ),
     *("{a}.T", "{a}[:1]", "{a}[:, -1:]", "{a}.diagonal()[None]", "{a}.argmax(1, keepdim=True)"),
     *("{a}.T.reshape({a}.shape)", "{a}.roll(1, 1)", "{a}.sort(dim=1, stable=True).values"),
 ]
-WRITES = ["{a}.add_(1)", "{a}[0].zero_()", "{a}[:, ::2].mul_(2)", "{a}.copy_({b} * 1)", "{a}.T[1:].fill_(3)"]
+WRITES = [
+    "{a}.add_(1)",
+    "{a}[0].zero_()",
+    "{a}[:, ::2].mul_(2)",
+    "{a}.copy_({b} * 1)",
+    "{a}.T[1:].fill_(3)",
+]
 
 
 @st.composite
@@ -55,8 +72,19 @@ def accepted_by_eager(program, inputs):
         return None
 
 
-@settings(max_examples=60, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
-@given(programs(), st.sampled_from([3, 80]), st.tuples(*[st.sampled_from(DTYPES)] * 2), st.integers(0, 99))
+@settings(
+    max_examples=60,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(
+    programs(),
+    st.sampled_from([3, 80]),
+    st.tuples(*[st.sampled_from(DTYPES)] * 2),
+    st.integers(0, 99),
+)
 def test_random_programs_equal_eager(source, size, dtypes, seed):
     namespace = {"torch": torch}
     exec(source, namespace)

@@ -34,15 +34,23 @@ def server(home):
 
 def message(ids, **changes):
     shape = [len(ids), len(ids[0])]
-    return {"inputs": [{"name": "ids", "datatype": "INT64", "shape": shape, "data": ids, **changes}]}
+    return {
+        "inputs": [{"name": "ids", "datatype": "INT64", "shape": shape, "data": ids, **changes}]
+    }
 
 
 def floats(rows):
-    return {"inputs": [{"name": "x", "datatype": "FP32", "shape": [len(rows), len(rows[0])], "data": rows}]}
+    return {
+        "inputs": [
+            {"name": "x", "datatype": "FP32", "shape": [len(rows), len(rows[0])], "data": rows}
+        ]
+    }
 
 
 def outputs(answer):
-    return {each["name"]: torch.tensor(each["data"]).view(each["shape"]) for each in answer["outputs"]}
+    return {
+        each["name"]: torch.tensor(each["data"]).view(each["shape"]) for each in answer["outputs"]
+    }
 
 
 @torch.no_grad()
@@ -57,13 +65,25 @@ def test_the_stock_client(server, binary):
         assert client.is_server_live() and client.is_server_ready() and client.is_model_ready("m")
         assert not client.is_model_ready("other")
         assert "binary_tensor_data" in client.get_server_metadata()["extensions"]
-        assert [o["shape"] for o in client.get_model_metadata("m")["outputs"]] == [[-1, -1, 8], [-1, 8]]
+        assert [o["shape"] for o in client.get_model_metadata("m")["outputs"]] == [
+            [-1, -1, 8],
+            [-1, 8],
+        ]
         inputs = [triton.InferInput(name, ids.shape, "INT64") for name in ("attention_mask", "ids")]
-        inputs[0].set_data_from_numpy(np.ones_like(ids), binary), inputs[1].set_data_from_numpy(ids, binary)
-        wanted = None if binary else [triton.InferRequestedOutput(n, False) for n in ("tokens", "pooled")]
+        (
+            inputs[0].set_data_from_numpy(np.ones_like(ids), binary),
+            inputs[1].set_data_from_numpy(ids, binary),
+        )
+        wanted = (
+            None
+            if binary
+            else [triton.InferRequestedOutput(n, False) for n in ("tokens", "pooled")]
+        )
         result = client.infer("m", inputs, "1", wanted, "abc", request_compression_algorithm="gzip")
     assert result.get_response()["id"] == "abc"
-    assert_close([torch.tensor(result.as_numpy(n)) for n in ("tokens", "pooled")], expected(ids.tolist()))
+    assert_close(
+        [torch.tensor(result.as_numpy(n)) for n in ("tokens", "pooled")], expected(ids.tolist())
+    )
 
 
 def test_concurrent_requests_are_batched_with_no_compile_and_a_bad_one_fails_alone(server):
@@ -73,7 +93,11 @@ def test_concurrent_requests_are_batched_with_no_compile_and_a_bad_one_fails_alo
         answers = list(pool.map(lambda ids: server.request(INFER, message(ids)), requests))
     for ids, (status, answer) in zip(requests, answers, strict=True):
         if ids == [[3, 50]]:
-            assert status == 400 and "index 50 is out of bounds" in answer["error"] and ".py" not in answer["error"]
+            assert (
+                status == 400
+                and "index 50 is out of bounds" in answer["error"]
+                and ".py" not in answer["error"]
+            )
         else:
             assert_close(outputs(answer), expected(ids))
     assert server.metric("compiles_total") == compiles == 6
@@ -116,7 +140,9 @@ def test_flat_data_wrong_routes_and_surplus_bytes(server):
     assert server.request("/nowhere") == (404, {"error": "Not Found"})
     assert server.request("/v1/embeddings", {"input": "a"})[0] == 404
     body = json.dumps(message([[1]])).encode()
-    status, answer = server.request(INFER, body + b"1234", {"Inference-Header-Content-Length": str(len(body))})
+    status, answer = server.request(
+        INFER, body + b"1234", {"Inference-Header-Content-Length": str(len(body))}
+    )
     assert status == 400 and "4 bytes" in answer["error"]
 
 
@@ -124,7 +150,9 @@ def test_a_large_body_is_refused_before_it_is_sent(server):
     with server.connect() as connection:
         connection.request("POST", INFER, headers={"Content-Length": str(2**30)})
         assert connection.getresponse().status == 413
-    assert server.request(INFER, gzip.compress(bytes(2**21)), {"Content-Encoding": "gzip"})[0] == 413
+    assert (
+        server.request(INFER, gzip.compress(bytes(2**21)), {"Content-Encoding": "gzip"})[0] == 413
+    )
 
 
 def test_a_restart_is_warm_and_a_key_guards_all_but_health(server, home, tmp_path):
@@ -132,7 +160,10 @@ def test_a_restart_is_warm_and_a_key_guards_all_but_health(server, home, tmp_pat
     with serve(tmp_path, "tagger", *FLAGS, **environment) as again:
         again.ready()
         for token, status in ("sesame", 200), ("wrong", 401), ("", 401):
-            assert again.request(INFER, message([[1]]), {"Authorization": f"Bearer {token}"})[0] == status
+            assert (
+                again.request(INFER, message([[1]]), {"Authorization": f"Bearer {token}"})[0]
+                == status
+            )
         text = again.request("/metrics", headers={"Authorization": "Bearer sesame"})[1]
         assert "dynamo_xla_compiles_total 0.0" in text and "dynamo_xla_disk_hits_total 6.0" in text
 
@@ -142,12 +173,16 @@ def test_batching_goes_off_where_rows_depend_on_each_other(tmp_path):
         assert "Batching and padding are off" in started.ready().log()
         rows = [[[1.0 * i, 2, 3], [0, 0, 0], [2, 1, 0]][: 1 + i % 3] for i in range(6)]
         with ThreadPoolExecutor(6) as pool:
-            for x, (_, answer) in zip(rows, pool.map(lambda x: started.request(INFER, floats(x)), rows), strict=True):
+            for x, (_, answer) in zip(
+                rows, pool.map(lambda x: started.request(INFER, floats(x)), rows), strict=True
+            ):
                 assert_close(outputs(answer)["output"], torch.tensor(x) - torch.tensor(x).mean(0))
 
 
 def test_a_full_queue_a_hang_up_a_timeout_and_sigterm(tmp_path):
-    with serve(tmp_path, "slow", "--backend=eager", "--max-batch=1", "--max-queue=2", "--timeout=3") as started:
+    with serve(
+        tmp_path, "slow", "--backend=eager", "--max-batch=1", "--max-queue=2", "--timeout=3"
+    ) as started:
         started.ready()
 
         def holding(count):

@@ -21,7 +21,9 @@ from tests.helpers import assert_close, on_xla
 
 def setup(make_optimizer=lambda ps: optim.SGD(ps, 0.1, momentum=0.9)):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(5, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
+    model = nn.Sequential(
+        nn.Linear(5, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3)
+    )
     return model, make_optimizer(model.parameters())
 
 
@@ -31,7 +33,9 @@ def batch(index, rows=6):
 
 
 def state(model, optimizer):
-    tensors = [t for s in optimizer.state.values() for t in s.values() if isinstance(t, torch.Tensor)]
+    tensors = [
+        t for s in optimizer.state.values() for t in s.values() if isinstance(t, torch.Tensor)
+    ]
     return [model.state_dict(), [p.grad for p in model.parameters()], tensors]
 
 
@@ -135,7 +139,11 @@ def test_the_optimizer_is_found(where, monkeypatch):
     eager, ours = setup(), setup()
     monkeypatch.setitem(globals(), "GLOBAL_RUN", ours)
     function = global_step if where == "global" else lambda x, y: plain(*ours, x, y)
-    step = Trainer(*ours).step if where == "attribute" else dynamo_xla.compile(function, full_graph=True)
+    step = (
+        Trainer(*ours).step
+        if where == "attribute"
+        else dynamo_xla.compile(function, full_graph=True)
+    )
     with on_xla(executions=1):
         step(*batch(0)), plain(*eager, *batch(0))
     assert_close(state(*ours), state(*eager))
@@ -198,7 +206,9 @@ def test_recomputed_dropout_draws_the_same_mask():
 
     @dynamo_xla.compile(full_graph=True)
     def step(x):
-        y = checkpoint(lambda x: F.dropout((x + weight).exp(), 0.5).square(), x, use_reentrant=False)
+        y = checkpoint(
+            lambda x: F.dropout((x + weight).exp(), 0.5).square(), x, use_reentrant=False
+        )
         y.sum().backward()
         return y
 
@@ -250,7 +260,9 @@ def test_ctrl_c_during_the_execution_leaves_wholly_new_state(monkeypatch):
 def test_steps_that_share_an_optimizer_take_turns():
     run = setup(optim.Adam)
     steps = [dynamo_xla.compile(plain, full_graph=True) for _ in range(2)]
-    threads = [threading.Thread(target=lambda s=s: [s(*run, *batch(i)) for i in range(10)]) for s in steps]
+    threads = [
+        threading.Thread(target=lambda s=s: [s(*run, *batch(i)) for i in range(10)]) for s in steps
+    ]
     with on_xla(executions=20):
         for thread in threads:
             thread.start()
@@ -265,8 +277,12 @@ def halve_grad(parameter):
 
 OBSTACLES = {
     "gradient hook": lambda model, optimizer: model[0].weight.register_hook(lambda grad: grad * 3),
-    "has a gradient hook": lambda model, optimizer: model[3].bias.register_post_accumulate_grad_hook(halve_grad),
-    "step hooks": lambda model, optimizer: optimizer.register_step_post_hook(lambda *_: model[3].bias.data.mul_(0.5)),
+    "has a gradient hook": lambda model, optimizer: model[
+        3
+    ].bias.register_post_accumulate_grad_hook(halve_grad),
+    "step hooks": lambda model, optimizer: optimizer.register_step_post_hook(
+        lambda *_: model[3].bias.data.mul_(0.5)
+    ),
 }
 
 

@@ -10,8 +10,19 @@ import dynamo_xla
 from dynamo_xla import metrics
 from tests.helpers import assert_close, on_xla
 
-SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
-DECODER = SIZES | {"num_key_value_heads": 2, "pad_token_id": 0, "eos_token_id": None, "initializer_range": 0.3}
+SIZES = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
+DECODER = SIZES | {
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+    "eos_token_id": None,
+    "initializer_range": 0.3,
+}
 
 
 def llama(**settings):
@@ -35,7 +46,9 @@ def test_generation_compiles_nothing_per_token_or_per_prompt(make):
         assert torch.equal(generate(ours, 9), generate(eager, 9))
     with on_xla(executions=60, compiles=0):
         for length in (5, 14):
-            assert torch.equal(*(generate(m, length, 30, repetition_penalty=1.3) for m in (ours, eager)))
+            assert torch.equal(
+                *(generate(m, length, 30, repetition_penalty=1.3) for m in (ours, eager))
+            )
 
 
 def test_the_cache_is_updated_in_place():
@@ -53,7 +66,10 @@ def test_a_growing_cache_stays_correct_and_one_warning_names_the_remedy():
     eager = llama()
     ours = copy.deepcopy(eager)
     ours.forward = torch.compile(ours.forward, backend="xla")
-    with pytest.warns(dynamo_xla.XlaWarning, match="compile_generation") as caught, on_xla(executions=10):
+    with (
+        pytest.warns(dynamo_xla.XlaWarning, match="compile_generation") as caught,
+        on_xla(executions=10),
+    ):
         assert torch.equal(generate(ours, 5, 10), generate(eager, 5, 10))
     assert sum(w.category is dynamo_xla.XlaWarning for w in caught) == 1
 
@@ -62,9 +78,19 @@ def test_trainer_with_buckets(tmp_path):
     config = hf.BertConfig(**SIZES, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
     eager = hf.BertForSequenceClassification(config)
     ours = dynamo_xla.bucketed(copy.deepcopy(eager), sizes=[16], in_place=True)
-    data = [{"input_ids": [3 + i] * (4 + i), "attention_mask": [1] * (4 + i), "labels": i % 2} for i in range(4)]
-    settings = {"per_device_train_batch_size": 1, "num_train_epochs": 1, "optim": "sgd", "learning_rate": 0.1}
-    arguments = hf.TrainingArguments(tmp_path, save_strategy="no", report_to=[], use_cpu=True, **settings)
+    data = [
+        {"input_ids": [3 + i] * (4 + i), "attention_mask": [1] * (4 + i), "labels": i % 2}
+        for i in range(4)
+    ]
+    settings = {
+        "per_device_train_batch_size": 1,
+        "num_train_epochs": 1,
+        "optim": "sgd",
+        "learning_rate": 0.1,
+    }
+    arguments = hf.TrainingArguments(
+        tmp_path, save_strategy="no", report_to=[], use_cpu=True, **settings
+    )
     hf.Trainer(eager, arguments, train_dataset=data).train()
     with on_xla(executions=8, compiles=2):
         hf.Trainer(ours, arguments, train_dataset=data).train()

@@ -83,7 +83,9 @@ def encode_tree(value: Any, number: Callable[[Any], int | None]) -> Any:
         if all(isinstance(key, str | int) for key in value):
             return {"dict": [[key, encode_tree(item, number)] for key, item in value.items()]}
     elif isinstance(value, list | tuple):
-        return {"list" if isinstance(value, list) else "tuple": [encode_tree(v, number) for v in value]}
+        return {
+            "list" if isinstance(value, list) else "tuple": [encode_tree(v, number) for v in value]
+        }
     elif (position := number(value)) is not None:
         return {"tensor": position}
     elif value is None or isinstance(value, bool | int | float | str):
@@ -116,6 +118,8 @@ def match_tree(tree: Any, value: Any, name: str) -> Iterator[tuple[int, Any]]:
         items = content if kind == "dict" else list(enumerate(content))
         expected = Mapping if kind == "dict" else list | tuple
         if not isinstance(value, expected) or len(value) != len(items):  # type: ignore[arg-type]
-            raise TypeError(f"{name} must be a {kind} of {len(items)} items, as when it was exported.")
+            raise TypeError(
+                f"{name} must be a {kind} of {len(items)} items, as when it was exported."
+            )
         for key, item in items:
             yield from match_tree(item, value[key], f"{name}[{key!r}]")  # type: ignore[index]

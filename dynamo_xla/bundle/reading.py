@@ -29,7 +29,9 @@ class Bundle:
     def __init__(self, folder: Path, device: str | None) -> None:
         #: The manifest, as docs/export.md describes it.
         self.manifest = manifest = format_.read(folder)
-        files = {role: folder / Path(entry["name"]).name for role, entry in manifest["files"].items()}
+        files = {
+            role: folder / Path(entry["name"]).name for role, entry in manifest["files"].items()
+        }
         self._name = folder.resolve().name
         self._exported = jax.export.deserialize(bytearray(files["program"].read_bytes()))
         stored = load_file(files["weights"])
@@ -56,7 +58,9 @@ class Bundle:
         try:
             outputs = launcher([*self._weights, *inputs], ())
         except DataError as error:
-            raise error.as_eager_error(self.manifest["checks"][error.check[2]]["op"], None) from None
+            raise error.as_eager_error(
+                self.manifest["checks"][error.check[2]]["op"], None
+            ) from None
         for index in self.manifest["updated"]:
             position = index - len(self._weights)
             if position >= 0 and inputs[position].data_ptr() != given[position].data_ptr():
@@ -72,7 +76,11 @@ class Bundle:
         found = dict(pair for n, v in named.items() for pair in format_.match_tree(trees[n], v, n))
         for position, expected in enumerate(self.manifest["inputs"]):
             tensor = found[position]
-            if not (isinstance(tensor, Tensor) and tensor.is_cpu and name_of(tensor.dtype) == expected["dtype"]):
+            if not (
+                isinstance(tensor, Tensor)
+                and tensor.is_cpu
+                and name_of(tensor.dtype) == expected["dtype"]
+            ):
                 raise TypeError(f"{expected['name']} must be a CPU tensor of {expected['dtype']}.")
         return [found[position] for position in range(len(found))]
 
@@ -82,12 +90,15 @@ class Bundle:
             fits = tensor.dim() == len(expected["shape"])
             for size, wanted in zip(tensor.shape, expected["shape"], strict=False):
                 limits = self.manifest["symbols"].get(wanted, {"min": 0, "max": None})
-                fits &= size == (wanted if isinstance(wanted, int) else sizes.setdefault(wanted, size))
+                fits &= size == (
+                    wanted if isinstance(wanted, int) else sizes.setdefault(wanted, size)
+                )
                 fits &= limits["min"] <= size <= (limits["max"] or size)
             if not fits:
                 raise ValueError(
                     f"{expected['name']} has shape {list(tensor.shape)}, but the bundle takes "
-                    f"{expected['shape']}" + (f" with {self.manifest['symbols']}." if sizes else ".")
+                    f"{expected['shape']}"
+                    + (f" with {self.manifest['symbols']}." if sizes else ".")
                 )
 
     def _compile(self, inputs: Sequence[Tensor]) -> AnyLauncher:

@@ -22,7 +22,11 @@ from dynamo_xla.lowering import nodes, registry, support, symbolic
 from dynamo_xla.lowering.passes import normalise
 from dynamo_xla.lowering.program import Program
 
-_WRITES = (OutputKind.BUFFER_MUTATION, OutputKind.USER_INPUT_MUTATION, OutputKind.PARAMETER_MUTATION)
+_WRITES = (
+    OutputKind.BUFFER_MUTATION,
+    OutputKind.USER_INPUT_MUTATION,
+    OutputKind.PARAMETER_MUTATION,
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,9 @@ def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence
             weights[node.name] = torch.empty(0)
         elif spec.kind is InputKind.USER_INPUT:  # a constant, which the graph has absorbed
             if node.users:
-                raise TypeError(f"Only tensors can vary, but {node.name} is a number. Pass a tensor.")
+                raise TypeError(
+                    f"Only tensors can vary, but {node.name} is a number. Pass a tensor."
+                )
             graph.erase_node(node)
         elif (twin := first_use.setdefault(id(stored[spec.target]), node)) is not node:
             node.replace_all_uses_with(twin)  # a tied weight is stored once
@@ -67,7 +73,9 @@ def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence
     placeholders = graph.find_nodes(op="placeholder")
 
     results = list(zip(graph.output_node().args[0], signature.output_specs, strict=True))  # type: ignore[arg-type]
-    writes = sorted((placeholders.index(by_target[s.target]), n) for n, s in results if s.kind in _WRITES)
+    writes = sorted(
+        (placeholders.index(by_target[s.target]), n) for n, s in results if s.kind in _WRITES
+    )
     returned = [node for node, spec in results if spec.kind is OutputKind.USER_OUTPUT]
     outputs = [node for node in returned if isinstance(nodes.example(node), Tensor)]
     graph.output_node().args = ([node for _, node in writes] + outputs,)
@@ -82,7 +90,10 @@ def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence
     types = [jax.ShapeDtypeStruct(layout.shape, TO_NUMPY[layout.dtype]) for layout in layouts]
     types += [jax.ShapeDtypeStruct((), TO_NUMPY[torch.int64])] * random
     # Without this, accelerators would multiply float32 with fewer bits.
-    with pjrt.own_jax_settings(), jax.default_matmul_precision(None if platform == "cpu" else "highest"):
+    with (
+        pjrt.own_jax_settings(),
+        jax.default_matmul_precision(None if platform == "cpu" else "highest"),
+    ):
         jitted = jax.jit(lambda *arrays: function(*arrays), keep_unused=True)
         exported = jax.export.export(jitted, platforms=platforms)(*types)
 
@@ -98,7 +109,9 @@ def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence
             {"name": name, **_tensor_type(layout.dtype, layout.shape)}
             for name, layout in zip(input_names, layouts[len(weights) :], strict=True)
         ],
-        "outputs": [_tensor_type(d.dtype, s) for d, s in zip(dense, function.output_shapes, strict=True)],
+        "outputs": [
+            _tensor_type(d.dtype, s) for d, s in zip(dense, function.output_shapes, strict=True)
+        ],
         "symbols": symbols,
         "arguments": arguments,
         "result": result_tree,
@@ -121,7 +134,8 @@ def _decompositions() -> dict[Any, Any]:
 
 def _refuse_unsupported(graph: torch.fx.Graph) -> None:
     problems = {
-        f"  {nodes.op_name(node)}: {reason}" + (f"\n    {line}" if (line := nodes.line_of(node)) else ""): None
+        f"  {nodes.op_name(node)}: {reason}"
+        + (f"\n    {line}" if (line := nodes.line_of(node)) else ""): None
         for node in graph.nodes
         if support.is_tensor_op(node) and (reason := support.refusal(node))
     }
@@ -141,7 +155,9 @@ def _symbolic_sizes(inputs: Sequence[Node], ranges: Any) -> tuple[dict[Any, Any]
         low, high = int(ranges[symbol].lower), ranges[symbol].upper
         low, high = low if low > 2 else 1, int(high) if high.is_Integer else None
         symbols[str(symbol)] = {"min": low, "max": high}
-        constraints += [f"{symbol} >= {low}"] * (low > 1) + [f"{symbol} <= {high}"] * (high is not None)
+        constraints += [f"{symbol} >= {low}"] * (low > 1) + [f"{symbol} <= {high}"] * (
+            high is not None
+        )
     dims = jax.export.symbolic_shape(", ".join(symbols), constraints=constraints) if found else ()
     return dict(zip(found, dims, strict=True)), symbols
 
@@ -171,4 +187,6 @@ def _encode_arguments(module: nn.Module, args: Any, kwargs: Any) -> tuple[list[A
 
     trees = {name: format_.encode_tree(value, number) for name, value in named.items()}
     order = {name: index for index, name in enumerate(parameters)}
-    return [[name, trees[name]] for name in sorted(trees, key=lambda n: order.get(n, len(order)))], names
+    return [
+        [name, trees[name]] for name in sorted(trees, key=lambda n: order.get(n, len(order)))
+    ], names

@@ -41,7 +41,9 @@ def export(
         raise TypeError(f"export takes an nn.Module, not {type(model).__name__}.")
     if isinstance(platforms, str) or not platforms or not set(platforms) <= set(_PLATFORMS):
         raise ValueError(f"platforms must be a list with some of: {', '.join(_PLATFORMS)}.")
-    if folder.exists() and not (folder.is_dir() and (format_.is_bundle(folder) or not any(folder.iterdir()))):
+    if folder.exists() and not (
+        folder.is_dir() and (format_.is_bundle(folder) or not any(folder.iterdir()))
+    ):
         raise FileExistsError(f"{folder} exists and is not a bundle. Choose a new or empty folder.")
     args = (args,) if isinstance(args, torch.Tensor) else args
     traced = trace(model, args, dynamic_shapes, tuple(platforms))
@@ -60,9 +62,13 @@ def export(
 def _write(traced: Traced, folder: Path) -> None:
     (folder / "program").write_bytes(traced.exported.serialize())
     dense = torch.contiguous_format
-    weights = {k: w.detach().to("cpu", copy=True, memory_format=dense) for k, w in traced.weights.items()}
+    weights = {
+        k: w.detach().to("cpu", copy=True, memory_format=dense) for k, w in traced.weights.items()
+    }
     save_file(weights, folder / "weights")
-    os.chmod(folder / "weights", (folder / "program").stat().st_mode)  # safetensors ignores the umask
+    os.chmod(
+        folder / "weights", (folder / "program").stat().st_mode
+    )  # safetensors ignores the umask
     files = {}
     for role, suffix in _FILES.items():
         digest = format_.digest(folder / role)
@@ -80,7 +86,9 @@ def _write(traced: Traced, folder: Path) -> None:
 def _replace(folder: Path, staged: Path) -> None:
     """Files are named by content, so the old bundle stays whole until its manifest is replaced."""
     with FileLock(folder / ".lock"):
-        names = sorted((path.name for path in staged.iterdir()), key=lambda name: name == format_.FILE)
+        names = sorted(
+            (path.name for path in staged.iterdir()), key=lambda name: name == format_.FILE
+        )
         for name in names:
             (staged / name).replace(folder / name)
         for role, suffix in _FILES.items():

@@ -38,7 +38,9 @@ def parser() -> argparse.ArgumentParser:
         add("--trust-remote-code", action="store_true", help="run code that comes with the model")
         return add
 
-    add = command("run", "Compile a model, check it against eager, and time both.", needs_model=False)
+    add = command(
+        "run", "Compile a model, check it against eager, and time both.", needs_model=False
+    )
     add("--freeze", action="store_true", help="fold and repack the weights")
 
     add = command("explain", "Report a model's graphs, breaks and fallbacks.", needs_model=False)

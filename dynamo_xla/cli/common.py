@@ -17,7 +17,9 @@ def progress(doing: str) -> Iterator[None]:
     """A spinner with the time so far, on a terminal only."""
     console = Console(stderr=True)
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
         bar.add_task(doing)
         yield
 
@@ -25,5 +27,7 @@ def progress(doing: str) -> Iterator[None]:
 def load_module(arguments: argparse.Namespace) -> Model:
     model = load_model(arguments.model, trust_remote_code=arguments.trust_remote_code)
     if not isinstance(model.function, nn.Module):
-        raise ModelError(f"{arguments.model} is a bundle, and `{arguments.command}` needs the model itself.")
+        raise ModelError(
+            f"{arguments.model} is a bundle, and `{arguments.command}` needs the model itself."
+        )
     return model

@@ -16,7 +16,13 @@ def main(arguments: argparse.Namespace) -> int:
     inputs, shapes = (model.inputs, None) if arguments.static else _with_free_sizes(model)
     try:
         with progress(f"Exporting {model.name}"):
-            export(model.function, inputs, arguments.path, shapes, platforms=arguments.platform or ["cpu"])
+            export(
+                model.function,
+                inputs,
+                arguments.path,
+                shapes,
+                platforms=arguments.platform or ["cpu"],
+            )
     except (dynamo.UserError, TypeError) as error:
         reason = str(error).strip().partition("\n")[0][:300]
         fix = "" if arguments.static else " If its sizes are fixed, pass --static."
@@ -31,7 +37,9 @@ def _with_free_sizes(model: Model) -> tuple[dict[str, Any], dict[str, Any]]:
     batch, length = torch.export.Dim("batch"), torch.export.Dim("length", max=model.max_length)
     for name, tensor in model.tensors.items():
         if tensor.dim():
-            inputs[name] = torch.cat([tensor, tensor]) if len(tensor) == 1 else tensor  # 1 stays fixed
+            inputs[name] = (
+                torch.cat([tensor, tensor]) if len(tensor) == 1 else tensor
+            )  # 1 stays fixed
             is_text = model.tokenizer is not None and not name.startswith("decoder_")
             shapes[name] = {0: batch, 1: length} if is_text else {0: batch}
     return inputs, shapes

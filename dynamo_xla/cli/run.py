@@ -21,7 +21,10 @@ _MIN_ROUNDS = 5
 def main(arguments: argparse.Namespace) -> int:
     model = load_module(arguments)
     compiled = compile(model.function, name=model.name, freeze=arguments.freeze)
-    calls = {"eager": lambda: model.function(**model.inputs), "xla": lambda: compiled(**model.inputs)}
+    calls = {
+        "eager": lambda: model.function(**model.inputs),
+        "xla": lambda: compiled(**model.inputs),
+    }
     with torch.no_grad():
         expected, started = calls["eager"](), time.perf_counter()
         with progress(f"Compiling {model.name}"):
@@ -33,10 +36,16 @@ def main(arguments: argparse.Namespace) -> int:
             if isinstance(pair[1], torch.Tensor) and pair[1].numel()
         ]
         print(f"Model:      {model.name}")
-        print(f"First call: {seconds:.1f} s ({counts.compiles} compiled, {counts.disk_hits} from the disk cache)")
-        print(f"Ran as:     {counts.executions} XLA executions, {counts.fallbacks.total()} fallbacks")
+        print(
+            f"First call: {seconds:.1f} s ({counts.compiles} compiled, {counts.disk_hits} from the disk cache)"
+        )
+        print(
+            f"Ran as:     {counts.executions} XLA executions, {counts.fallbacks.total()} fallbacks"
+        )
         if errors := [error for pair in pairs if (error := excess_error(*pair)) is not None]:
-            print(f"Outputs:    DIFFER from eager by {max(errors):.3g}; `dynamo-xla explain --check` finds the op")
+            print(
+                f"Outputs:    DIFFER from eager by {max(errors):.3g}; `dynamo-xla explain --check` finds the op"
+            )
             return 1
         gaps = [float((a - e).abs().nan_to_num(0).max()) for a, e in pairs if e.is_floating_point()]
         print(f"Outputs:    match eager (largest difference {max(gaps, default=0):.1e})")

@@ -7,19 +7,25 @@ from typing import Any
 
 import torch
 import torch._decomp
+import torch._higher_order_ops.map
+import torch._higher_order_ops.scan
 import torch._refs
 import torch._refs.fft
 import torch._refs.linalg
 import torch._refs.nn.functional
 import torch._refs.special
-import torch._higher_order_ops.map
-import torch._higher_order_ops.scan
 from torch._higher_order_ops import effects as _effects
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_flatten_with_path, tree_leaves, tree_map, tree_unflatten
+from torch.utils._pytree import (
+    tree_flatten,
+    tree_flatten_with_path,
+    tree_leaves,
+    tree_map,
+    tree_unflatten,
+)
 
 __all__ = [
     "FakeTensorMode",

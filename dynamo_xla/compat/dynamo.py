@@ -65,7 +65,9 @@ def needs_no_runtime_wrapper(module: GraphModule, input_count: int) -> bool:
         and not (torch.is_grad_enabled() and any(each.requires_grad for each in facts.input_info))
         and not (facts.dynamic_outputs or facts.tokens or facts.num_intermediate_bases)
         and facts.grad_enabled_mutation is None
-        and all(type(d).__name__ == "PlainAOTOutput" for d in module.graph.output_node().meta["desc"])
+        and all(
+            type(d).__name__ == "PlainAOTOutput" for d in module.graph.output_node().meta["desc"]
+        )
     )
 
 
@@ -124,7 +126,9 @@ def breaks_so_far() -> list[Any]:
 
 def failed_guard(code: types.CodeType) -> str | None:
     """Why Dynamo could not reuse its latest graph for this function."""
-    reasons = [str(reason) for reason in _utils.guard_failures.get(code, [])[-config.recompile_limit :]]
+    reasons = [
+        str(reason) for reason in _utils.guard_failures.get(code, [])[-config.recompile_limit :]
+    ]
     numbered = [(int(m[1]), m[2]) for r in reasons if (m := re.match(r"\d+/(\d+): (.*)", r, re.S))]
     return max(reversed(numbered), key=lambda pair: pair[0])[1] if numbered else None
 

@@ -60,7 +60,10 @@ def dynamo_settings(*, whole_step: bool, full_graph: bool) -> Callable[[], Calla
     config = torch._dynamo.config
     # transformers adds these to every logger.
     once = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
-    settings = {"allow_rnn": True, "ignore_logging_functions": config.ignore_logging_functions | once}
+    settings = {
+        "allow_rnn": True,
+        "ignore_logging_functions": config.ignore_logging_functions | once,
+    }
     if whole_step:
         settings["trace_autograd_ops"] = True
         settings["allow_unspec_int_on_nn_module"] = True
@@ -106,7 +109,9 @@ def make_broadcast_traceable() -> None:
         tensor.copy_(functional.broadcast(tensor, group_src, group))
 
     functional.broadcast_inplace = broadcast_inplace  # type: ignore[attr-defined]
-    functional.traceable_collective_remaps.setdefault(torch.distributed.broadcast, broadcast_inplace)
+    functional.traceable_collective_remaps.setdefault(
+        torch.distributed.broadcast, broadcast_inplace
+    )
 
 
 def undo_module_compile(module: torch.nn.Module) -> None:

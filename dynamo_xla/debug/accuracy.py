@@ -56,4 +56,6 @@ def excess_error(ours: Tensor, eager: Tensor) -> float | None:
     close = torch.isclose(ours, eager, 0, tolerance * max(scale, 1e-3), equal_nan=True)
     if close.all():
         return None
-    return float((ours.to(wide) - eager.to(wide)).abs()[~close].nan_to_num(torch.inf, torch.inf).max())
+    return float(
+        (ours.to(wide) - eager.to(wide)).abs()[~close].nan_to_num(torch.inf, torch.inf).max()
+    )

@@ -30,7 +30,9 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     return explain_call(fn, args, kwargs, check=False)
 
 
-def explain_call(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, check: bool) -> Explanation:
+def explain_call(
+    fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, check: bool
+) -> Explanation:
     """With `check`, also compare every op with eager."""
     given, plain = compiled.runner_of(fn), compiled.uncompiled(fn)
     options = dataclasses.replace(given.options, full_graph=False) if given else Options()
@@ -74,7 +76,9 @@ class _Collector:
                 self.divergence = accuracy.first_divergence(segment, args)
 
     def interrupted(self, interruption: Interruption) -> None:
-        report = EagerReport(interruption.reason, interruption.fix, interruption.where, interruption.op)
+        report = EagerReport(
+            interruption.reason, interruption.fix, interruption.where, interruption.op
+        )
         self.pieces.setdefault(report, report)
         if interruption.is_break:
             self.breaks.add(report)

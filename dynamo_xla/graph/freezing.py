@@ -74,7 +74,8 @@ def _is_pure(node: Node) -> bool:
 
 def _reaches_output(node: Node) -> bool:
     return any(
-        user.op == "output" or ((nodes.is_view(user) or nodes.is_getitem(user)) and _reaches_output(user))
+        user.op == "output"
+        or ((nodes.is_view(user) or nodes.is_getitem(user)) and _reaches_output(user))
         for user in node.users
     )
 
@@ -103,7 +104,9 @@ class _Recipe:
                 self._steps.append((None, len(self.sources), tuple(nodes.example(node).shape)))
                 self.sources.append(placeholders.index(node))
             else:
-                arguments = torch.fx.map_arg((node.args, node.kwargs), lambda n: self._add(n, placeholders, done))
+                arguments = torch.fx.map_arg(
+                    (node.args, node.kwargs), lambda n: self._add(n, placeholders, done)
+                )
                 self._steps.append((node.target, *arguments))
             done[node] = _Step(len(self._steps) - 1)
         return done[node]
@@ -130,7 +133,9 @@ class _Recipe:
             )
             values.append(target(*args, **kwargs))
         like = self._example
-        result = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+        result = torch.empty_strided(
+            like.shape, like.stride(), dtype=like.dtype, device=like.device
+        )
         return result.copy_(values[-1])
 
 

@@ -48,7 +48,11 @@ class History:
             before = self._latest.get(place)
             differences = _differences(before, inputs) if before is not None else []
             change = "; ".join(differences[:_MAX_DIFFERENCES]) or failed_guard
-            if counts_to_limit and self.limit is not None and sum(self._variants.values()) >= self.limit:
+            if (
+                counts_to_limit
+                and self.limit is not None
+                and sum(self._variants.values()) >= self.limit
+            ):
                 raise GraphBreakError(
                     f"{self.name} needs more than max_different_graphs={self.limit} "
                     f"executables: {change or 'a graph break or a fallback splits it'}.\n"

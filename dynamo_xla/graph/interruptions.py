@@ -59,7 +59,11 @@ def from_dynamo(message: str, stack: Iterable[traceback.FrameSummary] | None) ->
     where = frames[-1] if frames else None
     # Hints name causes other than the one at hand.
     summary = re.sub(r"\n\s*(Hint:|For more details).*", "", message)
-    if where and "exception handler" in message and re.search(r"""\bf["']|\bformat\(""", where.text):
+    if (
+        where
+        and "exception handler" in message
+        and re.search(r"""\bf["']|\bformat\(""", where.text)
+    ):
         summary = "builtin format"  # Dynamo reports a format spec on a tensor as a TypeError
     for pattern, (cause, reason), fix in _KNOWN_BREAKS:
         if re.search(pattern, summary):
@@ -86,4 +90,5 @@ def from_op(op: str, refusal: str, where: SourceLine | None) -> Interruption:
         return Interruption(Cause.VALUE_READ, _READ, _RETURN_IT, where, op)
     fix = "Write it with other ops, or give it a rule with dynamo_xla.register_lowering."
     fix = _FIXED_SHAPE if support.SHAPE_FROM_DATA in refusal else fix
+    fix = "The results are the same." if "c10d" in op else fix
     return Interruption(Cause.FALLBACK, f"{op} runs in eager, because {refusal}", fix, where, op)

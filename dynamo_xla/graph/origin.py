@@ -25,14 +25,21 @@ class Input:
 
     @classmethod
     def from_source(cls, source: str, is_parameter: bool) -> "Input":
-        is_weight = is_parameter or "._parameters[" in source or "._buffers[" in source
-        return cls(readable(source).removeprefix("self."), is_weight)
+        """A weight is named as in the `state_dict()` of the outermost module that holds it."""
+        if "._parameters[" in source or "._buffers[" in source:
+            within_module = re.sub(
+                r"^.*?(?=\._(modules|parameters|buffers)\[)", "", source, count=1
+            )
+            return cls(readable(within_module).removeprefix("."), is_weight=True)
+        return cls(readable(source), is_parameter)
 
 
 def readable(expression: str) -> str:
     """Dynamo's `L['self']._modules['fc']._parameters['weight']` as `self.fc.weight`."""
     expression = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", expression)
-    expression = re.sub(r"\b\w+\.__closure__\[\d+\]\.cell_contents", "<closure variable>", expression)
+    expression = re.sub(
+        r"\b\w+\.__closure__\[\d+\]\.cell_contents", "<closure variable>", expression
+    )
     return re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", expression)
 
 

@@ -101,7 +101,9 @@ class _Partitioner:
             expr = compat.symbolic_expr(example)
             if symbolic.can_evaluate(expr, self.sizes):
                 known = {e: held for e, held in self.sizes.items() if expr.has(e)}
-                self.on_host[node] = self.plan.host.call_function(_evaluator(expr, known), (*known.values(),))
+                self.on_host[node] = self.plan.host.call_function(
+                    _evaluator(expr, known), (*known.values(),)
+                )
                 return
         if self.needs_open_segment(node):
             self.close_segment(None)
@@ -209,7 +211,9 @@ class _Partitioner:
         if node.op == "get_attr":
             return False
         example = nodes.example(node)
-        symbolic_sizes = any(isinstance(s, torch.SymInt) for s in (*example.shape, *example.stride()))
+        symbolic_sizes = any(
+            isinstance(s, torch.SymInt) for s in (*example.shape, *example.stride())
+        )
         return symbolic_sizes or not (self.guarded and node.op == "placeholder")
 
     def extract(

@@ -26,8 +26,12 @@ def chooser(options: Options) -> Callable[[Graph], placement.Placement]:
         tensors = nodes.tensors_in([node.meta.get("val") for node in graph.nodes])
         home = next((str(t.device) for t in tensors if t.device.type != "cpu"), None)
         if home is not None:
-            if options.device is not None and not home.startswith(options.device.replace("gpu", "cuda")):
-                raise ValueError(f"The tensors are on {home}, but option device is {options.device!r}.")
+            if options.device is not None and not home.startswith(
+                options.device.replace("gpu", "cuda")
+            ):
+                raise ValueError(
+                    f"The tensors are on {home}, but option device is {options.device!r}."
+                )
             return placement.OnDevice(placement.find_device(home), holds_tensors=True)
         return for_cpu_tensors(options)
 
@@ -46,7 +50,9 @@ def require_matches(options: Options, inputs: Sequence[Any]) -> None:
         names = [name for name in names if not name.endswith((STATE_SUFFIX, ")"))]
         for pattern in getattr(options, option) or {}:
             if not any(_matches(name, pattern) for name in names):
-                shown = ", ".join(names[:_MAX_NAMES_SHOWN]) + ", ..." * (len(names) > _MAX_NAMES_SHOWN)
+                shown = ", ".join(names[:_MAX_NAMES_SHOWN]) + ", ..." * (
+                    len(names) > _MAX_NAMES_SHOWN
+                )
                 raise ValueError(f"{option}[{pattern!r}] matches nothing. The names are: {shown}.")
 
 
@@ -62,7 +68,9 @@ def _spec_for(options: Options, name: str, shape: Sequence[int], is_weight: bool
     if owner != name:  # state may lack some of its parameter's dimensions
         spec = tuple(axes if size > 1 else None for axes, size in zip(spec, shape, strict=False))
     if len(spec) > len(shape):
-        raise ValueError(f"The spec {spec} for {name} has more entries than its shape {list(shape)}.")
+        raise ValueError(
+            f"The spec {spec} for {name} has more entries than its shape {list(shape)}."
+        )
     mesh: Any = options.mesh
     for dim, entry in enumerate(spec):
         axes = () if entry is None else (entry,) if isinstance(entry, str) else entry

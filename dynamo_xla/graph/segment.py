@@ -115,11 +115,25 @@ class Segment:
         examples = [nodes.example(node) for node in self._results[len(self.updated) :]]
         traced = [_traced_layout(example) for example in examples]
         platform = self.placement.executor.platform
-        program = Program(self.graph, layouts, static, self.updated, traced, random, platform, self.placement.partitioned)
+        program = Program(
+            self.graph,
+            layouts,
+            static,
+            self.updated,
+            traced,
+            random,
+            platform,
+            self.placement.partitioned,
+        )
 
         def describe() -> Description:
             outputs = [
-                Output(name_of(example.dtype), shape, _strides(example, shape, program.sizes), str(example.device))
+                Output(
+                    name_of(example.dtype),
+                    shape,
+                    _strides(example, shape, program.sizes),
+                    str(example.device),
+                )
                 for example, shape in zip(examples, program.output_shapes, strict=True)
             ]
             return Description(outputs, [dataclasses.astuple(check) for check in program.checks])
@@ -127,10 +141,18 @@ class Segment:
         def identity() -> object | None:
             if registry.has_external_rules():
                 return None  # their code can depend on anything
-            return self.fingerprint, static, traced, [str(e.device) for e in examples], torch.get_default_dtype()
+            return (
+                self.fingerprint,
+                static,
+                traced,
+                [str(e.device) for e in examples],
+                torch.get_default_dtype(),
+            )
 
         names = tuple(self.input(index).name for index in range(len(tensors)))
-        return Source(self.name, signature, program, describe, identity, names, self.history.executables)
+        return Source(
+            self.name, signature, program, describe, identity, names, self.history.executables
+        )
 
     def run_in_eager(self, tensors: Sequence[Tensor], scalars: Any, static: Any) -> list[Tensor]:
         values = self.eager_values([*tensors, *scalars, *static])

@@ -22,7 +22,12 @@ class Block(nn.Module):
 
 class SmallGpt(nn.Module):
     def __init__(
-        self, layers: int = 4, width: int = 128, heads: int = 4, vocabulary: int = 512, length: int = 64
+        self,
+        layers: int = 4,
+        width: int = 128,
+        heads: int = 4,
+        vocabulary: int = 512,
+        length: int = 64,
     ) -> None:
         super().__init__()
         self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(length, width)

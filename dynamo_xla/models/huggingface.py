@@ -32,7 +32,9 @@ def load(source: str, trust_remote_code: bool) -> Model:
         model_class = getattr(transformers, architecture, transformers.AutoModel)
         module = model_class.from_pretrained(source, dtype=torch.float32, **trust).eval()
         takes_text = module.main_input_name == "input_ids"
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, **trust) if takes_text else None
+        tokenizer = (
+            transformers.AutoTokenizer.from_pretrained(source, **trust) if takes_text else None
+        )
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         fix = "Give a Hugging Face id, a model folder, or file.py:factory."
@@ -41,7 +43,10 @@ def load(source: str, trust_remote_code: bool) -> Model:
         raise ModelError(f"Cannot load {source!r}: {reason} {fix}") from None
     for each in (module.config, module.config.get_text_config()):
         each.use_cache = False
-    limits = getattr(config, "max_position_embeddings", None), getattr(tokenizer, "model_max_length", None)
+    limits = (
+        getattr(config, "max_position_embeddings", None),
+        getattr(tokenizer, "model_max_length", None),
+    )
     max_length = min((n for n in limits if isinstance(n, int) and 0 < n < _UNLIMITED), default=None)
     name = Path(source).resolve().name if Path(source).exists() else source.rpartition("/")[2]
     return Model(name, module, _example_inputs(module, tokenizer), source, tokenizer, max_length)
@@ -52,18 +57,24 @@ def _example_inputs(module: Any, tokenizer: Any) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(0)
     if tokenizer is not None:
         accepted = inspect.signature(module.forward).parameters
-        inputs = {k: v for k, v in tokenizer(_SENTENCE, return_tensors="pt").items() if k in accepted}
+        inputs = {
+            k: v for k, v in tokenizer(_SENTENCE, return_tensors="pt").items() if k in accepted
+        }
     elif main == "pixel_values":
         size = getattr(config, "image_size", 224)
         size = (size, size) if isinstance(size, int) else size
-        inputs = {main: torch.randn(1, getattr(config, "num_channels", 3), *size, generator=generator)}
+        inputs = {
+            main: torch.randn(1, getattr(config, "num_channels", 3), *size, generator=generator)
+        }
     elif main == "input_features" and hasattr(config, "num_mel_bins"):
         frames = 2 * config.max_source_positions
         inputs = {main: torch.randn(1, config.num_mel_bins, frames, generator=generator)}
     elif main == "input_values":
         inputs = {main: torch.randn(1, 16000, generator=generator)}
     else:
-        raise ModelError(f"No example is known for the input {main!r}. Use file.py:factory to give one.")
+        raise ModelError(
+            f"No example is known for the input {main!r}. Use file.py:factory to give one."
+        )
     if config.is_encoder_decoder:
         start = getattr(config, "decoder_start_token_id", None) or 0
         inputs["decoder_input_ids"] = torch.full((1, 1), start)

@@ -55,7 +55,9 @@ def _from_pair(name: str, pair: Any) -> Model:
         parameters = inspect.signature(module.forward).parameters.values()
         names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         if len(names) < len(args):
-            raise ModelError(f"There are {len(args)} example inputs, but forward names {len(names)} parameters.")
+            raise ModelError(
+                f"There are {len(args)} example inputs, but forward names {len(names)} parameters."
+            )
         inputs = dict(zip(names, args, strict=False))
     return Model(name, module.eval(), dict(inputs))
 
@@ -71,6 +73,12 @@ def _from_bundle(folder: Path) -> Model:
         limits = [symbols.get(size) or {"min": size, "max": size} for size in each["shape"]]
         shape = [max(x["min"], min(8 if dim else 1, x["max"] or 8)) for dim, x in enumerate(limits)]
         dtype = getattr(torch, each["dtype"])
-        tensors.append(torch.rand(shape).to(dtype) if dtype.is_floating_point else torch.ones(shape, dtype=dtype))
-    inputs = {name: manifest.decode_tree(tree, tensors) for name, tree in bundle.manifest["arguments"]}
+        tensors.append(
+            torch.rand(shape).to(dtype)
+            if dtype.is_floating_point
+            else torch.ones(shape, dtype=dtype)
+        )
+    inputs = {
+        name: manifest.decode_tree(tree, tensors) for name, tree in bundle.manifest["arguments"]
+    }
     return Model(folder.resolve().name, bundle, inputs)

@@ -69,7 +69,11 @@ class Description:
 
     @classmethod
     def from_json(cls, data: Any) -> "Description":
-        return cls([Output(**output) for output in data["outputs"]], [*map(tuple, data["checks"])], data["program"])
+        return cls(
+            [Output(**output) for output in data["outputs"]],
+            [*map(tuple, data["checks"])],
+            data["program"],
+        )
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,8 @@ class DataError(Exception):
 
     def as_eager_error(self, op: str, where: object) -> Exception:
         name, message, _ = self.check
-        kinds = {kind.__name__: kind for kind in (IndexError, OutOfBounds, torch.linalg.LinAlgError)}
+        kinds = {
+            kind.__name__: kind for kind in (IndexError, OutOfBounds, torch.linalg.LinAlgError)
+        }
         text = f"{op}: {message.replace('{}', str(self.value))}"
         return kinds.get(name, RuntimeError)(f"{text}\n  {where}" if where else text)

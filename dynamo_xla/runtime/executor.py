@@ -86,7 +86,9 @@ class Executor:
         def function(*arrays: jax.Array) -> Sequence[jax.Array]:
             results = list(source.function(*arrays))
             for position, index in enumerate(source.signature.updated if shardings else ()):
-                results[position] = jax.lax.with_sharding_constraint(results[position], arguments[index].sharding)
+                results[position] = jax.lax.with_sharding_constraint(
+                    results[position], arguments[index].sharding
+                )
             return results
 
         function.__name__ = re.sub(r"\W", "_", source.name, flags=re.ASCII)
@@ -140,7 +142,11 @@ class Executor:
             loaded, placed = compiled.runtime_executable(), shardings and compiled.output_shardings
             seconds = time.perf_counter() - started
             executable = Executable(loaded, description, key, seconds, False, placed)
-        if shardings is None and disk_cache.limit_bytes() and not (executable.from_disk or pjrt.calls_python(lowered)):
+        if (
+            shardings is None
+            and disk_cache.limit_bytes()
+            and not (executable.from_disk or pjrt.calls_python(lowered))
+        ):
             disk_cache.store(key, description.to_json(), pjrt.serialize(executable.loaded))
         return source.siblings.setdefault(program, executable)
 

@@ -85,7 +85,9 @@ class Launcher:
         # Updated inputs are bound apart; until then their places hold their addresses.
         self._readers: list[Any] = [
             range(2**63 - 1) if index in updated else aliases if layout.dense else _AlwaysCopy()
-            for index, (aliases, layout) in enumerate(zip(self._aliases, signature.inputs, strict=True))
+            for index, (aliases, layout) in enumerate(
+                zip(self._aliases, signature.inputs, strict=True)
+            )
         ]
         self._makers = [_tensor_maker(output) for output in executable.description.outputs]
         self._checks = bool(executable.description.checks)
@@ -185,7 +187,9 @@ class Launcher:
         if not foreign:
             return in_place
         whole = [
-            tensors[i] for i in foreign if i not in overlapping and _fills_storage(tensors[i], layouts[i])
+            tensors[i]
+            for i in foreign
+            if i not in overlapping and _fills_storage(tensors[i], layouts[i])
         ]
         moving = set(map(id, relocation.worth_moving(whole)))
         for index in foreign:

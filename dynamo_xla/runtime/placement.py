@@ -88,14 +88,18 @@ class OnMesh(OnDevice):
     def __init__(self, mesh: Mesh, spec_for: Callable[[str, Sequence[int], bool], Any]) -> None:
         super().__init__(mesh.local_devices[0], holds_tensors=False)
         # With automatic axes XLA propagates shardings itself, so rules need know nothing of them.
-        self._mesh = Mesh(mesh.devices, mesh.axis_names, (jax.sharding.AxisType.Auto,) * len(mesh.shape))
+        self._mesh = Mesh(
+            mesh.devices, mesh.axis_names, (jax.sharding.AxisType.Auto,) * len(mesh.shape)
+        )
         self._spec_for = spec_for
 
     def _shardings(self, source: Source) -> list[NamedSharding]:
         signature = source.signature
         specs = [
             _in_stored_order(self._spec_for(name, layout.shape, index in signature.weights), layout)
-            for index, (name, layout) in enumerate(zip(source.input_names, signature.inputs, strict=True))
+            for index, (name, layout) in enumerate(
+                zip(source.input_names, signature.inputs, strict=True)
+            )
         ]
         specs += [PartitionSpec()] * (len(signature.argument_types()) - len(specs))
         return [NamedSharding(self._mesh, spec) for spec in specs]

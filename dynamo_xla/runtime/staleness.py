@@ -43,7 +43,9 @@ def refresh(model: Any) -> None:
         tensors = [*model.parameters(), *model.buffers()]
     elif hasattr(model, "param_groups"):
         tensors = [p for group in model.param_groups for p in group["params"]]
-        tensors += [t for state in model.state.values() for t in state.values() if isinstance(t, Tensor)]
+        tensors += [
+            t for state in model.state.values() for t in state.values() if isinstance(t, Tensor)
+        ]
     else:
         raise TypeError(f"refresh takes a module or an optimizer, not {type(model).__name__}.")
     for tensor in tensors:

@@ -45,7 +45,10 @@ class CopyingLauncher:
         placed = executable.result_shardings or [executor.sharding] * len(types)
         self._runner = pjrt.Runner(
             executable.loaded,
-            [jax.ShapeDtypeStruct(*kind, sharding=s) for kind, s in zip(types, placed, strict=True)],
+            [
+                jax.ShapeDtypeStruct(*kind, sharding=s)
+                for kind, s in zip(types, placed, strict=True)
+            ],
         )
 
     def __call__(self, tensors: Sequence[Tensor], scalars: Sequence[Any]) -> list[Tensor]:
@@ -54,7 +57,9 @@ class CopyingLauncher:
         executor.in_flight.append(None)
         try:
             with jax.enable_x64(True), executor.state_lock, interrupts.held_from_first_update():
-                return self._run(tensors, [*scalars, draw_seed()] if self.signature.random else scalars)
+                return self._run(
+                    tensors, [*scalars, draw_seed()] if self.signature.random else scalars
+                )
         finally:
             executor.in_flight.pop()
             executor.counters.execute_seconds += time.perf_counter() - started

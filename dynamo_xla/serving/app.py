@@ -63,7 +63,9 @@ class Service:
         if self.settings.api_key is None:
             return
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        matches = hmac.compare_digest(token.strip().encode("latin-1"), self.settings.api_key.encode())
+        matches = hmac.compare_digest(
+            token.strip().encode("latin-1"), self.settings.api_key.encode()
+        )
         if scheme.lower() != "bearer" or not matches:
             raise RequestError("Send the server's key as `Authorization: Bearer KEY`.", 401)
 
@@ -90,7 +92,9 @@ class Service:
     async def _server_metadata(self, request: Request) -> Response:
         self._authorise(request)
         version = importlib.metadata.version("dynamo-xla")
-        return JSONResponse({"name": "dynamo-xla", "version": version, "extensions": ["binary_tensor_data"]})
+        return JSONResponse(
+            {"name": "dynamo-xla", "version": version, "extensions": ["binary_tensor_data"]}
+        )
 
     async def _model_metadata(self, request: Request) -> Response:
         self._authorise(request)
@@ -129,7 +133,9 @@ class Service:
         self._require_model(request)
         self._require_ready()
         if self._accepted >= self.settings.max_queue:
-            raise RequestError(f"The queue of {self.settings.max_queue} is full. Try again soon.", 503)
+            raise RequestError(
+                f"The queue of {self.settings.max_queue} is full. Try again soon.", 503
+            )
         self._accepted += 1
         body = None
         try:
@@ -138,7 +144,9 @@ class Service:
                 return await _unless_client_leaves(request, handler(request, body))
         except TimeoutError:
             stage, status = ("arrive", 408) if body is None else ("finish", 504)
-            raise RequestError(f"The request did not {stage} in {self.settings.timeout:g} s.", status) from None
+            raise RequestError(
+                f"The request did not {stage} in {self.settings.timeout:g} s.", status
+            ) from None
         except ClientDisconnect:
             raise RequestError("The client hung up.", _CLIENT_LEFT) from None
         finally:
@@ -170,13 +178,19 @@ class Service:
 
     async def _infer(self, request: Request, body: bytes) -> Response:
         engine, header_length = self.engine, request.headers.get(protocol.HEADER_LENGTH)
-        parsed = await _sized(len(body), protocol.parse_request, body, header_length, engine.inputs, engine.outputs)
+        parsed = await _sized(
+            len(body), protocol.parse_request, body, header_length, engine.inputs, engine.outputs
+        )
         results = await self.batcher.submit(engine.accept(parsed.inputs))
         size = sum(results[name].nbytes for name in parsed.outputs)
-        content, split = await _sized(size, protocol.build_response, self.settings.name, parsed, results)
+        content, split = await _sized(
+            size, protocol.build_response, self.settings.name, parsed, results
+        )
         if split is None:
             return Response(content, media_type="application/json")
-        return Response(content, 200, {protocol.HEADER_LENGTH: str(split)}, "application/octet-stream")
+        return Response(
+            content, 200, {protocol.HEADER_LENGTH: str(split)}, "application/octet-stream"
+        )
 
     async def _embed(self, request: Request, body: bytes) -> Response:
         if self._embeddings is None:

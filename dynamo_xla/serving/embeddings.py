@@ -35,10 +35,14 @@ class Embeddings:
     async def answer(self, message: Mapping[str, Any]) -> bytes:
         asked = field(message, "model", str, self._name)
         if asked not in (self._name, self._model.source):
-            raise RequestError(f"Unknown model {shown(asked)}. This server has {self._name!r}.", 404)
+            raise RequestError(
+                f"Unknown model {shown(asked)}. This server has {self._name!r}.", 404
+            )
         encoding = field(message, "encoding_format", str, "float")
         if encoding not in ("float", "base64"):
-            raise RequestError(f'"encoding_format" must be "float" or "base64", not {shown(encoding)}.')
+            raise RequestError(
+                f'"encoding_format" must be "float" or "base64", not {shown(encoding)}.'
+            )
         width = self._engine.outputs[pooling.OUTPUT].shape[1]
         dimensions = field(message, "dimensions", int, width)
         if not 0 < dimensions <= width:
@@ -63,17 +67,24 @@ class Embeddings:
     def _token_ids(self, items: Sequence[Any]) -> list[list[int]]:
         if not isinstance(items[0], str):
             return list(items)
-        texts = [(self._embedder.prompt + t[: self._limit * _CHARACTERS_PER_TOKEN]).strip() for t in items]
+        texts = [
+            (self._embedder.prompt + t[: self._limit * _CHARACTERS_PER_TOKEN]).strip()
+            for t in items
+        ]
         texts = [text.lower() for text in texts] if self._embedder.lowers_case else texts
         with self._tokenizer_lock:
-            return self._model.tokenizer(texts, truncation=True, max_length=self._limit)["input_ids"]
+            return self._model.tokenizer(texts, truncation=True, max_length=self._limit)[
+                "input_ids"
+            ]
 
     def _chunks(self, items: Sequence[Any]) -> tuple[list[tuple[list[int], Work]], int]:
         """Requests for the batcher, each with texts of similar length; and the token count."""
         ids, engine = self._token_ids(items), self._engine
         order = sorted(range(len(ids)), key=lambda i: len(ids[i]))
         chunks = []
-        for _, alike in itertools.groupby(order, lambda i: sum(n < len(ids[i]) for n in engine.lengths)):
+        for _, alike in itertools.groupby(
+            order, lambda i: sum(n < len(ids[i]) for n in engine.lengths)
+        ):
             while positions := list(itertools.islice(alike, engine.row_counts[-1])):
                 chunks.append((positions, engine.accept(_padded([ids[i] for i in positions]))))
         return chunks, sum(map(len, ids))
@@ -83,7 +94,9 @@ def _padded(rows: Sequence[list[int]]) -> dict[str, Tensor]:
     gaps = [[0] * (len(rows[-1]) - len(row)) for row in rows]
     return {
         "input_ids": torch.tensor([row + gap for row, gap in zip(rows, gaps, strict=True)]),
-        "attention_mask": torch.tensor([[1] * len(row) + gap for row, gap in zip(rows, gaps, strict=True)]),
+        "attention_mask": torch.tensor(
+            [[1] * len(row) + gap for row, gap in zip(rows, gaps, strict=True)]
+        ),
     }
 
 
@@ -91,7 +104,11 @@ def _items(given: Any) -> list[Any]:
     """A list of texts, or a list of lists of token ids."""
 
     def is_ids(value: Any) -> bool:
-        return isinstance(value, list) and bool(value) and all(type(i) is int and abs(i) < 2**63 for i in value)
+        return (
+            isinstance(value, list)
+            and bool(value)
+            and all(type(i) is int and abs(i) < 2**63 for i in value)
+        )
 
     items = [given] if isinstance(given, str) or is_ids(given) else given
     is_list = isinstance(items, list) and items

@@ -56,7 +56,9 @@ class Engine:
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._examples = model, model.tensors
         if not self._examples or any(t.dim() == 0 for t in self._examples.values()):
-            raise ModelError("To be served, a model needs tensor inputs whose dimension 0 is the batch.")
+            raise ModelError(
+                "To be served, a model needs tensor inputs whose dimension 0 is the batch."
+            )
         self._plain = model.function
         self._compiled = _compile(model, settings)
         self._marks_sizes = self._compiled is not self._plain
@@ -72,7 +74,7 @@ class Engine:
                 raise ModelError(f"--lengths goes past the model's limit of {model.max_length}.")
         elif settings.lengths:
             raise ModelError("--lengths needs a model with an input named attention_mask or mask.")
-        self._pads_length = True
+        self._pads_length, self._shortest = True, 1
         self._keep_to_bundle()
 
     def _input_specs(self) -> dict[str, Spec]:
@@ -80,7 +82,11 @@ class Engine:
         specs = {}
         for name, tensor in self._examples.items():
             shape: list[Any] = [BATCH, *tensor.shape[1:]]
-            if mask is not None and tensor.shape[:2] == mask.shape and not name.startswith("decoder_"):
+            if (
+                mask is not None
+                and tensor.shape[:2] == mask.shape
+                and not name.startswith("decoder_")
+            ):
                 shape[1] = LENGTH
             specs[name] = Spec(tensor.dtype, tuple(shape))
         return specs
@@ -93,6 +99,7 @@ class Engine:
             for size, exported in zip(spec.shape if spec else (), each["shape"], strict=False):
                 limits = manifest["symbols"].get(exported) or {"min": exported, "max": exported}  # type: ignore[index]
                 sizes = {BATCH: self.row_counts, LENGTH: self.lengths}.get(size, [])
+                self._shortest = limits["min"] if size == LENGTH else self._shortest
                 sizes[:] = sorted({min(max(n, limits["min"]), limits["max"] or n) for n in sizes})
 
     def warm_up(self, should_stop: Callable[[], bool]) -> None:
@@ -125,7 +132,9 @@ class Engine:
         for name, spec in self.inputs.items():
             example, shape = self._examples[name], spec.sized(rows, length)
             positions = torch.arange(torch.Size(shape).numel()).view(shape)
-            positions = positions + torch.arange(rows).view(-1, *[1] * (len(shape) - 1)) + 3 * variant
+            positions = (
+                positions + torch.arange(rows).view(-1, *[1] * (len(shape) - 1)) + 3 * variant
+            )
             inputs[name] = example.flatten()[positions % example.numel()]
             if name in _MASKS:
                 inputs[name].fill_(1)
@@ -134,45 +143,41 @@ class Engine:
         return inputs
 
     def _learn_outputs(self) -> None:
-        rows, lengths = self.row_counts[:2], self.lengths[:2]
-        base, more_rows, longer = (
+        """Two calls tell a batch or a length from a width that happens to be equal."""
+        rows, length = self.row_counts[0], self.lengths[0]
+        other_rows = self.row_counts[:2][-1]
+        other_length = length - 1 if length > self._shortest else self.lengths[:2][-1]
+        base, by_rows, by_length = (
             self._call(self._plain, self._sample(*size))
-            for size in ((rows[0], lengths[0]), (rows[-1], lengths[0]), (rows[0], lengths[-1]))
+            for size in ((rows, length), (other_rows, length), (rows, other_length))
         )
         for name, tensor in base.items():
             shape: list[Any] = []
-            for dim, size in enumerate(tensor.shape):
-                by_rows, by_length = more_rows[name].shape[dim], longer[name].shape[dim]
-                if dim == 0 and (size, by_rows) == (rows[0], rows[-1]):
+            for dim, sizes in enumerate(
+                zip(tensor.shape, by_rows[name].shape, by_length[name].shape, strict=True)
+            ):
+                if dim == 0 and sizes == (rows, other_rows, rows):
                     shape.append(BATCH)
-                elif lengths[0] and (size, by_length) == (lengths[0], lengths[-1]) and (len(lengths) > 1 or dim == 1):
-                    shape.append(LENGTH)
+                elif len(set(sizes)) == 1:
+                    shape.append(sizes[0])
                 else:
-                    shape.append(size if size == by_rows == by_length else None)
-            self.outputs[name] = Spec(tensor.dtype, tuple(shape))
-        if len(lengths) == 1 and lengths[0] > 1 and isinstance(self._plain, nn.Module):
-            self._correct_by_shorter_input(lengths[0] - 1)
-
-    def _correct_by_shorter_input(self, length: int) -> None:
-        """With one bucket, a width that equals it would pass for the length."""
-        for name, tensor in self._call(self._plain, self._sample(self.row_counts[0], length)).items():
-            shape = [
-                size if size == BATCH else LENGTH if n == length != size else n
-                for size, n in zip(self.outputs[name].shape, tensor.shape, strict=True)
-            ]
+                    shape.append(LENGTH if sizes == (length, length, other_length) else None)
             self.outputs[name] = Spec(tensor.dtype, tuple(shape))
 
     def _test_padding(self) -> None:
-        if not isinstance(self._plain, nn.Module) and len(self.row_counts) == 1:
-            self.batching = False  # a bundle of one size cannot be tested, so it is not padded
-            self._pads_length = False
+        # What a bundle's sizes leave no room to test is not padded.
+        self._pads_length = self.lengths[0] > self._shortest
+        if self.row_counts[0] > 1:
+            self.batching = self._pads_length = False
             return
         bucket, count = self.lengths[0], min(3, self.row_counts[-1])
-        shrinks = self._takes_shorter(bucket)
-        requests = [self._sample(1, max(bucket - 2 * i - 1, 1) if shrinks else bucket, i) for i in range(count)]
+        lengths = [max(bucket - 2 * i - 1, self._shortest) if bucket else 0 for i in range(count)]
+        requests = [self._sample(1, length, variant) for variant, length in enumerate(lengths)]
         works = [self.accept(request) for request in requests]
         alone = [self._call(self._plain, request) for request in requests]
-        splits = all(spec.shape[:1] == (BATCH,) and None not in spec.shape for spec in self.outputs.values())
+        splits = all(
+            spec.shape[:1] == (BATCH,) and None not in spec.shape for spec in self.outputs.values()
+        )
         if splits and all(map(_agree, self._run(self._plain, works), alone)):
             return
         self.batching = self._pads_length = False
@@ -184,20 +189,23 @@ class Engine:
             f" and exactly one of the lengths {self.lengths}" if bucket else "",
         )
 
-    def _takes_shorter(self, bucket: int) -> bool:
-        return bucket > 0 and (isinstance(self._plain, nn.Module) or len(self.lengths) > 1)
-
     def accept(self, inputs: Mapping[str, Tensor]) -> Work:
         """Check a request's names, dtypes and shapes. Raises `RequestError`."""
         inputs, sizes = dict(inputs), dict[str, int]()
         for name, tensor in inputs.items():
             spec = self.inputs[name]
             pairs = list(zip(spec.shape, tensor.shape, strict=False))
-            if tensor.dim() != len(spec.shape) or any(isinstance(s, int) and s != n for s, n in pairs):
-                raise RequestError(f"{name} has shape {list(tensor.shape)}; expected {spec.protocol_shape()}.")
+            if tensor.dim() != len(spec.shape) or any(
+                isinstance(s, int) and s != n for s, n in pairs
+            ):
+                raise RequestError(
+                    f"{name} has shape {list(tensor.shape)}; expected {spec.protocol_shape()}."
+                )
             for size, n in pairs:
                 if isinstance(size, str) and sizes.setdefault(size, n) != n:
-                    raise RequestError(f"The shape of {name} has {size} {n}, but an earlier input has {sizes[size]}.")
+                    raise RequestError(
+                        f"The shape of {name} has {size} {n}, but an earlier input has {sizes[size]}."
+                    )
         missing = [name for name in self.inputs if name not in inputs]
         if required := [name for name in missing if name not in _OPTIONAL or not inputs]:
             raise RequestError(f"Missing input: {', '.join(required)}.")
@@ -213,7 +221,11 @@ class Engine:
     @staticmethod
     def _check_size(what: str, size: int, buckets: Sequence[int], pads: bool) -> None:
         if not (0 < size <= buckets[-1] if pads else size in buckets):
-            allowed = f"from 1 to {buckets[-1]}, the largest bucket" if pads else f"one of {list(buckets)}"
+            allowed = (
+                f"from 1 to {buckets[-1]}, the largest bucket"
+                if pads
+                else f"one of {list(buckets)}"
+            )
             raise RequestError(f"The {what} is {size}, but must be {allowed}.")
 
     def run(self, works: Sequence[Work]) -> list[Tensors]:
@@ -231,7 +243,10 @@ class Engine:
                 joined[starts[-1] :] = joined[0]  # zeros might be invalid, and fail the batch
         outputs = self._call(function, batch)
         return [
-            {name: tensor[_region(self.outputs[name], work, start)] for name, tensor in outputs.items()}
+            {
+                name: tensor[_region(self.outputs[name], work, start)]
+                for name, tensor in outputs.items()
+            }
             for work, start in zip(works, starts, strict=False)
         ]
 
@@ -247,7 +262,9 @@ def _compile(model: Model, settings: Settings) -> Callable[..., Any]:
             raise ModelError("A bundle runs only on --backend xla.")
         return model.function
     if settings.backend == "xla":
-        return expecting_many_shapes(compile(model.function, name=settings.name, freeze=settings.freeze))
+        return expecting_many_shapes(
+            compile(model.function, name=settings.name, freeze=settings.freeze)
+        )
     return model.function if settings.backend == "eager" else torch.compile(model.function)
 
 

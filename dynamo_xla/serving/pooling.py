@@ -41,7 +41,10 @@ def _last(tokens: Tensor, mask: Tensor) -> Tensor:
 #: By name, with the key that older files use; in the order in which several are joined.
 _POOLINGS: dict[str, tuple[str, Callable[[Tensor, Tensor], Tensor]]] = {
     "cls": ("cls_token", lambda tokens, mask: tokens[:, 0]),
-    "max": ("max_tokens", lambda tokens, mask: tokens.masked_fill(mask[..., None] == 0, -1e9).amax(1)),
+    "max": (
+        "max_tokens",
+        lambda tokens, mask: tokens.masked_fill(mask[..., None] == 0, -1e9).amax(1),
+    ),
     "mean": ("mean_tokens", _mean),
     "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", _mean_by_root),
     "weightedmean": ("weightedmean_tokens", lambda tokens, mask: _mean(tokens, _positions(mask))),
@@ -52,7 +55,9 @@ _POOLINGS: dict[str, tuple[str, Callable[[Tensor, Tensor], Tensor]]] = {
 class Embedder(nn.Module):
     """The encoder's own outputs, and the sentence's embedding beside them."""
 
-    def __init__(self, encoder: Any, modes: list[str], normalises: bool, prompt: str, lowers: bool) -> None:
+    def __init__(
+        self, encoder: Any, modes: list[str], normalises: bool, prompt: str, lowers: bool
+    ) -> None:
         super().__init__()
         self.encoder, self.modes, self.normalises = encoder, modes, normalises
         self.prompt, self.lowers_case = prompt, lowers

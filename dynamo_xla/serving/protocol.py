@@ -24,7 +24,11 @@ DATATYPES = {
     torch.bfloat16: "BF16",
     torch.float32: "FP32",
     torch.float64: "FP64",
-    **{getattr(torch, f"{s}int{n}"): f"{s.upper()}INT{n}" for s in ("", "u") for n in (8, 16, 32, 64)},
+    **{
+        getattr(torch, f"{s}int{n}"): f"{s.upper()}INT{n}"
+        for s in ("", "u")
+        for n in (8, 16, 32, 64)
+    },
 }
 
 
@@ -55,7 +59,9 @@ def field(message: Mapping[str, Any], key: str, kind: type, default: Any = None)
     value = message.get(key)
     if value is not None and type(value) is not kind:
         names = {dict: "an object", list: "an array", str: "a string", bool: "true or false"}
-        raise RequestError(f'"{key}" must be {names.get(kind, "a whole number")}, not {shown(value)}.')
+        raise RequestError(
+            f'"{key}" must be {names.get(kind, "a whole number")}, not {shown(value)}.'
+        )
     return default if value is None else value
 
 
@@ -64,7 +70,9 @@ def parse_request(
 ) -> InferRequest:
     split = len(body)
     if header_length is not None:
-        if not (header_length.isdecimal() and len(header_length) < 19 and int(header_length) <= split):
+        if not (
+            header_length.isdecimal() and len(header_length) < 19 and int(header_length) <= split
+        ):
             raise RequestError(f"{HEADER_LENGTH} must be a byte count within the body's {split}.")
         split = int(header_length)
     message, binary = parse_json(body[:split]), memoryview(body)[split:]
@@ -74,10 +82,14 @@ def parse_request(
         tensors[name] = _tensor(name, entry, inputs[name], size, binary)
         binary = binary[size or 0 :]
     if len(binary):
-        raise RequestError(f"The body has {len(binary)} bytes that no binary_data_size accounts for.")
+        raise RequestError(
+            f"The body has {len(binary)} bytes that no binary_data_size accounts for."
+        )
     as_bytes = field(field(message, "parameters", dict, {}), "binary_data_output", bool, False)
     wanted = {}
-    for name, entry in (_entries(message, "outputs", outputs) or dict.fromkeys(outputs, {})).items():  # noqa: RUF024
+    for name, entry in (
+        _entries(message, "outputs", outputs) or dict.fromkeys(outputs, {})
+    ).items():
         parameters = field(entry, "parameters", dict, {})
         if parameters.get("classification") or "shared_memory_region" in parameters:
             raise RequestError("The classification and shared-memory extensions are not supported.")
@@ -92,7 +104,9 @@ def _entries(message: Mapping[str, Any], key: str, known: Mapping[str, Spec]) ->
             raise RequestError(f'Each of "{key}" must be an object.')
         name = field(entry, "name", str)
         if name not in known:
-            raise RequestError(f"Unknown name {shown(name)}. The model's {key} are: {', '.join(known)}.")
+            raise RequestError(
+                f"Unknown name {shown(name)}. The model's {key} are: {', '.join(known)}."
+            )
         if name in found:
             raise RequestError(f'{name} is listed twice in "{key}".')
         found[name] = entry
@@ -102,13 +116,23 @@ def _entries(message: Mapping[str, Any], key: str, known: Mapping[str, Spec]) ->
 def _tensor(name: str, entry: Any, spec: Spec, size: int | None, binary: memoryview) -> Tensor:
     datatype, dtype = DATATYPES[spec.dtype], TO_NUMPY[spec.dtype]
     if entry.get("datatype") != datatype:
-        raise RequestError(f"{name} has datatype {shown(entry.get('datatype'))}; expected {datatype}.")
+        raise RequestError(
+            f"{name} has datatype {shown(entry.get('datatype'))}; expected {datatype}."
+        )
     shape = field(entry, "shape", list)
-    if shape is None or len(shape) > _MAX_RANK or not all(type(n) is int and 0 < n < 2**31 for n in shape):
-        raise RequestError(f"The shape of {name} must be sizes from 1 up, like {spec.protocol_shape()}.")
+    if (
+        shape is None
+        or len(shape) > _MAX_RANK
+        or not all(type(n) is int and 0 < n < 2**31 for n in shape)
+    ):
+        raise RequestError(
+            f"The shape of {name} must be sizes from 1 up, like {spec.protocol_shape()}."
+        )
     count = math.prod(shape)
     if size is None:
-        return tensor_copy(_from_json(name, field(entry, "data", list), shape, dtype).reshape(shape))
+        return tensor_copy(
+            _from_json(name, field(entry, "data", list), shape, dtype).reshape(shape)
+        )
     if size != count * dtype.itemsize or size > len(binary) or "data" in entry:
         raise RequestError(
             f'{name} with shape {shape} needs {count * dtype.itemsize} bytes and no "data", but its '
@@ -128,11 +152,15 @@ def _from_json(name: str, data: list[Any] | None, shape: list[int], dtype: np.dt
                 raise RequestError(f"The nested data of {name} does not have the shape {shape}.")
             data = list(itertools.chain.from_iterable(data))
     if len(data) != math.prod(shape):
-        raise RequestError(f"{name} has {len(data)} elements, but shape {shape} needs {math.prod(shape)}.")
+        raise RequestError(
+            f"{name} has {len(data)} elements, but shape {shape} needs {math.prod(shape)}."
+        )
     allowed = {"b": {bool}, "i": {int}, "u": {int}}.get(dtype.kind, {int, float})
     if not set(map(type, data)) <= allowed:
         culprit = next(value for value in data if type(value) not in allowed)
-        raise RequestError(f"The data of {name} holds {shown(culprit)}, which is not a {dtype} value.")
+        raise RequestError(
+            f"The data of {name} holds {shown(culprit)}, which is not a {dtype} value."
+        )
     try:
         with np.errstate(over="raise"):
             return np.array(data, dtype if dtype.kind in "biu" else np.float64).astype(dtype)
@@ -143,7 +171,9 @@ def _from_json(name: str, data: list[Any] | None, shape: list[int], dtype: np.dt
 def dump_json(message: Any, *, finite: bool = True) -> bytes:
     if finite:
         return orjson.dumps(message, option=orjson.OPT_SERIALIZE_NUMPY)
-    return json.dumps(message, default=np.ndarray.tolist).encode()  # orjson would write null for NaN
+    return json.dumps(
+        message, default=np.ndarray.tolist
+    ).encode()  # orjson would write null for NaN
 
 
 def build_response(
@@ -154,7 +184,11 @@ def build_response(
     for name, as_bytes in request.outputs.items():
         tensor = results[name]
         values = numpy_copy(tensor).reshape(-1)
-        entry: dict[str, Any] = {"name": name, "datatype": DATATYPES[tensor.dtype], "shape": [*tensor.shape]}
+        entry: dict[str, Any] = {
+            "name": name,
+            "datatype": DATATYPES[tensor.dtype],
+            "shape": [*tensor.shape],
+        }
         if as_bytes:
             chunks.append(values.tobytes())
             entry["parameters"] = {"binary_data_size": values.nbytes}

@@ -61,7 +61,9 @@ def _listen(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
-        raise ModelError(f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port.") from None
+        raise ModelError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port."
+        ) from None
     # Headers and body are written apart; Nagle's algorithm would hold the second back.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

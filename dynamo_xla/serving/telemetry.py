@@ -31,6 +31,10 @@ class Telemetry:
     def collect(self) -> Iterator[CounterMetricFamily]:
         counts = metrics.snapshot()
         yield CounterMetricFamily("dynamo_xla_compiles", "XLA compiles", counts.compiles)
-        yield CounterMetricFamily("dynamo_xla_disk_hits", "Loads from the disk cache", counts.disk_hits)
+        yield CounterMetricFamily(
+            "dynamo_xla_disk_hits", "Loads from the disk cache", counts.disk_hits
+        )
         yield CounterMetricFamily("dynamo_xla_executions", "XLA executions", counts.executions)
-        yield CounterMetricFamily("dynamo_xla_fallbacks", "Ops run in eager", counts.fallbacks.total())
+        yield CounterMetricFamily(
+            "dynamo_xla_fallbacks", "Ops run in eager", counts.fallbacks.total()
+        )

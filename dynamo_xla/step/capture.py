@@ -41,7 +41,9 @@ class Capture:
     ) -> None:
         self.history, self.whole_step = history, whole_step
         self.backend = _Backend(options, history, whole_step, _parameter_names(function))
-        self._patches = [compat.dynamo_settings(whole_step=whole_step, full_graph=options.full_graph)]
+        self._patches = [
+            compat.dynamo_settings(whole_step=whole_step, full_graph=options.full_graph)
+        ]
         if whole_step:
             dynamo.keep_none_constant_clean()
             function = _with_detached_results(function)
@@ -77,11 +79,17 @@ class Capture:
             return []
         sources = [f"L['args'][{i}]" for i, value in enumerate(args) if type(value) is int]
         sources += [f"L['kwargs'][{key!r}]" for key, value in kwargs.items() if type(value) is int]
-        return [compat.dynamic_inputs(",".join(f"{re.escape(s)}$" for s in sources))] if sources else []
+        return (
+            [compat.dynamic_inputs(",".join(f"{re.escape(s)}$" for s in sources))]
+            if sources
+            else []
+        )
 
     def _at_recompile_limit(self) -> Interruption:
         why = self.history.last_change
-        reason = "Dynamo has recompiled it as often as it will" + (f", because {why}" if why else "")
+        reason = "Dynamo has recompiled it as often as it will" + (
+            f", because {why}" if why else ""
+        )
         fix = "Keep what changes in a tensor, or raise torch._dynamo.config.recompile_limit."
         return Interruption(Cause.BREAK, reason, fix, None)
 

@@ -46,7 +46,9 @@ def compile(
             compile, full_graph=full_graph, name=name, max_different_graphs=limit, **options
         )
     if not callable(fn):
-        raise TypeError(f"dynamo_xla.compile takes a module or a function, not {type(fn).__name__}.")
+        raise TypeError(
+            f"dynamo_xla.compile takes a module or a function, not {type(fn).__name__}."
+        )
     fn = uncompiled(fn)
     if isinstance(fn, nn.Module):
         return CompiledModule(fn, parsed, name, limit)
@@ -83,7 +85,9 @@ def uncompiled(function: Any) -> Any:
 
 
 class Runner:
-    def __init__(self, function: Any, options: Options, name: str | None, limit: int | None) -> None:
+    def __init__(
+        self, function: Any, options: Options, name: str | None, limit: int | None
+    ) -> None:
         self.function, self.options = function, options
         name = name or getattr(function, "__name__", type(function).__name__)
         self.history = History(name, limit)

@@ -94,7 +94,11 @@ def _methods(value: Any, names: Iterable[str]) -> Iterator[Any]:
         if not _is_library(cls.__module__):
             for name in vars(cls).keys() & names:
                 member = vars(cls)[name]
-                yield member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+                yield (
+                    member.fget
+                    if isinstance(member, property)
+                    else getattr(member, "__func__", member)
+                )
 
 
 def _used_by(function: types.FunctionType, names: set[str]) -> Iterator[Any]:

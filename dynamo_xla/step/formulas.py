@@ -34,7 +34,9 @@ def sgd(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
     if "momentum_buffer" in state:
         # The first gradient enters the buffer undamped.
         share = xp.where(state["step"] == 1, 1, 1 - h.dampening) if "step" in state else 1.0
-        buffer = state["momentum_buffer"] = state["momentum_buffer"] * low(h.momentum) + low(share) * g
+        buffer = state["momentum_buffer"] = (
+            state["momentum_buffer"] * low(h.momentum) + low(share) * g
+        )
         g = g + low(h.momentum) * buffer if h.nesterov else buffer
     return p - low(h.lr) * g
 

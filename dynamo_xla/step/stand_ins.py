@@ -85,13 +85,17 @@ class StockStandIn(StandIn):
                 keys, state = names.split(), optimizer.state.get(p) or {}
                 if any(state.get(key) is None for key in keys):
                     state = self._completed(p, group, keys, state)
-                self.slots.append((index, f"{self.kind};{flags};{names}", [p, *map(state.get, keys)]))
+                self.slots.append(
+                    (index, f"{self.kind};{flags};{names}", [p, *map(state.get, keys)])
+                )
 
     def _load_numbers(self, index: int, group: stock.Group) -> None:
         values = [float(value) for value in self.stock.values(group)]
         if index == len(self.numbers) or values != self._loaded[index]:
             with aten.plain_torch():
-                self.numbers[index : index + 1] = [torch.tensor(values, dtype=torch.float64, device="cpu")]
+                self.numbers[index : index + 1] = [
+                    torch.tensor(values, dtype=torch.float64, device="cpu")
+                ]
             self._loaded[index : index + 1] = [values]
 
     def _completed(self, p: Tensor, group: stock.Group, keys: list[str], state: Any) -> Any:

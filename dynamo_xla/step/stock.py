@@ -52,7 +52,9 @@ _ADAM = "lr *betas eps weight_decay"
 STOCK = {
     "SGD": Stock(formulas.sgd, "lr momentum dampening weight_decay", _sgd_state),
     "Adam": Stock(
-        formulas.adam, _ADAM, lambda p, g: "step exp_avg exp_avg_sq" + " max_exp_avg_sq" * g["amsgrad"]
+        formulas.adam,
+        _ADAM,
+        lambda p, g: "step exp_avg exp_avg_sq" + " max_exp_avg_sq" * g["amsgrad"],
     ),
     "Adamax": Stock(formulas.adamax, _ADAM, lambda p, g: "step exp_avg exp_inf"),
     "NAdam": Stock(

@@ -51,7 +51,9 @@ def optimizer_update(recipe: str, numbers: Tensor, grad: Tensor, old: list[Tenso
     arrays = [numpy_copy(tensor) for tensor in (numbers, grad, *old)]
     with np.errstate(all="ignore"):
         results = _apply(np, recipe, arrays[0], arrays[1], arrays[2:])
-    return [torch.empty_like(t).copy_(tensor_copy(new)) for t, new in zip(old, results, strict=True)]
+    return [
+        torch.empty_like(t).copy_(tensor_copy(new)) for t, new in zip(old, results, strict=True)
+    ]
 
 
 optimizer_update.register_fake(lambda recipe, numbers, grad, old: [*map(torch.empty_like, old)])

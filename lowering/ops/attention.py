@@ -119,10 +119,14 @@ class _Attention:
             total = jnp.sum(weights, -1, keepdims=True)
             total = jnp.where(total == 0, 1, total)
             tiles = _over_keys(weights, v) / total, (peak + jnp.log(total))[..., 0]
-            return jax.tree.map(lambda whole, tile: tiling.write(whole, tile, corner), results, tiles)
+            return jax.tree.map(
+                lambda whole, tile: tiling.write(whole, tile, corner), results, tiles
+            )
 
         out = jnp.zeros((*tiling.shape, self.value.shape[-1]), dtype)
-        return jax.tree.map(_by_query_head, tiling.loop(attend, (out, jnp.zeros(tiling.shape, dtype))))
+        return jax.tree.map(
+            _by_query_head, tiling.loop(attend, (out, jnp.zeros(tiling.shape, dtype)))
+        )
 
     def backward(self, *saved: Array) -> tuple[Array, Array, Array]:
         tiling = self.tiling
@@ -132,7 +136,9 @@ class _Attention:
         def accumulate(corner: Any, grads: tuple[Array, ...]) -> tuple[Array, ...]:
             q, k, v = self._operands(corner)
             grad_tile = tiling.read(grad, corner)
-            weights = jnp.exp(self._scores(q, k, corner) - tiling.read(logsumexp, corner)[..., None])
+            weights = jnp.exp(
+                self._scores(q, k, corner) - tiling.read(logsumexp, corner)[..., None]
+            )
             grad_scores = weights * (_against_keys(grad_tile, v) - tiling.read(along_out, corner))
             grad_q = tiling.write(grads[0], _over_keys(grad_scores, k) * self.scale, corner)
             fresh = tiling.query_positions(corner) >= corner[3]  # rows that no earlier tile covered

@@ -50,7 +50,11 @@ def convolve(x: Array, weight: Array, window: Window) -> Array:
         if inputs == 1 and window.groups > 1:
             return _depthwise(x, weight, window)
         pixels = math.prod(x.shape[:-1]) // math.prod(window.stride)
-        if window.groups == 1 and isinstance(pixels, int) and pixels <= outputs * _PIXELS_PER_OUTPUT:
+        if (
+            window.groups == 1
+            and isinstance(pixels, int)
+            and pixels <= outputs * _PIXELS_PER_OUTPUT
+        ):
             return _by_columns(x, weight, window, pixels)
     if context.on_cpu() and _cuts_patches(kernel, window):
         return _by_patches(x, weight)
@@ -66,7 +70,9 @@ def _as_product(columns: Array, weight: Array) -> Array:
 
 def _shifts(x: Array, weight: Array, window: Window) -> list[Array]:
     padding = [(0, 0), *((p, p) for p in window.padding), (0, 0)]
-    sizes, strides, dilation = ((1, *each, 1) for each in (weight.shape[2:], window.stride, window.dilation))
+    sizes, strides, dilation = (
+        (1, *each, 1) for each in (weight.shape[2:], window.stride, window.dilation)
+    )
     return list(window_shifts(x, 0, sizes, strides, padding, dilation))
 
 
@@ -111,7 +117,9 @@ def _transposed(x: Array, weight: Array, window: Window) -> Array:
     inputs, outputs, *kernel = weight.shape
     grouped = weight.reshape(window.groups, inputs // window.groups, outputs, *kernel)
     swapped = grouped.swapaxes(1, 2).reshape(window.groups * outputs, -1, *kernel)
-    reach = [d * (k - 1) - p for d, k, p in zip(window.dilation, kernel, window.padding, strict=True)]
+    reach = [
+        d * (k - 1) - p for d, k, p in zip(window.dilation, kernel, window.padding, strict=True)
+    ]
     padding = [(r, r + extra) for r, extra in zip(reach, window.output_padding, strict=True)]
     flipped = jnp.flip(swapped, tuple(range(2, weight.ndim)))
     return _general(x, flipped, (1,) * len(kernel), padding, window.stride, window)

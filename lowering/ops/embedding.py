@@ -71,7 +71,10 @@ def embedding_bag(
         candidates = jnp.where(rows == pooled[bag], jnp.arange(count)[:, None], count)
         first = jnp.full(pooled.shape, count).at[slot].min(candidates, mode="drop")
         filled = sizes[:, None] > 0
-        pooled, winners = jnp.where(filled, pooled, 0), jnp.where(filled, take(indices, first, 0), 0)
+        pooled, winners = (
+            jnp.where(filled, pooled, 0),
+            jnp.where(filled, take(indices, first, 0), 0),
+        )
     else:
         pooled = pooled.at[slot].add(rows, mode="drop")
     if mode == _MEAN:

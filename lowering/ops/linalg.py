@@ -54,7 +54,9 @@ def _reported(info: Array, api_name: str, check: bool) -> Array:
 
 
 @lowers(aten.linalg_cholesky_ex)
-def cholesky_ex(a: Array, *, upper: bool = False, check_errors: bool = False) -> tuple[Array, Array]:
+def cholesky_ex(
+    a: Array, *, upper: bool = False, check_errors: bool = False
+) -> tuple[Array, Array]:
     a = _adjoint(a) if upper else a
     factor = lax.linalg.cholesky(a, symmetrize_input=False)
     failed = jnp.isnan(_diagonal(factor)).any(-1)
@@ -142,7 +144,9 @@ def lu(a: Array, *, pivot: bool = True) -> tuple[Array, ...]:
 
 
 @lowers(aten.linalg_lu_solve)
-def lu_solve(lu: Array, pivots: Array, b: Array, *, left: bool = True, adjoint: bool = False) -> Array:
+def lu_solve(
+    lu: Array, pivots: Array, b: Array, *, left: bool = True, adjoint: bool = False
+) -> Array:
     if not left:
         return _adjoint(lu_solve(lu, pivots, _adjoint(b), adjoint=not adjoint))
     lu, b = _same_batch(lu, b)
@@ -157,7 +161,9 @@ def lu_solve(lu: Array, pivots: Array, b: Array, *, left: bool = True, adjoint: 
 
 
 @lowers(aten._linalg_solve_ex)
-def solve(a: Array, b: Array, *, left: bool = True, check_errors: bool = False) -> tuple[Array, ...]:
+def solve(
+    a: Array, b: Array, *, left: bool = True, check_errors: bool = False
+) -> tuple[Array, ...]:
     lu, pivots, info = lu_factor(a)
     is_vector = b.ndim == 1 or b.shape == a.shape[:-1]
     x = lu_solve(lu, pivots, b[..., None] if is_vector else b, left=left)
@@ -241,7 +247,7 @@ def pinv(a: Array, *, atol: Any = None, rtol: Any = None, hermitian: bool = Fals
 
 def _refuses_16_bits(node: Node) -> str | None:
     is_narrow = nodes.example(node).dtype.itemsize == 2
-    return "eager squares the matrix repeatedly in 16 bits" if is_narrow else None
+    return "eager's 16-bit kernel gives other results" if is_narrow else None
 
 
 @lowers(aten.linalg_matrix_exp, refuses=_refuses_16_bits)

@@ -80,7 +80,9 @@ def group_norm(x: Array, weight: Optional, bias: Optional, *options: Any) -> tup
     grouped, groups = _grouped(x, *sizes), sizes[-1]
     mean, variance = _moments(grouped, (2, 3))
     inverse_std = lax.rsqrt(variance + eps)
-    y = _affine((grouped - mean) * inverse_std, _per_group(weight, groups), _per_group(bias, groups))
+    y = _affine(
+        (grouped - mean) * inverse_std, _per_group(weight, groups), _per_group(bias, groups)
+    )
     return y.reshape(x.shape), mean[..., 0, 0], inverse_std[..., 0, 0]
 
 
@@ -191,7 +193,9 @@ def batch_norm_backward(
     grad_weight, grad_bias = (jnp.sum(g, channels.others) for g in (grad * normalised, grad))
     if training:
         count = cast(math.prod(grad.shape[d] for d in channels.others), grad.dtype)
-        grad -= channels.vector(grad_bias / count) + normalised * channels.vector(grad_weight / count)
+        grad -= channels.vector(grad_bias / count) + normalised * channels.vector(
+            grad_weight / count
+        )
     return where_wanted(
         wanted, lambda: channels.result(grad * scale), lambda: grad_weight, lambda: grad_bias
     )

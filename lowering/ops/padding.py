@@ -31,7 +31,9 @@ def _register_edge_pad(name: str, source_of: Positions) -> None:
         for axis, (before, after) in enumerate(_widths(pad, x.ndim)):
             if before or after:
                 size = x.shape[axis]
-                x = jnp.take(x, source_of(np.arange(-before, size + after), size), axis, mode="clip")
+                x = jnp.take(
+                    x, source_of(np.arange(-before, size + after), size), axis, mode="clip"
+                )
         return x
 
     def backward(grad: Array, x: Array, pad: Sequence[int]) -> Array:
@@ -45,9 +47,7 @@ _register_edge_pad("reflection_pad", lambda at, size: size - 1 - abs(size - 1 - 
 _register_edge_pad("replication_pad", lambda at, size: np.clip(at, 0, size - 1))
 
 
-def _patch_positions(
-    image: Sequence[int], *window: Sequence[int]
-) -> tuple[np.ndarray, np.ndarray]:
+def _patch_positions(image: Sequence[int], *window: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """Rows and columns in the padded image, as [kernel row, kernel column, row, column]."""
     rows, columns = (
         dilation * np.arange(kernel)[:, None]
@@ -73,4 +73,6 @@ def col2im(x: Array, size: Any, kernel: Any, dilation: Any, padding: Any, stride
     patches = widen(x).reshape(*x.shape[:-2], -1, *np.broadcast_shapes(rows.shape, columns.shape))
     top, left = per_dim(padding, 2)
     padded = jnp.zeros((*patches.shape[:-4], size[0] + 2 * top, size[1] + 2 * left), patches.dtype)
-    return padded.at[..., rows, columns].add(patches)[..., top : top + size[0], left : left + size[1]]
+    return padded.at[..., rows, columns].add(patches)[
+        ..., top : top + size[0], left : left + size[1]
+    ]

@@ -10,7 +10,15 @@ import numpy as np
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops.common import along, aten, checked_index, input_gradient, larger, per_dim, window_shifts
+from dynamo_xla.lowering.ops.common import (
+    along,
+    aten,
+    checked_index,
+    input_gradient,
+    larger,
+    per_dim,
+    window_shifts,
+)
 from dynamo_xla.lowering.passes import channels_last
 from dynamo_xla.lowering.promotion import cast, lowest, widen
 from dynamo_xla.lowering.registry import lowers
@@ -88,7 +96,9 @@ def _max_pool(
     x, floor = windows.store(x), lowest(x.dtype)
     if not context.result_is_used(1) and math.prod(windows.kernel) <= _MAX_UNROLLED:
         # XLA:CPU's kernel for a plain window maximum drops NaN.
-        return windows.restore(functools.reduce(larger, window_shifts(x, floor, *windows.geometry().values()))), None
+        return windows.restore(
+            functools.reduce(larger, window_shifts(x, floor, *windows.geometry().values()))
+        ), None
     positions = jnp.broadcast_to(windows.spread(_flat_positions(windows.sizes)), x.shape)
     best, at = lax.reduce_window((x, positions), (floor, _NO_INDEX), _better, **windows.geometry())
     return windows.restore(best), windows.restore(at)
@@ -127,7 +137,9 @@ def _average(
     columns = pooled, windows.sizes, windows.kernel, windows.stride, windows.padding
     for out, size, k, s, p in zip(*columns, strict=True):
         start, margin = np.arange(out) * s - p, p if count_include_pad else 0
-        counts = counts[..., None] * (np.minimum(start + k, size + margin) - np.maximum(start, -margin))
+        counts = counts[..., None] * (
+            np.minimum(start + k, size + margin) - np.maximum(start, -margin)
+        )
     by = jnp.broadcast_to(divisor or windows.spread(counts), total.shape).astype(total.dtype)
     return windows.restore(cast(lax.div(total, by), x.dtype))
 
@@ -152,7 +164,9 @@ def _adaptive_average(x: Array, pooled: Sequence[int]) -> Array:
     for axis, count in enumerate(pooled, x.ndim - len(pooled)):
         size = x.shape[axis]
         if size % count == 0:
-            x = x.reshape(*x.shape[:axis], count, size // count, *x.shape[axis + 1 :]).mean(axis + 1)
+            x = x.reshape(*x.shape[:axis], count, size // count, *x.shape[axis + 1 :]).mean(
+                axis + 1
+            )
             continue
         positions, lengths = _adaptive_windows(size, count)
         inside = np.arange(positions.shape[1]) < lengths[:, None]

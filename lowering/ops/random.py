@@ -84,7 +84,9 @@ def uniform(x: Array, low: Any = 0.0, high: Any = 1.0, **generator: Any) -> Arra
 @draws(aten.randn, aten.randn_like)
 def randn(*args: Any, **options: Any) -> Array:
     dtype = context.result_dtype()
-    return jax.random.normal(context.next_key(), context.result_shape(), widen(cast(0, dtype)).dtype)
+    return jax.random.normal(
+        context.next_key(), context.result_shape(), widen(cast(0, dtype)).dtype
+    )
 
 
 @draws(aten.normal, runtime=("mean", "std"))

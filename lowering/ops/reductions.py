@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops.arithmetic import true_divide

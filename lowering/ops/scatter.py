@@ -11,7 +11,13 @@ from dynamo_xla.errors import OutOfBounds
 from dynamo_xla.lowering import context, nodes, support
 from dynamo_xla.lowering.ops.arithmetic import scaled
 from dynamo_xla.lowering.ops.common import accepts_0d, aten, checked_index
-from dynamo_xla.lowering.ops.indexing import IN_BOUNDS, Indices, has_mask, positions_along, subscript
+from dynamo_xla.lowering.ops.indexing import (
+    IN_BOUNDS,
+    Indices,
+    has_mask,
+    positions_along,
+    subscript,
+)
 from dynamo_xla.lowering.promotion import cast, highest, is_exact, lowest, widen
 from dynamo_xla.lowering.registry import lowers
 

@@ -48,7 +48,9 @@ def repeat(x: Array, repeats: Sequence[int]) -> Array:
 @lowers(aten.repeat_interleave.Tensor, refuses=lambda node: _needs_output_size(node.kwargs))
 def repeat_interleave(repeats: Array, *, output_size: int) -> Array:
     context.check(repeats >= 0, RuntimeError, "repeats can not be negative")
-    context.check(jnp.sum(repeats) == output_size, RuntimeError, "output_size is not the sum of repeats")
+    context.check(
+        jnp.sum(repeats) == output_size, RuntimeError, "output_size is not the sum of repeats"
+    )
     return jnp.repeat(jnp.arange(len(repeats)), repeats, total_repeat_length=output_size)
 
 

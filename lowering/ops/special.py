@@ -21,7 +21,9 @@ def _in_double(function: Callable[..., Array]) -> Callable[..., Array]:
 
 def _erfcx(x: Array) -> Array:
     tail = 1 / (2 * x * x)
-    series = 1 + tail * (-1 + tail * (3 + tail * (-15 + tail * (105 + tail * (-945 + 10395 * tail)))))
+    series = 1 + tail * (
+        -1 + tail * (3 + tail * (-15 + tail * (105 + tail * (-945 + 10395 * tail))))
+    )
     return jnp.where(x < 25, jnp.exp(x * x) * lax.erfc(x), series / (x * math.sqrt(math.pi)))
 
 
@@ -80,7 +82,9 @@ def polygamma(order: int, x: Array) -> Array:
     if order == 1:  # reflected as in eager, which makes the poles large but finite
         mirrored = _zeta(jnp.full_like(x, 2), jnp.where(x < 0.5, 1 - x, x))
         return jnp.where(x < 0.5, (math.pi / jnp.sin(math.pi * given)) ** 2 - mirrored, mirrored)
-    return (-1) ** (order + 1) * float(math.factorial(order)) * _zeta(jnp.full_like(x, order + 1), x)
+    return (
+        (-1) ** (order + 1) * float(math.factorial(order)) * _zeta(jnp.full_like(x, order + 1), x)
+    )
 
 
 def _polynomial(

@@ -64,7 +64,9 @@ def encoder_layer(
 ) -> Tensor:
     def attend(y: Tensor) -> Tensor:
         weights = qkv_weight, qkv_bias, out_weight, out_bias
-        return multi_head_attention(y, y, y, width, heads, *weights, mask, False, True, mask_type)[0]
+        return multi_head_attention(y, y, y, width, heads, *weights, mask, False, True, mask_type)[
+            0
+        ]
 
     def feed_forward(y: Tensor) -> Tensor:
         hidden = (F.gelu if use_gelu else F.relu)(F.linear(y, up_weight, up_bias))

@@ -134,7 +134,11 @@ def nan_to_num(x: Array, nan: Any = None, posinf: Any = None, neginf: Any = None
     if is_exact(x.dtype):
         return x
     limits = jnp.finfo(x.dtype)
-    cases = (jnp.isnan(x), nan, 0), (x == np.inf, posinf, limits.max), (x == -np.inf, neginf, limits.min)
+    cases = (
+        (jnp.isnan(x), nan, 0),
+        (x == np.inf, posinf, limits.max),
+        (x == -np.inf, neginf, limits.min),
+    )
     for found, given, default in cases:
         x = jnp.where(found, cast(default if given is None else given, x.dtype), x)
     return x

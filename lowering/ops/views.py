@@ -163,7 +163,9 @@ def unfold(x: Array, dim: int, size: int, step: int) -> Array:
         return x[None][:size]
     dim %= x.ndim
     starts = step * jnp.arange((x.shape[dim] - size) // step + 1)
-    return jnp.moveaxis(jnp.take(x, starts[:, None] + jnp.arange(size), dim, mode="clip"), dim + 1, -1)
+    return jnp.moveaxis(
+        jnp.take(x, starts[:, None] + jnp.arange(size), dim, mode="clip"), dim + 1, -1
+    )
 
 
 @lowers(aten.unfold_backward)

@@ -8,7 +8,12 @@ from torch.fx import Graph, Node
 from dynamo_xla.lowering import nodes
 
 aten = torch.ops.aten
-_REPEAT = (aten._unsafe_view.default, aten.clone.default, aten.expand.default, aten.unsqueeze.default)
+_REPEAT = (
+    aten._unsafe_view.default,
+    aten.clone.default,
+    aten.expand.default,
+    aten.unsqueeze.default,
+)
 
 
 def share_repeated_heads(graph: Graph) -> None:
@@ -36,5 +41,7 @@ def _repeat_chain(node: Any) -> list[Node] | None:
         chain.append(nodes.source_of(chain[-1]))
     # As text, because comparing symbolic sizes would add guards.
     result, _, expanded, _, source = ([*map(str, nodes.example(n).shape)] for n in chain)
-    repeats_heads = len(source) == 4 and chain[3].args[1] == 2 and expanded[:2] + expanded[3:] == source
+    repeats_heads = (
+        len(source) == 4 and chain[3].args[1] == 2 and expanded[:2] + expanded[3:] == source
+    )
     return chain if repeats_heads and result[:1] + result[2:] == source[:1] + source[2:] else None

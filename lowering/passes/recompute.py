@@ -85,8 +85,11 @@ def _is_checkpointed(node: Node) -> bool:
 
 def _is_backward_tensor(node: Node) -> bool:
     is_tensor = isinstance(node.meta.get("val"), torch.Tensor)
-    return is_tensor and bool(node.meta.get("autograd_backward")) and not nodes.is_view(node) or (
-        is_tensor and nodes.is_view(node) and _is_backward_tensor(nodes.view_root(node))
+    return (
+        (is_tensor
+        and bool(node.meta.get("autograd_backward"))
+        and not nodes.is_view(node))
+        or (is_tensor and nodes.is_view(node) and _is_backward_tensor(nodes.view_root(node)))
     )
 
 
@@ -113,7 +116,9 @@ def _copy(
         if gradient is None or is_weight or not isinstance(arg.meta.get("val"), torch.Tensor):
             return arg
         if arg not in hidden:
-            hidden[arg] = graph.call_function(torch.ops.dynamo_xla.not_before.default, (arg, gradient))
+            hidden[arg] = graph.call_function(
+                torch.ops.dynamo_xla.not_before.default, (arg, gradient)
+            )
             hidden[arg].meta["val"] = arg.meta["val"]
         return hidden[arg]
 

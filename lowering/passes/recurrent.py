@@ -10,7 +10,12 @@ from torch.fx import GraphModule
 
 from dynamo_xla.lowering.ops.recurrent import recurrence
 
-_KINDS = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "rnn_tanh", torch.rnn_relu: "rnn_relu"}
+_KINDS = {
+    torch.lstm: "lstm",
+    torch.gru: "gru",
+    torch.rnn_tanh: "rnn_tanh",
+    torch.rnn_relu: "rnn_relu",
+}
 
 
 def scan_recurrent_layers(module: GraphModule) -> None:
@@ -50,5 +55,7 @@ def _stacked_layers(
             operands = gates, hidden[index], cell[index], weight, *rest[1:]
             results.append(recurrence(kind, reverse, [each.to(gates.dtype) for each in operands]))
         x = torch.cat([result[0] for result in results[-directions:]], -1)
-    final = [torch.stack([r[part] for r in results]) for part in ((1, 2) if kind == "lstm" else (1,))]
+    final = [
+        torch.stack([r[part] for r in results]) for part in ((1, 2) if kind == "lstm" else (1,))
+    ]
     return x.transpose(0, 1) if batch_first else x, *final

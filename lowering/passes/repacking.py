@@ -42,7 +42,10 @@ def _derived(before: Node, function: Callable[..., Tensor], *args: Any) -> Node:
 
 def _fold_batch_norm(convolution: Node, frozen: set[Node]) -> None:
     norm = next(iter(convolution.users))
-    if len(convolution.users) > 1 or norm.target is not aten._native_batch_norm_legit_no_training.default:
+    if (
+        len(convolution.users) > 1
+        or norm.target is not aten._native_batch_norm_legit_no_training.default
+    ):
         return
     _, gain, shift, mean, variance, _, eps = norm.args
     _, weight, bias, *_ = convolution.args
@@ -52,7 +55,9 @@ def _fold_batch_norm(convolution: Node, frozen: set[Node]) -> None:
     if not (is_wide and inputs and all(user.args[1] == 0 for user in norm.users)):
         return
     convolution.update_arg(1, _derived(convolution, _scaled, weight, gain, variance, eps))
-    convolution.update_arg(2, _derived(convolution, _shifted, mean, bias, gain, shift, variance, eps))
+    convolution.update_arg(
+        2, _derived(convolution, _shifted, mean, bias, gain, shift, variance, eps)
+    )
     for user in list(norm.users):
         user.replace_all_uses_with(convolution)
         norm.graph.erase_node(user)
@@ -64,10 +69,14 @@ def _scale(gain: Tensor | None, variance: Tensor, eps: float) -> Tensor:
 
 
 def _scaled(weight: Tensor, gain: Tensor | None, variance: Tensor, eps: float) -> Tensor:
-    return (weight * _scale(gain, variance, eps).view(-1, *[1] * (weight.dim() - 1))).to(weight.dtype)
+    return (weight * _scale(gain, variance, eps).view(-1, *[1] * (weight.dim() - 1))).to(
+        weight.dtype
+    )
 
 
-def _shifted(mean: Tensor, bias: Any, gain: Any, shift: Any, variance: Tensor, eps: float) -> Tensor:
+def _shifted(
+    mean: Tensor, bias: Any, gain: Any, shift: Any, variance: Tensor, eps: float
+) -> Tensor:
     moved = ((0 if bias is None else bias) - mean) * _scale(gain, variance, eps)
     return (moved + (0 if shift is None else shift)).to(mean.dtype)
 

@@ -75,7 +75,9 @@ def main():
         if name in (arguments.op or [name]) and dtype in (arguments.dtype or [dtype])
     ]
     if arguments.slice:
-        selected = random.Random(arguments.seed).sample(selected, min(arguments.slice, len(selected)))
+        selected = random.Random(arguments.seed).sample(
+            selected, min(arguments.slice, len(selected))
+        )
     results = report.read(arguments.results)
     todo = [c for c in selected if c not in results or results[c][0] in arguments.retry]
     started = time.monotonic()

@@ -89,7 +89,9 @@ def _op_calls(op, dtype):
     grad = dtype == torch.float32 and op.supports_autograd
     grad = grad and dtype in op.supported_backward_dtypes("cpu")
     for sample in op.sample_inputs("cpu", dtype, requires_grad=grad):
-        yield Call(op.op, (sample.input, *sample.args), sample.kwargs, sample.output_process_fn_grad)
+        yield Call(
+            op.op, (sample.input, *sample.args), sample.kwargs, sample.output_process_fn_grad
+        )
 
 
 def _module_calls(info, dtype):

@@ -7,7 +7,14 @@ SINGLE, HALF = ("float32",), ("bfloat16", "float16")
 #: Four units in the last place.
 _HALF_TOLERANCE = {"bfloat16": 2**-5, "float16": 2**-8}
 
-UNINITIALISED = ["empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"]
+UNINITIALISED = [
+    "empty",
+    "empty_like",
+    "empty_permuted",
+    "empty_strided",
+    "new_empty",
+    "new_empty_strided",
+]
 
 
 def _selected_by_indices(call, output):
@@ -26,7 +33,10 @@ def _recomposed(call, output):
     return (u * s[..., None, :] @ v.mH).contiguous(), s
 
 
-_TIES = "compared by the values that the indices select", "torch leaves the order of equal values open"
+_TIES = (
+    "compared by the values that the indices select",
+    "torch leaves the order of equal values open",
+)
 _SIGNS = "vectors compared by magnitude", "each vector's sign or phase is LAPACK's choice"
 _RANDOM_BASIS = "compared as the product of the factors", "the factors come from a random basis"
 CANONICAL = {
@@ -86,9 +96,15 @@ _EXCLUSIONS = {
         [("svd_lowrank", dtype) for dtype in ("float32", "float64", "complex64")],
         "a random approximation, whose vectors also have LAPACK's choice of sign",
     ),
-    (f"{F}soft_margin_loss", "float16"): "eager overflows to inf in an intermediate; ours is the finite loss",
+    (
+        f"{F}soft_margin_loss",
+        "float16",
+    ): "eager overflows to inf in an intermediate; ours is the finite loss",
     **dict.fromkeys(
-        [("module:nn.MultiLabelMarginLoss", "float32"), ("module:nn.MultiLabelMarginLoss", "float64")],
+        [
+            ("module:nn.MultiLabelMarginLoss", "float32"),
+            ("module:nn.MultiLabelMarginLoss", "float64"),
+        ],
         "for unbatched input torch's tracing gives shape [1] where eager gives [], under any backend",
     ),
 }

@@ -155,7 +155,9 @@ def _check(name, dtype, backend, fixed, drawing):
         if calls is drawing and name not in exceptions.CANONICAL:
             _compare_distributions(compiled, calls)
         elif calls is drawing:  # an algorithm that only starts from random numbers
-            _compare(name, dtype, *([{"output": x["output"]} for x in xs] for xs in (actual, expected)))
+            _compare(
+                name, dtype, *([{"output": x["output"]} for x in xs] for xs in (actual, expected))
+            )
         seen += actual
     return seen
 

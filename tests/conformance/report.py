@@ -26,7 +26,9 @@ def read(path):
 
 def _table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(str(c).replace("|", "/") for c in row) + " |" for row in lines)
+    return "\n".join(
+        "| " + " | ".join(str(c).replace("|", "/") for c in row) + " |" for row in lines
+    )
 
 
 def summary(results):

@@ -15,8 +15,17 @@ import dynamo_xla
 from tests.helpers import assert_close, on_xla, xla
 
 RANK = int(os.environ["RANK"])
+
+
+class Network(nn.Sequential):
+    """Dynamo skips torch's own `forward` when DDP calls it."""
+
+    def forward(self, x):
+        return self[2](self[1](self[0](x)))
+
+
 torch.manual_seed(0)
-MODEL = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 3))
+MODEL = Network(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 3))
 torch.manual_seed(RANK + 1)
 X, Y = torch.randn(8, 6), torch.randint(3, (8,))
 
@@ -57,7 +66,10 @@ def through_torch():
     with dynamo_xla.eager_mode():
         actual = collectives(X)
     assert_close(actual, expected)
-    for wrap in (lambda m: DistributedDataParallel(xla(m)), lambda m: xla(DistributedDataParallel(m))):
+    for wrap in (
+        lambda m: DistributedDataParallel(xla(m)),
+        lambda m: xla(DistributedDataParallel(m)),
+    ):
         with on_xla(executions=8):
             assert_close(trained(wrap), trained(DistributedDataParallel))
 

@@ -37,7 +37,10 @@ def check_inference():
     by_columns = xla(model, **TENSOR)
     with on_xla(executions=3):
         assert_close(by_columns(X), model(X))
-        assert shard_shapes(model[0].weight) == [(4, 6)] * 4 and shard_shapes(model[2].weight) == [(3, 4)] * 4
+        assert (
+            shard_shapes(model[0].weight) == [(4, 6)] * 4
+            and shard_shapes(model[2].weight) == [(3, 4)] * 4
+        )
         model[0].weight.mul_(2)
         assert_close(by_columns(X), model(X))
         model[2].weight.data.mul_(2)
@@ -51,7 +54,9 @@ def check_training(options):
         F.cross_entropy(model(x), y).backward()
         optimizer.step()
 
-    eager, ours = ((m := copy.deepcopy(MODEL), torch.optim.AdamW(m.parameters(), 0.01)) for _ in range(2))
+    eager, ours = (
+        (m := copy.deepcopy(MODEL), torch.optim.AdamW(m.parameters(), 0.01)) for _ in range(2)
+    )
     compiled = dynamo_xla.compile(step, full_graph=True, **options)
     for index in range(4):
         dynamo_xla.metrics.reset()
@@ -67,7 +72,9 @@ def check_training(options):
         compiled(*ours, X, Y + 5)
     compiled(*ours, X, Y), step(*eager, X, Y)
     assert_close(ours[0].state_dict(), eager[0].state_dict())
-    assert ("all-reduce" in dynamo_xla.explain(compiled, *ours, X, Y).graphs[0].hlo) == ("mesh" in options)
+    assert ("all-reduce" in dynamo_xla.explain(compiled, *ours, X, Y).graphs[0].hlo) == (
+        "mesh" in options
+    )
 
 
 @torch.no_grad()

@@ -1,0 +1,73 @@
+"""Run benchmark suites, print their tables, and add their results to a JSON file."""
+
+import argparse
+import importlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from bench import chart, report
+from bench.processes import ROOT
+
+SUITES = [
+    "inference",
+    "startup",
+    "dispatch",
+    "generation",
+    "training",
+    "scaling",
+    "eager_mode",
+    "data_parallel",
+    "serving",
+]
+
+
+def _tables(suite: str, results: dict[str, Any]) -> str:
+    return "\n\n".join(getattr(report, suite)(results[suite]))
+
+
+def _write_docs(results: dict[str, Any]) -> None:
+    page = ROOT / "docs" / "performance.md"
+    marked = r"(<!-- (\w+) -->\n).*?(<!-- end -->)"
+    page.write_text(
+        re.sub(
+            marked,
+            lambda m: f"{m[1]}{_tables(m[2], results)}\n{m[3]}",
+            page.read_text(),
+            flags=re.S,
+        )
+    )
+    chart.draw(results["inference"], ROOT / "docs" / "images" / "inference.png")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"default: all of {', '.join(SUITES)}"
+    )
+    parser.add_argument("--json", type=Path, default=ROOT / "bench" / "results.json")
+    parser.add_argument(
+        "--docs", action="store_true", help="run nothing; write the results into docs/"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    results = json.loads(arguments.json.read_text()) if arguments.json.exists() else {}
+    if arguments.docs:
+        _write_docs(results)
+        return
+    for suite in arguments.suites or SUITES:
+        results[suite] = importlib.import_module(f"bench.{suite}").run()
+        arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+        print(
+            f"## {suite}",
+            report.statistics(results[suite]),
+            _tables(suite, results),
+            "",
+            sep="\n\n",
+            flush=True,
+        )
+
+
+main()

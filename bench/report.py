@@ -1,0 +1,219 @@
+"""The results as Markdown tables."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from bench.timing import geometric_mean
+from bench.workloads import CORE
+
+Results = dict[str, Any]
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    def cell(value: Any) -> str:
+        return (
+            f"{value:.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"
+            if isinstance(value, float)
+            else str(value)
+        )
+
+    return "\n".join(
+        f"| {' | '.join(map(cell, row))} |" for row in [header, ["---"] * len(header), *rows]
+    )
+
+
+def speed(result: Results, contender: str, over: str = "eager") -> float:
+    return result["times"][over]["median"] / result["times"][contender]["median"]
+
+
+def _mean_speed(results: Iterable[Results], contender: str, over: str) -> str:
+    ratios = [speed(each, contender, over) for each in results if over in each["times"]]
+    return f"{geometric_mean(ratios):.2f}x {over}" if ratios else f"no figure for {over}"
+
+
+def statistics(results: Results) -> str:
+    """Every timing in full."""
+
+    def timings(path: list[str], value: Any) -> Iterator[list[Any]]:
+        if isinstance(value, dict) and "cv" in value:
+            yield [
+                " / ".join(path),
+                *(f"{value[key]:.4g}" for key in ("mean", "median", "p90", "stdev")),
+                f"{value['cv']:.0%}",
+            ]
+        elif isinstance(value, dict):
+            for key, item in value.items():
+                yield from timings(path + [key] * (key != "times"), item)
+
+    return _table(
+        ["ms", "mean", "median", "90th percentile", "standard deviation", "CV"],
+        timings([], results),
+    )
+
+
+def inference(results: Results) -> Iterator[str]:
+    names = ["inductor", "xla", "inductor frozen", "xla frozen", "onnxruntime", "torch-xla2"]
+
+    def row(name: str, each: Results) -> list[Any]:
+        limit, floor = max(each["floors"].items(), key=lambda pair: pair[1])
+        speeds = [speed(each, n) if n in each["times"] else "fails" for n in names]
+        return [
+            name,
+            each["times"]["eager"]["median"],
+            *speeds,
+            f"{floor / each['times']['xla']['median']:.0%} of {limit}",
+        ]
+
+    yield "Speed over eager."
+    yield _table(
+        ["", "eager, ms", *names, "xla's share of the limit"],
+        (row(*pair) for pair in results.items()),
+    )
+    every = list(results.values())
+    yield (
+        f"Geometric means. Live weights: {_mean_speed(every, 'xla', 'inductor')} "
+        f"({_mean_speed((results[n] for n in CORE), 'xla', 'inductor')} over the first five). "
+        f"Frozen: {_mean_speed(every, 'xla frozen', 'inductor frozen')} and "
+        f"{_mean_speed(every, 'xla frozen', 'onnxruntime')}."
+    )
+
+
+def startup(results: Results) -> Iterator[str]:
+    runs = ["inductor cold", "xla cold", "inductor warm", "xla warm"]
+    yield "The first call of a fresh process in seconds, with empty caches and with warm ones."
+    yield _table(
+        ["", *runs, "XLA compiles when warm"],
+        (
+            [n, *(r[k]["seconds"] for k in runs), r["xla warm"]["compiles"]]
+            for n, r in results.items()
+        ),
+    )
+    yield "Memory in MB after warm-up, with its peak, from empty caches."
+    runs = ["eager", "inductor cold", "xla cold"]
+    yield _table(
+        ["", "weights", "eager", "inductor", "xla"],
+        (
+            [
+                n,
+                r["eager"]["weights"],
+                *(f"{r[k]['resident']:.0f} ({r[k]['peak']:.0f})" for k in runs),
+            ]
+            for n, r in results.items()
+        ),
+    )
+
+
+def dispatch(results: Results) -> Iterator[str]:
+    rows = (
+        [
+            name,
+            *(1e3 * results[name][c]["median"] for c in ("inductor", "xla")),
+            1e3 * results[name]["in the executor"],
+        ]
+        for name in ("tiny", "300 weights")
+    )
+    yield _table(["one call, us", "inductor", "xla", "of that, in the executor"], rows)
+    cost = speed({"times": results["checks"]}, "unchecked", "checked") - 1
+    yield f"The checks on indices change MiniLM 1x16's time by {cost:+.1%}."
+
+
+def training(results: Results) -> Iterator[str]:
+    def row(name: str, each: Results) -> list[Any]:
+        rates = [
+            1e3 * each["rows"] / each["times"][c]["median"] for c in ("eager", "inductor", "xla")
+        ]
+        return [name, *rates, speed(each, "xla"), speed(each, "xla", "inductor")]
+
+    yield _table(
+        ["rows or images per second", "eager", "inductor", "xla", "xla / eager", "xla / inductor"],
+        (row(*pair) for pair in results.items()),
+    )
+    peaks = {
+        n: [m["peak"] - m["before"] for m in r["memory"].values()]
+        for n, r in results.items()
+        if "memory" in r
+    }
+    long = results["MLP 128"]["over 1000 steps"]
+    yield (
+        f"Geometric mean: {_mean_speed(results.values(), 'xla', 'inductor')}. Peak memory beyond start-up, compiling included: "
+        + "; ".join(
+            f"{n}, {ours:.0f} MB against eager's {eager:.0f}" for n, (eager, ours) in peaks.items()
+        )
+        + f". Over 1,000 MLP steps, resident memory went from {long['early']:.0f} to {long['resident']:.0f} MB."
+    )
+
+
+def generation(result: Results) -> Iterator[str]:
+    rows = (
+        [name, 64e3 / times["median"], speed(result, name)]
+        for name, times in result["times"].items()
+    )
+    yield _table(["SmolLM2-135M, greedy, 64 new tokens", "tokens per second", "over eager"], rows)
+
+
+def scaling(results: Results) -> Iterator[str]:
+    rows = (
+        [name, 1 / speed(each, "xla"), *each["scratch"]]
+        for name, each in results["attention"].items()
+    )
+    yield _table(
+        [
+            "attention, 4 heads of 64",
+            "time over eager's at 8,192 tokens",
+            "scratch MB at 2,048",
+            "at 8,192",
+        ],
+        rows,
+    )
+    base, keys = results["growth"]["base"], ["first call", "run", "memory"]
+    rows = (
+        [name, *(each[key] / base[key] for key in keys)]
+        for name, each in results["growth"].items()
+        if name != "base"
+    )
+    yield _table(["small GPT, times the base's", *keys], rows)
+
+
+def eager_mode(results: Results) -> Iterator[str]:
+    norm, decoder = results["batch norm"], results["decoder"]
+    rows = (
+        [name, times["median"], speed(norm, "one executable", name)]
+        for name, times in norm["times"].items()
+    )
+    yield _table(
+        ["BatchNorm2d(16), training, 16x16x1024x1024", "ms", "over one executable's time"], rows
+    )
+    rows = (
+        [name, 1e3 * decoder["tokens"] / times["median"]]
+        for name, times in decoder["times"].items()
+    )
+    yield _table(["small GPT, training", "tokens per second"], rows)
+
+
+def data_parallel(results: Results) -> Iterator[str]:
+    rows = (
+        [count, *(t["median"] for t in each["times"].values()), speed(each, "xla", "eager DDP")]
+        for count, each in results.items()
+    )
+    yield _table(["small GPT, processes", "eager DDP, ms", "xla, ms", "xla's speed over DDP"], rows)
+
+
+def serving(results: Results) -> Iterator[str]:
+    rows = (
+        [
+            name,
+            *(
+                f"{c['per second']:.0f} ({c['median']:.1f}, {c['p99']:.0f})"
+                for c in by_clients.values()
+            ),
+        ]
+        for name, by_clients in results["load"].items()
+    )
+    yield "Requests per second, with the median and the 99th percentile of latency in ms."
+    yield _table(["", "1 client", "8 clients", "64 clients"], rows)
+    count, before, after = results["soak"].values()
+    yield (
+        f"{count:,} further requests from 64 clients all had the right answer, with "
+        f"{after['executables'] - before['executables']:.0f} compiles. Resident memory went from "
+        f"{before['resident']:.0f} to {after['resident']:.0f} MB."
+    )
