@@ -1,5 +1,6 @@
 """What one call costs when the work is nothing, and what the checks on data cost."""
 
+import functools
 from typing import Any
 from unittest import mock
 
@@ -43,7 +44,7 @@ def measure() -> dict[str, Any]:
         results[name]["in the executor"] = (
             dynamo_xla.metrics.snapshot().execute_seconds / 2000 * 1e3
         )
-    return results | {"checks": _cost_of_checks()}
+    return results | {"checks": _cost_of_checks(), "pools": _thread_pools()}
 
 
 def _cost_of_checks() -> dict[str, Any]:
@@ -57,3 +58,18 @@ def _cost_of_checks() -> dict[str, Any]:
     return timing.interleaved(
         {"checked": lambda: checked(*inputs), "unchecked": lambda: unchecked(*inputs)}, 30
     )
+
+
+def _thread_pools() -> dict[str, Any]:
+    """Products that alternate between XLA's threads and torch's, and each half on its own."""
+    x = torch.randn(512, 512) / 512**0.5
+    in_xla = torch.compile(lambda a: (a @ x).tanh(), backend="xla")
+
+    def in_torch(a: Tensor) -> Tensor:
+        return (a @ x).tanh()
+
+    def chain(*stages: Any) -> timing.Call:
+        return lambda: functools.reduce(lambda a, stage: stage(a), stages * 8, x)
+
+    in_xla(x)
+    return timing.interleaved({"xla": chain(in_xla), "torch": chain(in_torch), "alternating": chain(in_xla, in_torch)})

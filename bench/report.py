@@ -115,6 +115,9 @@ def dispatch(results: Results) -> Iterator[str]:
     yield _table(["one call, us", "inductor", "xla", "of that, in the executor"], rows)
     cost = speed({"times": results["checks"]}, "unchecked", "checked") - 1
     yield f"The checks on indices change MiniLM 1x16's time by {cost:+.1%}."
+    pools = {name: times["median"] for name, times in results["pools"].items()}
+    slowdown = pools["alternating"] / (pools["xla"] + pools["torch"])
+    yield f"Alternating between XLA and torch takes {slowdown:.2f} times the sum of the two parts."
 
 
 def training(results: Results) -> Iterator[str]:
@@ -135,11 +138,13 @@ def training(results: Results) -> Iterator[str]:
     }
     long = results["MLP 128"]["over 1000 steps"]
     yield (
-        f"Geometric mean: {_mean_speed(results.values(), 'xla', 'inductor')}. Peak memory beyond start-up, compiling included: "
+        f"Geometric mean: {_mean_speed(results.values(), 'xla', 'inductor')}. "
+        "Peak memory beyond start-up, compiling included: "
         + "; ".join(
             f"{n}, {ours:.0f} MB against eager's {eager:.0f}" for n, (eager, ours) in peaks.items()
         )
-        + f". Over 1,000 MLP steps, resident memory went from {long['early']:.0f} to {long['resident']:.0f} MB."
+        + f". Over 1,000 MLP steps, resident memory went from "
+        f"{long['early']:.0f} to {long['resident']:.0f} MB."
     )
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from bench import timing, workloads
 from bench.processes import isolated
 
-_WORDS = "the a model compiler runs quickly because every graph becomes one program for this machine".split()  # noqa: SIM905
+_WORDS = "the a model compiler runs quickly because every graph becomes one program".split()  # noqa: SIM905
 _CLIENTS = (1, 8, 64)
 _SECONDS = 2
 _ROUNDS = 2

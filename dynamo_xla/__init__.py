@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from dynamo_xla.bundle.writing import export
     from dynamo_xla.debug.explanation import explain
     from dynamo_xla.distributed import init_distributed
-    from dynamo_xla.eager import eager_mode
+    from dynamo_xla.eager.mode import eager_mode
     from dynamo_xla.generation import compile_generation
     from dynamo_xla.graph.watch import allow_execution
     from dynamo_xla.lowering.external import register_lowering, use_torch_xla2
@@ -49,7 +49,7 @@ _HOMES = {
     "bucketed": "buckets",
     "compile": "step.compiled",
     "compile_generation": "generation",
-    "eager_mode": "eager",
+    "eager_mode": "eager.mode",
     "explain": "debug.explanation",
     "export": "bundle.writing",
     "init_distributed": "distributed",

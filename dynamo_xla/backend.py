@@ -14,7 +14,7 @@ from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.graph import breaks, freezing, interruptions, placements, watch
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.origin import Cause, Input, Interruption
-from dynamo_xla.graph.partition import partition
+from dynamo_xla.graph.partition import Piece, partition
 from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering import nodes, support
 from dynamo_xla.lowering.passes import normalise, recompute
@@ -182,11 +182,11 @@ class _Compiler:
         numbers = iter(range(len(module.graph.nodes)))
         place = placements.chooser(self.options)
 
-        def make_segment(parts: tuple[Any, ...], ended_by: Interruption | None) -> Segment:
+        def make_segment(piece: Piece, ended_by: Interruption | None) -> Segment:
             ended_by = ended_by or (None if is_backward else self.ended_by)
             return Segment(
-                *parts,
-                placement=place(parts[0]),
+                *piece,
+                placement=place(piece.graph),
                 history=self.history,
                 name=name,
                 cause=ended_by.cause if ended_by else cause,

@@ -26,7 +26,8 @@ _DRAWS_PER_OP = 1 << 20
 def run_graph(graph: Graph, inputs: Sequence[Any], *, top_level: bool = False) -> Any:
     trace = context.current()
     outer = trace.node, trace.values
-    trace.values = values = {}
+    values: dict[Node, Any] = {}
+    trace.values = values
     remaining = iter(inputs)
     try:
         for position, node in enumerate(graph.nodes):

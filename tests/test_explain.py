@@ -25,6 +25,7 @@ def test_it_reports_every_piece_in_order_with_its_line():
         "aten.nonzero.default",
     ]
     assert [each.where.text[:10] for each in report.breaks] == ["if y.sum()", "return y[y"]
+    assert "torch.where" in report.breaks[0].fix
     assert len(report.graphs) == 4 and report.pieces[:2] == [report.graphs[0], report.fallbacks[0]]
     first = report.graphs[0]
     assert (first.flops, first.output_bytes >= 4 * 16 * 4) == (2 * 4 * 8 * 16, True)

@@ -151,6 +151,19 @@ def test_optimizer_step_compiles_on_its_own(kind, settings):
     assert_same(ours, eager)
 
 
+def test_the_update_alone_takes_new_rates_without_compiling():
+    ours, eager = (nn.Parameter(torch.ones(4)) for _ in range(2))
+    optimizers = [optim.RMSprop([p]) for p in (ours, eager)]
+    step = dynamo_xla.compile(optimizers[0].step, full_graph=True)
+    with on_xla(executions=4, compiles=1):
+        for index in range(4):
+            ours.grad, eager.grad = (torch.arange(4.0) + index for _ in range(2))
+            for optimizer in optimizers:
+                optimizer.param_groups[0]["lr"] = 0.1 / (index + 1)
+            step(), optimizers[1].step()
+    assert_close(ours, eager)
+
+
 class SignDescent(optim.Optimizer):
     def __init__(self, params, lr):
         super().__init__(params, {"lr": lr})

@@ -37,14 +37,16 @@ def main(arguments: argparse.Namespace) -> int:
         ]
         print(f"Model:      {model.name}")
         print(
-            f"First call: {seconds:.1f} s ({counts.compiles} compiled, {counts.disk_hits} from the disk cache)"
+            f"First call: {seconds:.1f} s "
+            f"({counts.compiles} compiled, {counts.disk_hits} from the disk cache)"
         )
         print(
             f"Ran as:     {counts.executions} XLA executions, {counts.fallbacks.total()} fallbacks"
         )
         if errors := [error for pair in pairs if (error := excess_error(*pair)) is not None]:
             print(
-                f"Outputs:    DIFFER from eager by {max(errors):.3g}; `dynamo-xla explain --check` finds the op"
+                f"Outputs:    DIFFER from eager by {max(errors):.3g}; "
+                "`dynamo-xla explain --check` finds the op"
             )
             return 1
         gaps = [float((a - e).abs().nan_to_num(0).max()) for a, e in pairs if e.is_floating_point()]

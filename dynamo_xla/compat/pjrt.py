@@ -25,7 +25,8 @@ _source_info.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.
 
 def make_cpu_device() -> Device:
     """A synchronous CPU client that is separate from the one the user's own JAX code starts."""
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.devices()[0]
 
 
 def array_maker(

@@ -17,7 +17,7 @@ _PROBED_WORDS = 10
 
 def storage_at(pointer: int, nbytes: int) -> torch.UntypedStorage:
     """A storage over memory that it does not own."""
-    return torch._C._construct_storage_from_data_pointer(pointer, _CPU, nbytes)
+    return torch._C._construct_storage_from_data_pointer(pointer, _CPU, nbytes)  # type: ignore[return-value]
 
 
 def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
@@ -78,7 +78,7 @@ def _resize_fields() -> tuple[int, int, int] | None:
         return None
     # The allocator follows the flags closely, and a storage over foreign memory has none.
     foreign = storage_at(storage.data_ptr(), 64)
-    ours, theirs = (memoryview(snapshot(each)).cast("N") for each in (storage, foreign))
+    ours, theirs = (memoryview(snapshot(each)).cast("P") for each in (storage, foreign))
     after_flags = range(flags[0] // _WORD + 1, _PROBED_WORDS)
     allocators = [word for word in after_flags if ours[word] and not theirs[word]]
     if len(allocators) != 1:

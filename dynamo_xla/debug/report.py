@@ -59,7 +59,8 @@ class Divergence:
     largest_error: float
 
     def __str__(self) -> str:
-        return f"{self.op} is the first op to differ from eager, by {self.largest_error:.3g}{_line(self.where)}"
+        finding = f"{self.op} is the first op to differ from eager, by {self.largest_error:.3g}"
+        return finding + _line(self.where)
 
 
 def _line(where: SourceLine | None) -> str:

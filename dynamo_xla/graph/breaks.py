@@ -59,8 +59,10 @@ def around(module: GraphModule, code: types.CodeType | None) -> Breaks:
                 break
     if ending is not None:
         _claimed[id(ending)] = ending
-    described = (b and interruptions.from_dynamo(b.reason, b.user_stack) for b in (before, ending))
-    return Breaks(*described, after_is_own=ending is not None and len(ending.user_stack) <= 1)  # type: ignore[call-arg,misc]
+    first, last = (
+        b and interruptions.from_dynamo(b.reason, b.user_stack) for b in (before, ending)
+    )
+    return Breaks(first, last, after_is_own=ending is not None and len(ending.user_stack) <= 1)
 
 
 def why_recompiled(code: types.CodeType | None, rename: Callable[[str], str]) -> str | None:

@@ -98,7 +98,7 @@ class _Recipe:
         self._add(result, placeholders, {})
         self._key = repr([(getattr(t, "__name__", None), *rest) for t, *rest in self._steps])
 
-    def _add(self, node: Node, placeholders: Sequence[Node], done: dict[Node, "_Step"]) -> "_Step":
+    def _add(self, node: Node, placeholders: Sequence[Node], done: dict[Node, Any]) -> Any:
         if node not in done:
             if node.op == "placeholder":
                 self._steps.append((None, len(self.sources), tuple(nodes.example(node).shape)))
@@ -161,7 +161,7 @@ class _Frozen:
         frozen = [reference() for reference in references]
         if stamps != known or any(tensor is None for tensor in frozen):
             with self._lock:
-                frozen = [recipe.result(args) for recipe in self._recipes]
-                self._latest = stamps, [*map(weakref.ref, frozen)]  # type: ignore[arg-type]
+                results = [recipe.result(args) for recipe in self._recipes]
+                self._latest, frozen = (stamps, [weakref.ref(t) for t in results]), [*results]
         args += frozen
         return self._run(args)

@@ -17,7 +17,7 @@ _FIXED_SHAPE = "Keep the shape fixed: use torch.where or multiply by the mask in
 #: A pattern in Dynamo's message; the cause, the reason and the fix.
 _KNOWN_BREAKS = [
     (
-        r"Data-dependent branching|data-dependent jump|guard on data-dependent",
+        r"Data-dependent branching|generic_jump|data-dependent jump|guard on data-dependent",
         (Cause.VALUE_READ, f"{_READ}, to choose what to do next"),
         "Choose with torch.where or torch.cond, or return the tensor and test it outside.",
     ),

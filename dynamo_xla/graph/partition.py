@@ -8,7 +8,7 @@ Arithmetic on sizes always runs on the host.
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -22,8 +22,17 @@ from dynamo_xla.lowering import nodes, support, symbolic
 aten = torch.ops.aten
 
 
-#: Makes a segment of (graph, tensors, scalars, updated, varying), ended by an interruption or not.
-SegmentMaker = Callable[[tuple[Any, ...], Interruption | None], Segment]
+class Piece(NamedTuple):
+    """The first arguments of a `Segment`."""
+
+    graph: Graph
+    tensor_count: int
+    scalar_count: int
+    updated: tuple[int, ...]
+    varying: tuple[int, ...]
+
+
+SegmentMaker = Callable[[Piece, Interruption | None], Segment]
 
 
 @dataclass
@@ -33,27 +42,14 @@ class Plan:
     fallbacks: list[Interruption] = field(default_factory=list)
 
 
-def partition(
-    graph: Graph,
-    make_segment: SegmentMaker,
-    *,
-    guarded: bool,
-    refusal: Callable[[Node], str | None] = support.refusal,
-) -> Plan:
+def partition(graph: Graph, make_segment: SegmentMaker, *, guarded: bool) -> Plan:
     """`guarded` says that the graph's static inputs always have their traced sizes and strides."""
-    return _Partitioner(graph, make_segment, guarded, refusal).run()
+    return _Partitioner(graph, make_segment, guarded).run()
 
 
 class _Partitioner:
-    def __init__(
-        self,
-        graph: Graph,
-        make_segment: SegmentMaker,
-        guarded: bool,
-        refusal: Callable[[Node], str | None],
-    ) -> None:
+    def __init__(self, graph: Graph, make_segment: SegmentMaker, guarded: bool) -> None:
         self.graph, self.make_segment, self.guarded = graph, make_segment, guarded
-        self.refusal = refusal
         self.plan = Plan()
         self.order = {node: index for index, node in enumerate(graph.nodes)}
         self.on_host: dict[Node, Node] = {}
@@ -85,9 +81,9 @@ class _Partitioner:
         elif _writes_input(node) and not support.types_refusal(node):
             self.updates[nodes.source_of(node)] = node
             self.members[node] = None
-        elif nodes.is_view(node) and (self.reads_host_storage(node) or not self.refusal(node)):
+        elif nodes.is_view(node) and (self.reads_host_storage(node) or not support.refusal(node)):
             self.floating.add(node)
-        elif refusal := self.refusal(node):
+        elif refusal := support.refusal(node):
             self.fall_back(node, interruptions.from_refusal(node, refusal))
         else:
             self.members.update(dict.fromkeys([node, *_items_of(node)]))
@@ -160,7 +156,9 @@ class _Partitioner:
         graph = self.extract(body, tensors + scalars + static + hidden, inputs, outputs)
         updated = tuple(index for index, node in enumerate(tensors) if node in self.updates)
         varying = tuple(index for index, node in enumerate(tensors) if self.varies(node))
-        segment = self.make_segment((graph, len(tensors), len(scalars), updated, varying), ended_by)
+        segment = self.make_segment(
+            Piece(graph, len(tensors), len(scalars), updated, varying), ended_by
+        )
         self.plan.segments.append(segment)
 
         groups = [[self.host_value(node) for node in group] for group in (tensors, scalars, static)]

@@ -1,6 +1,6 @@
 """A loaded model with example inputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ class ModelError(Exception):
 class Model:
     name: str
     #: An `nn.Module`, or a loaded bundle.
-    function: Callable[..., Any]
+    function: Any
     #: Example inputs, by the names of `forward`'s parameters.
     inputs: Mapping[str, Any]
     #: For a Hugging Face model: its id or folder, and its tokenizer if it has one.

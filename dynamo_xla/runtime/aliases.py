@@ -53,7 +53,7 @@ class Aliases(dict[int, jax.Array]):
     def _host_view(self, address: int) -> np.ndarray:
         if not self._nbytes:
             return np.zeros(self._shape, self._dtype)
-        memory = _ANY_MEMORY.from_address(address)
+        memory: Any = _ANY_MEMORY.from_address(address)
         return np.ndarray(self._shape, self._dtype, memory)
 
 

@@ -16,7 +16,9 @@ _CPU: dict[str, Any] = {
     "xla_cpu_enable_fast_min_max": False,
     # Products and reductions go to YNNPACK one by one. Its other kinds of fusion are slower.
     # Its reductions drop NaN in max and min, and skip roundings: the rules guard against both.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
+    "xla_cpu_experimental_ynn_fusion_type": (
+        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+    ),
     # Scratch memory is allocated, and faulted in, on every call. This order needs far less.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     # Finds an order in which weights can be updated without first being copied.

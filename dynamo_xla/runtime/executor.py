@@ -124,8 +124,8 @@ class Executor:
         key = disk_cache.key_for(identity, source.signature, options, machine, shardings)
         if shardings is None and (found := self._load(key)):
             self.counters.disk_hits += 1
-            executable = Executable(*found, key, time.perf_counter() - started, from_disk=True)
-            return source.siblings.setdefault(executable.description.program, executable)
+            stored = Executable(*found, key, time.perf_counter() - started, from_disk=True)
+            return source.siblings.setdefault(stored.description.program, stored)
         lowered = lowered or self.lower(source, shardings)
         description = source.describe()
         program = disk_cache.key_for(lowered.as_text(), description, options, self.device.id)

@@ -215,7 +215,8 @@ class Launcher:
         """XLA frees donated buffers when it fails. Leave their tensors on valid memory."""
         for tensor in lost:
             storage = tensor.untyped_storage()
-            compat.swap_memory(storage, torch.UntypedStorage(storage.nbytes()).fill_(0xFF))
+            blank = torch.full((storage.nbytes(),), 0xFF, dtype=torch.uint8, device="cpu")
+            compat.swap_memory(storage, blank.untyped_storage())
         if lost:
             error.add_note(
                 f"{len(lost)} tensors were being updated in place and now hold NaN or -1. "

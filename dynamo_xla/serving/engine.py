@@ -204,7 +204,7 @@ class Engine:
             for size, n in pairs:
                 if isinstance(size, str) and sizes.setdefault(size, n) != n:
                     raise RequestError(
-                        f"The shape of {name} has {size} {n}, but an earlier input has {sizes[size]}."
+                        f"The shape of {name} has {size} {n}, but another has {sizes[size]}."
                     )
         missing = [name for name in self.inputs if name not in inputs]
         if required := [name for name in missing if name not in _OPTIONAL or not inputs]:

@@ -88,7 +88,7 @@ def parse_request(
     as_bytes = field(field(message, "parameters", dict, {}), "binary_data_output", bool, False)
     wanted = {}
     for name, entry in (
-        _entries(message, "outputs", outputs) or dict.fromkeys(outputs, {})
+        _entries(message, "outputs", outputs) or {name: {} for name in outputs}
     ).items():
         parameters = field(entry, "parameters", dict, {})
         if parameters.get("classification") or "shared_memory_region" in parameters:
@@ -135,8 +135,8 @@ def _tensor(name: str, entry: Any, spec: Spec, size: int | None, binary: memoryv
         )
     if size != count * dtype.itemsize or size > len(binary) or "data" in entry:
         raise RequestError(
-            f'{name} with shape {shape} needs {count * dtype.itemsize} bytes and no "data", but its '
-            f"binary_data_size is {size} and {len(binary)} bytes are left in the body."
+            f'{name} with shape {shape} needs {count * dtype.itemsize} bytes and no "data", but '
+            f"its binary_data_size is {size} and {len(binary)} bytes are left in the body."
         )
     values = np.frombuffer(binary[:size], np.uint8 if dtype == np.bool_ else dtype)
     return tensor_copy(values.astype(dtype).reshape(shape))
@@ -155,7 +155,9 @@ def _from_json(name: str, data: list[Any] | None, shape: list[int], dtype: np.dt
         raise RequestError(
             f"{name} has {len(data)} elements, but shape {shape} needs {math.prod(shape)}."
         )
-    allowed = {"b": {bool}, "i": {int}, "u": {int}}.get(dtype.kind, {int, float})
+    allowed: set[type] = (
+        {bool} if dtype.kind == "b" else {int} if dtype.kind in "iu" else {int, float}
+    )
     if not set(map(type, data)) <= allowed:
         culprit = next(value for value in data if type(value) not in allowed)
         raise RequestError(

@@ -48,7 +48,7 @@ class Capture:
             dynamo.keep_none_constant_clean()
             function = _with_detached_results(function)
         self._one_graph = whole_step or options.full_graph
-        self._compiled = torch.compile(
+        self._compiled = torch.compile(  # type: ignore[call-overload]
             function, backend=self.backend, fullgraph=self._one_graph, isolate_recompiles=True
         )
 

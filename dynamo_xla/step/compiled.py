@@ -52,7 +52,7 @@ def compile(
     fn = uncompiled(fn)
     if isinstance(fn, nn.Module):
         return CompiledModule(fn, parsed, name, limit)
-    runner = Runner(fn, parsed, name, limit)
+    runner = Runner(_late_bound(fn), parsed, name, limit)
 
     @functools.wraps(fn, updated=())
     def compiled(*args: Any, **kwargs: Any) -> Any:
@@ -62,6 +62,19 @@ def compile(
 
     compiled._xla_runner = runner  # type: ignore[attr-defined]
     return compiled
+
+
+def _late_bound(function: Any) -> Any:
+    """`optimizer.step` has to be looked up at each call, to find its stand-in."""
+    optimizer = getattr(function, "__self__", None)
+    if not isinstance(optimizer, torch.optim.Optimizer) or function.__name__ != "step":
+        return function
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        return optimizer.step(*args, **kwargs)
+
+    step.__wrapped__ = function  # type: ignore[attr-defined]  # leads discovery to the optimizer
+    return step
 
 
 def runner_of(function: Any) -> "Runner | None":
@@ -93,7 +106,7 @@ class Runner:
         self.history = History(name, limit)
         self._plain: Capture | None = None
         self._training: TrainingStep | None = None
-        self._names: set[str] = set()
+        self._names = {"step"}  # with an optimizer in reach, this name makes it a training step
 
     @torch.compiler.disable
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -86,7 +86,7 @@ class StockStandIn(StandIn):
                 if any(state.get(key) is None for key in keys):
                     state = self._completed(p, group, keys, state)
                 self.slots.append(
-                    (index, f"{self.kind};{flags};{names}", [p, *map(state.get, keys)])
+                    (index, f"{self.kind};{flags};{names}", [p, *(state[key] for key in keys)])
                 )
 
     def _load_numbers(self, index: int, group: stock.Group) -> None:

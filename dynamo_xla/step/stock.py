@@ -26,7 +26,7 @@ class Stock:
     state: Callable[[Tensor, Group], str]
 
     def values(self, group: Group) -> list[Any]:
-        found = []
+        found: list[Any] = []
         for key in self.hyperparameters.split():
             found += group[key[1:]] if key.startswith("*") else [group[key]]
         return [math.nan if value is None else value for value in found]

@@ -71,7 +71,8 @@ class TrainingStep:
         watch.tell_listener(interruption)
         warn_once(
             ("split step", id(self), interruption.reason),
-            f"{self.history.name} runs as several graphs, because {interruption}. {interruption.fix}",
+            f"{self.history.name} runs as several graphs, because {interruption}. "
+            f"{interruption.fix}",
         )
 
     def _in_pieces(self, pairs: Pairs, args: Any, kwargs: Any) -> Any:

@@ -89,7 +89,7 @@ def lerp(start: Array, end: Array, weight: Array) -> Array:
 
 
 def true_divide(x: Array, y: Array) -> Array:
-    # XLA would multiply by the reciprocal of a constant or broadcast divisor, which rounds otherwise.
+    # XLA would multiply by the reciprocal of a broadcast divisor, which rounds otherwise.
     return x / lax.optimization_barrier(jnp.broadcast_to(y, jnp.broadcast_shapes(x.shape, y.shape)))
 
 

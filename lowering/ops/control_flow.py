@@ -70,7 +70,8 @@ def while_loop(condition: GraphModule, body: GraphModule, carried: Any, extra: A
 
     def step(state: Any) -> Any:
         _, values, failure, turn = state
-        return with_verdict(*_call(body, [*values, *extra], failure, turn), turn + 1)
+        values, failure = _call(body, [*values, *extra], failure, turn)
+        return with_verdict(values, failure, turn + 1)
 
     def run(failure: Array) -> Any:
         start = with_verdict(carried, failure, jnp.int64(0))

@@ -71,7 +71,8 @@ def linspace(start: Any, end: Any, steps: int, **options: Any) -> Array:
 
 @lowers(aten.eye)
 def eye(*sizes: int, **options: Any) -> Array:
-    return jnp.eye(*context.result_shape(), dtype=np.bool_)
+    rows, columns = context.result_shape()
+    return jnp.eye(rows, columns, dtype=np.bool_)
 
 
 def _changes_device(node: Node) -> str | None:

@@ -140,7 +140,8 @@ def lu_unpack(
 
 @lowers(aten.linalg_lu)
 def lu(a: Array, *, pivot: bool = True) -> tuple[Array, ...]:
-    return lu_unpack(*lu_factor(a)[:2])
+    factors, pivots, _ = lu_factor(a)
+    return lu_unpack(factors, pivots)
 
 
 @lowers(aten.linalg_lu_solve)

@@ -189,16 +189,17 @@ def _adaptive_max(x: Array, pooled: Sequence[int]) -> Pair:
     return x, at
 
 
-for _rank in (2, 3):
-    for _name, _rule in {
-        "max_pool{}d_with_indices": _max_pool,
-        "max_pool{}d_with_indices_backward": _max_pool_backward,
-        "adaptive_max_pool{}d_backward": _max_pool_backward,
-        "avg_pool{}d": _avg_pool,
-        "avg_pool{}d_backward": _avg_pool_backward,
-        "_adaptive_avg_pool{}d_backward": _adaptive_average_backward,
-    }.items():
-        lowers(getattr(aten, _name.format(_rank)))(functools.partial(_rule, _rank))  # type: ignore[arg-type]
+_BY_RANK: dict[str, Any] = {
+    "max_pool{}d_with_indices": _max_pool,
+    "max_pool{}d_with_indices_backward": _max_pool_backward,
+    "adaptive_max_pool{}d_backward": _max_pool_backward,
+    "avg_pool{}d": _avg_pool,
+    "avg_pool{}d_backward": _avg_pool_backward,
+    "_adaptive_avg_pool{}d_backward": _adaptive_average_backward,
+}
+for _name, _rule in _BY_RANK.items():
+    for _rank in (2, 3):
+        lowers(getattr(aten, _name.format(_rank)))(functools.partial(_rule, _rank))
 lowers(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)(_adaptive_average)
 lowers(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)(_adaptive_max)
 lowers(aten.max_unpool2d, aten.max_unpool3d)(_max_unpool)

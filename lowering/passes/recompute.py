@@ -85,11 +85,8 @@ def _is_checkpointed(node: Node) -> bool:
 
 def _is_backward_tensor(node: Node) -> bool:
     is_tensor = isinstance(node.meta.get("val"), torch.Tensor)
-    return (
-        (is_tensor
-        and bool(node.meta.get("autograd_backward"))
-        and not nodes.is_view(node))
-        or (is_tensor and nodes.is_view(node) and _is_backward_tensor(nodes.view_root(node)))
+    return (is_tensor and bool(node.meta.get("autograd_backward")) and not nodes.is_view(node)) or (
+        is_tensor and nodes.is_view(node) and _is_backward_tensor(nodes.view_root(node))
     )
 
 

@@ -13,6 +13,8 @@ from torch.fx import Graph, Node
 from dynamo_xla.lowering import nodes
 
 aten = torch.ops.aten
+#: With fewer rows, a linear layer is quickest with its weight as torch stores it.
+_MANY_ROWS = 512
 
 
 def is_repack(node: Node) -> bool:
@@ -27,7 +29,9 @@ def repack(graph: Graph, frozen: set[Node]) -> None:
     for target, position in ((aten.addmm.default, 2), (aten.mm.default, 1)):
         for node in list(graph.find_nodes(op="call_function", target=target)):
             weight: Any = node.args[position]
-            if weight in frozen and not nodes.example(weight).is_contiguous():
+            rows = nodes.example(node).shape[0]
+            pays = isinstance(rows, int) and rows >= _MANY_ROWS
+            if pays and weight in frozen and not nodes.example(weight).is_contiguous():
                 node.update_arg(position, _derived(node, _row_major, weight))
 
 

@@ -58,38 +58,105 @@ OTHER_STRIDES = {
 
 #: Entries, dtypes, the tolerance (None: four units in the last place of 16 bits), and why.
 _TOLERANCES = [
-    (["matrix_exp"], SINGLE, 1e-4, "eager's own series is less exact than ours, which runs in float64"),
+    (
+        ["matrix_exp"],
+        SINGLE,
+        1e-4,
+        "eager's own series is less exact than ours, which runs in float64",
+    ),
     (["linalg.eigh"], SINGLE, 1e-4, "its gradient divides by the gaps between eigenvalues"),
-    (["native_layer_norm", f"{F}layer_norm"], SINGLE, 1e-4, "a gradient that is exactly 0 here is rounding noise in eager"),
+    (
+        ["native_layer_norm", f"{F}layer_norm"],
+        SINGLE,
+        1e-4,
+        "a gradient that is exactly 0 here is rounding noise in eager",
+    ),
     ([f"{F}conv_transpose3d"], SINGLE, 1e-5, "long sums that cancel, added in another order"),
-    ([f"{F}scaled_dot_product_attention"], SINGLE, 1e-4, "gradients that cancel to 0, from scores in the hundreds"),
-    (["logcumsumexp"], SINGLE, 1e-3, "its gradient exponentiates differences of values in the thousands"),
-    ([f"{F}grid_sample", "grid_sampler_2d", "grid_sampler_3d"], SINGLE, 1e-4, "the grid's gradient scales rounding by the image's size"),
+    (
+        [f"{F}scaled_dot_product_attention"],
+        SINGLE,
+        1e-4,
+        "gradients that cancel to 0, from scores in the hundreds",
+    ),
+    (
+        ["logcumsumexp"],
+        SINGLE,
+        1e-3,
+        "its gradient exponentiates differences of values in the thousands",
+    ),
+    (
+        [f"{F}grid_sample", "grid_sampler_2d", "grid_sampler_3d"],
+        SINGLE,
+        1e-4,
+        "the grid's gradient scales rounding by the image's size",
+    ),
     (["pca_lowrank"], SINGLE, 1e-3, "an approximation that starts from random numbers"),
     (["addbmm", f"{F}bilinear"], HALF, None, "eager rounds after each partial product"),
-    (["addr", "cross", "linalg.cross"], HALF, None, "eager rounds the products before it adds them"),
-    ([f"{F}conv_transpose{n}d" for n in (1, 2, 3)], HALF, None, "eager adds overlapping windows in 16 bits"),
     (
-        ["native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update", f"{F}batch_norm", f"{F}instance_norm"],
-        HALF, None, "eager rounds the mean and the deviation before it normalises",
+        ["addr", "cross", "linalg.cross"],
+        HALF,
+        None,
+        "eager rounds the products before it adds them",
+    ),
+    (
+        [f"{F}conv_transpose{n}d" for n in (1, 2, 3)],
+        HALF,
+        None,
+        "eager adds overlapping windows in 16 bits",
+    ),
+    (
+        [
+            "native_batch_norm",
+            "_native_batch_norm_legit",
+            "_batch_norm_with_update",
+            f"{F}batch_norm",
+            f"{F}instance_norm",
+        ],
+        HALF,
+        None,
+        "eager rounds the mean and the deviation before it normalises",
     ),
     (["native_layer_norm"], HALF, None, "a mean near 0, summed in another order"),
-    ([f"{F}adaptive_avg_pool3d", f"{F}interpolate.area"], HALF, None, "eager sums the window in 16 bits"),
-    ([f"{F}interpolate.{mode}" for mode in ("linear", "trilinear", "bicubic")], HALF, None, "eager rounds the weights to 16 bits"),
+    (
+        [f"{F}adaptive_avg_pool3d", f"{F}interpolate.area"],
+        HALF,
+        None,
+        "eager sums the window in 16 bits",
+    ),
+    (
+        [f"{F}interpolate.{mode}" for mode in ("linear", "trilinear", "bicubic")],
+        HALF,
+        None,
+        "eager rounds the weights to 16 bits",
+    ),
     (
         [f"{F}interpolate.bilinear", f"{F}interpolate.bicubic", f"{F}upsample_bilinear"],
-        ("uint8",), 1 / 256, "eager uses fixed point; torch's tracing turns it into floats",
+        ("uint8",),
+        1 / 256,
+        "eager uses fixed point; torch's tracing turns it into floats",
     ),
-    ([f"{F}scaled_dot_product_attention"], HALF, None, "eager rounds the attention weights to 16 bits"),
-    (["log_softmax", "masked.log_softmax"], HALF, None, "eager rounds the sum of exponentials to 16 bits"),
+    (
+        [f"{F}scaled_dot_product_attention"],
+        HALF,
+        None,
+        "eager rounds the attention weights to 16 bits",
+    ),
+    (
+        ["log_softmax", "masked.log_softmax"],
+        HALF,
+        None,
+        "eager rounds the sum of exponentials to 16 bits",
+    ),
     (["logit"], HALF, None, "eager rounds the odds before the logarithm"),
     (["logspace"], HALF, None, "torch's decomposition rounds the exponent, and eager does not"),
     ([f"{F}mse_loss"], HALF, None, "eager rounds the difference before it squares"),
     (
         ["index_reduce.mean", "index_reduce.prod", "_unsafe_masked_index_put_accumulate"],
-        HALF, None, "eager accumulates repeated indices in 16 bits",
+        HALF,
+        None,
+        "eager accumulates repeated indices in 16 bits",
     ),
-]  # fmt: skip
+]
 
 _EXCLUSIONS = {
     **dict.fromkeys(
@@ -105,7 +172,7 @@ _EXCLUSIONS = {
             ("module:nn.MultiLabelMarginLoss", "float32"),
             ("module:nn.MultiLabelMarginLoss", "float64"),
         ],
-        "for unbatched input torch's tracing gives shape [1] where eager gives [], under any backend",
+        "for unbatched input, torch's tracing gives shape [1] where eager gives []",
     ),
 }
 
