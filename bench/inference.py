@@ -36,7 +36,7 @@ def measure(name: str) -> dict[str, Any]:
             failures[contender] = f"{type(error).__name__}: {str(error)[:120]}"
     assert metrics.snapshot().executions == 2 and not metrics.snapshot().fallbacks
     probes = _limit_probes()
-    times = timing.interleaved(calls | {name: call for name, (call, _) in probes.items()})
+    times = timing.interleaved(calls | {name: call for name, (call, _) in probes.items()}, 6)
     rates = {name: amount / times.pop(name)["median"] for name, (_, amount) in probes.items()}
     embedded = [m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)]
     multiplied = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Linear)}

@@ -49,6 +49,10 @@ def _onnx_runtime(model: nn.Module, inputs: Inputs) -> Call:
 def _torch_xla2(model: nn.Module, inputs: Inputs) -> Call:
     import jax
     import numpy as np
+
+    from dynamo_xla.compat import xla2
+
+    next(xla2.jax_rules())  # imports it without the device that would stop Dynamo
     import torch_xla2
 
     weights, function = torch_xla2.extract_jax(model)
@@ -58,12 +62,13 @@ def _torch_xla2(model: nn.Module, inputs: Inputs) -> Call:
 
 CONTENDERS: dict[str, Callable[[nn.Module, Inputs], Call]] = {
     "eager": lambda model, inputs: functools.partial(model, *inputs),
+    # These two come early, because preparing them makes Dynamo trace again.
+    "onnxruntime": _onnx_runtime,
+    "torch-xla2": _torch_xla2,
     "inductor": _compiled("inductor"),
     "xla": _compiled("xla"),
     "inductor frozen": _frozen_inductor,
     "xla frozen": _compiled("xla", freeze=True),
-    "onnxruntime": _onnx_runtime,
-    "torch-xla2": _torch_xla2,  # last, because importing it changes torch
 }
 #: Peers that may be missing, or unable to run a model.
 OPTIONAL = ("onnxruntime", "torch-xla2")
