@@ -29,7 +29,7 @@ def _tables(suite: str, results: dict[str, Any]) -> str:
 
 def _write_docs(results: dict[str, Any]) -> None:
     page = ROOT / "docs" / "performance.md"
-    marked = r"(<!-- (\w+) -->\n).*?(<!-- end -->)"
+    marked = rf"(<!-- ({'|'.join(results)}) -->\n).*?(<!-- end -->)"
     page.write_text(
         re.sub(
             marked,

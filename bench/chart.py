@@ -18,10 +18,12 @@ _PANELS = {
 
 
 def draw(inference: dict[str, Any], path: Path) -> None:
-    figure = Figure((9, 4.2), layout="constrained")
+    measured = {name for each in inference.values() for name in each["times"]}
+    figure = Figure((9, 1.2 + 0.4 * len(inference)), layout="constrained")
     for axes, (title, colours) in zip(
         figure.subplots(1, 2, sharex=True, sharey=True), _PANELS.items(), strict=True
     ):
+        colours = {name: colour for name, colour in colours.items() if name in measured}
         height = 0.8 / len(colours)
         for index, (name, colour) in enumerate(colours.items()):
             speeds = [

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from bench.timing import geometric_mean
-from bench.workloads import CORE
 
 Results = dict[str, Any]
 
@@ -53,6 +52,7 @@ def statistics(results: Results) -> str:
 
 def inference(results: Results) -> Iterator[str]:
     names = ["inductor", "xla", "inductor frozen", "xla frozen", "onnxruntime", "torch-xla2"]
+    names = [n for n in names if any(n in r["times"] | r["failures"] for r in results.values())]
 
     def row(name: str, each: Results) -> list[Any]:
         limit, floor = max(each["floors"].items(), key=lambda pair: pair[1])
@@ -69,17 +69,14 @@ def inference(results: Results) -> Iterator[str]:
         ["", "eager, ms", *names, "xla's share of the limit"],
         (row(*pair) for pair in results.items()),
     )
-    every = list(results.values())
-    yield (
-        f"Geometric means. Live weights: {_mean_speed(every, 'xla', 'inductor')} "
-        f"({_mean_speed((results[n] for n in CORE), 'xla', 'inductor')} over the first five). "
-        f"Frozen: {_mean_speed(every, 'xla frozen', 'inductor frozen')} and "
-        f"{_mean_speed(every, 'xla frozen', 'onnxruntime')}."
-    )
+    pairs = [("xla", "inductor"), ("xla frozen", "inductor frozen"), ("xla frozen", "onnxruntime")]
+    means = [f"{a} is {_mean_speed(results.values(), a, b)}" for a, b in pairs if {a, b} <= {*names}]
+    yield f"Geometric means: {'; '.join(means)}."
 
 
 def startup(results: Results) -> Iterator[str]:
     runs = ["inductor cold", "xla cold", "inductor warm", "xla warm"]
+    runs = [run for run in runs if all(run in each for each in results.values())]
     yield "The first call of a fresh process in seconds, with empty caches and with warm ones."
     yield _table(
         ["", *runs, "XLA compiles when warm"],

@@ -44,9 +44,7 @@ def test_data_parallel():
         os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
     )
     assert (
-        run(sys.executable, "-m", "torch.distributed.run", *flags, script, env=loopback).count(
-            "Rank"
-        )
+        run(sys.executable, "-m", "torch.distributed.run", *flags, script, env=loopback).count("the loss went")
         == 2
     )
 

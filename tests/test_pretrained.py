@@ -8,6 +8,7 @@ import transformers as hf
 from sklearn.datasets import load_sample_image
 
 import dynamo_xla
+from dynamo_xla.models.huggingface import without_cache
 from tests.helpers import assert_close, on_xla, pretrained, xla
 from tests.serving_helpers import serve
 
@@ -72,7 +73,7 @@ def test_it_lowers_to_valid_stablehlo_for_cuda_and_tpu(name, tmp_path):
     import jax
 
     model, inputs = load(name)
-    model.config.use_cache = False
+    without_cache(model)
     dynamo_xla.export(model, inputs, tmp_path / "bundle", platforms=["cuda", "tpu"])
     (program,) = (tmp_path / "bundle").glob("*.stablehlo")
     exported = jax.export.deserialize(bytearray(program.read_bytes()))

@@ -41,8 +41,7 @@ def load(source: str, trust_remote_code: bool) -> Model:
         if "trust_remote_code" in str(error):
             reason, fix = "it needs its own code.", "If you trust that, pass --trust-remote-code."
         raise ModelError(f"Cannot load {source!r}: {reason} {fix}") from None
-    for each in (module.config, module.config.get_text_config()):
-        each.use_cache = False
+    without_cache(module)
     limits = (
         getattr(config, "max_position_embeddings", None),
         getattr(tokenizer, "model_max_length", None),
@@ -50,6 +49,13 @@ def load(source: str, trust_remote_code: bool) -> Model:
     max_length = min((n for n in limits if isinstance(n, int) and 0 < n < _UNLIMITED), default=None)
     name = Path(source).resolve().name if Path(source).exists() else source.rpartition("/")[2]
     return Model(name, module, _example_inputs(module, tokenizer), source, tokenizer, max_length)
+
+
+def without_cache(module: torch.nn.Module) -> None:
+    """Outputs are then tensors alone. Parts of a model may hold their own copy of the config."""
+    for config in (getattr(part, "config", None) for part in module.modules()):
+        if hasattr(config, "use_cache"):
+            config.use_cache = False  # type: ignore[union-attr]
 
 
 def _example_inputs(module: Any, tokenizer: Any) -> dict[str, Tensor]:
