@@ -72,4 +72,6 @@ def _thread_pools() -> dict[str, Any]:
         return lambda: functools.reduce(lambda a, stage: stage(a), stages * 8, x)
 
     in_xla(x)
-    return timing.interleaved({"xla": chain(in_xla), "torch": chain(in_torch), "alternating": chain(in_xla, in_torch)})
+    return timing.interleaved(
+        {"xla": chain(in_xla), "torch": chain(in_torch), "alternating": chain(in_xla, in_torch)}
+    )

@@ -70,7 +70,9 @@ def inference(results: Results) -> Iterator[str]:
         (row(*pair) for pair in results.items()),
     )
     pairs = [("xla", "inductor"), ("xla frozen", "inductor frozen"), ("xla frozen", "onnxruntime")]
-    means = [f"{a} is {_mean_speed(results.values(), a, b)}" for a, b in pairs if {a, b} <= {*names}]
+    means = [
+        f"{a} is {_mean_speed(results.values(), a, b)}" for a, b in pairs if {a, b} <= {*names}
+    ]
     yield f"Geometric means: {'; '.join(means)}."
 
 
@@ -86,9 +88,9 @@ def startup(results: Results) -> Iterator[str]:
         ),
     )
     yield "Memory in MB after warm-up, with its peak, from empty caches."
-    runs = ["eager", "inductor cold", "xla cold"]
+    runs = ["eager", *(run for run in runs if "cold" in run)]
     yield _table(
-        ["", "weights", "eager", "inductor", "xla"],
+        ["", "weights", *runs],
         (
             [
                 n,

@@ -44,7 +44,9 @@ def test_data_parallel():
         os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
     )
     assert (
-        run(sys.executable, "-m", "torch.distributed.run", *flags, script, env=loopback).count("the loss went")
+        run(sys.executable, "-m", "torch.distributed.run", *flags, script, env=loopback).count(
+            "the loss went"
+        )
         == 2
     )
 

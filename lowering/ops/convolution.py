@@ -50,16 +50,16 @@ def convolve(x: Array, weight: Array, window: Window) -> Array:
         if inputs == 1 and window.groups > 1:
             return _depthwise(x, weight, window)
         pixels = math.prod(x.shape[:-1]) // math.prod(window.stride)
-        if (
-            window.groups == 1
-            and isinstance(pixels, int)
-            and pixels <= outputs * _PIXELS_PER_OUTPUT
-        ):
+        if window.groups == 1 and has_few_pixels(pixels, outputs):
             return _by_columns(x, weight, window, pixels)
     if context.on_cpu() and _cuts_patches(kernel, window):
         return _by_patches(x, weight)
     padding = [(p, p) for p in window.padding]
     return _general(x, weight, window.stride, padding, None, window)
+
+
+def has_few_pixels(pixels: Any, outputs: int) -> bool:
+    return isinstance(pixels, int) and pixels <= outputs * _PIXELS_PER_OUTPUT
 
 
 def _as_product(columns: Array, weight: Array) -> Array:

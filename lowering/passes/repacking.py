@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from dynamo_xla.compat import aten as compat
 from dynamo_xla.lowering import nodes
+from dynamo_xla.lowering.ops.convolution import has_few_pixels
 
 aten = torch.ops.aten
 #: With fewer rows, a linear layer is quickest with its weight as torch stores it.
@@ -25,7 +27,7 @@ def repack(graph: Graph, frozen: set[Node]) -> None:
     for node in list(graph.find_nodes(op="call_function", target=aten.convolution.default)):
         if node.args[1] in frozen and not node.args[6]:
             _fold_batch_norm(node, frozen)
-            node.update_arg(1, _derived(node, _spatial_first, node.args[1]))
+            _repack_kernel(node)
     for target, position in ((aten.addmm.default, 2), (aten.mm.default, 1)):
         for node in list(graph.find_nodes(op="call_function", target=target)):
             weight: Any = node.args[position]
@@ -33,6 +35,17 @@ def repack(graph: Graph, frozen: set[Node]) -> None:
             pays = isinstance(rows, int) and rows >= _MANY_ROWS
             if pays and weight in frozen and not nodes.example(weight).is_contiguous():
                 node.update_arg(position, _derived(node, _row_major, weight))
+
+
+def _repack_kernel(convolution: Node) -> None:
+    """Store the weight in the order in which `ops/convolution.py` is going to read it."""
+    outputs, inputs, *kernel = nodes.example(convolution.args[1]).shape
+    if inputs == 1 or set(kernel) == {1} or kernel == list(convolution.args[3]):  # type: ignore[arg-type]
+        return
+    pixels = compat.size_hint(nodes.example(convolution).numel()) // outputs
+    by_columns = convolution.args[8] == 1 and has_few_pixels(pixels, outputs)
+    layout = _channels_last if by_columns else _spatial_first
+    convolution.update_arg(1, _derived(convolution, layout, convolution.args[1]))
 
 
 def _derived(before: Node, function: Callable[..., Tensor], *args: Any) -> Node:
@@ -89,6 +102,10 @@ def _spatial_first(weight: Tensor) -> Tensor:
     """The same tensor, stored as XLA convolves: spatial dimensions, inputs, outputs."""
     stored = weight.movedim((1, 0), (-2, -1)).clone(memory_format=torch.contiguous_format)
     return stored.movedim((-2, -1), (1, 0))
+
+
+def _channels_last(weight: Tensor) -> Tensor:
+    return weight.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
 
 
 def _row_major(weight: Tensor) -> Tensor:
