@@ -59,7 +59,7 @@ class History:
                     "  Make the calls alike (dynamo_xla.bucketed pads shapes), or raise the limit."
                 )
             if self.limit is not None or len(self._variants) < _MAX_REMEMBERED:
-                self._variants[variant] = counts_to_limit
+                self._variants.setdefault(variant, counts_to_limit)
             self._latest[place] = inputs
             count = self._compiles[place] = self._compiles.get(place, 0) + 1
             # The same guard failing with a new number each time will never settle.

@@ -94,8 +94,9 @@ class Segment:
             guard = None if self._launchers else self.failed_guard
             is_forward, executable = self.cause is not Cause.BACKWARD, launcher.executable
             variant = self.place, executable.description.program
-            if not self.history.has_seen(variant):
-                change = self.history.record(self.place, variant, inputs, guard, is_forward)
+            is_new = not self.history.has_seen(variant)
+            change = self.history.record(self.place, variant, inputs, guard, is_forward and is_new)
+            if is_new:
                 watch.compiled(self, executable, change)
             return launcher
 

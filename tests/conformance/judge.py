@@ -107,7 +107,7 @@ def _compare_values(name, dtype, actual, expected):
         return
     rtol, atol = _TOLERANCES.get(getattr(expected, "dtype", None), (None, None))
     if isinstance(expected, torch.Tensor) and (wider := exceptions.tolerance(name, dtype)):
-        finite = expected.detach().to_dense().abs().double().nan_to_num(0, 0, 0)
+        finite = expected.detach().to_dense().to(torch.complex128).abs().nan_to_num(0, 0, 0)
         largest = float(finite.max()) if finite.numel() else 0
         if expected.is_floating_point() or expected.is_complex():
             rtol, atol = wider, wider * max(largest, 1)
