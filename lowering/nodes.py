@@ -28,8 +28,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def named_arguments(node: Node) -> dict[str, Any]:
-    names = compat.argument_names(node.target)
-    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+    return compat.by_name(node.target, node.args, node.kwargs)
 
 
 def argument(node: Node, name: str, default: Any = None) -> Any:

@@ -63,6 +63,11 @@ def argument_names(op: OpOverload) -> tuple[str, ...]:
     return tuple(argument.name for argument in op._schema.arguments)
 
 
+def by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """A call's arguments under their names in the schema."""
+    return {**dict(zip(argument_names(op), args, strict=False)), **kwargs}
+
+
 @functools.cache
 def written_arguments(op: OpOverload) -> tuple[str, ...]:
     return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
@@ -128,11 +133,6 @@ def size_hint(size: Any, unknown: int = 8) -> Any:
     return node.pytype(expr.xreplace(dict.fromkeys(expr.free_symbols, unknown)))
 
 
-def is_plain_fake(tensor: torch.Tensor) -> bool:
-    """False for tensor subclasses that dispatch their own ops."""
-    return not _python_dispatch.is_traceable_wrapper_subclass(tensor)
-
-
 @contextlib.contextmanager
 def plain_torch() -> Iterator[None]:
     """Leave every mode that the caller is in: dispatch, function, autocast, grad, functorch."""
@@ -150,9 +150,6 @@ def plain_torch() -> Iterator[None]:
 def fake_mode() -> FakeTensorMode:
     # Without a meta kernel an op would run for real, on zeros.
     return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-
-
-python_dispatcher = torch._C._EnablePythonDispatcher
 
 
 def fits(op: OpOverload, are_tensors: list[bool], keywords: Any) -> bool:

@@ -26,7 +26,7 @@ class Rollback(compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if compat.is_mutable(op):
-            named = {**dict(zip(compat.argument_names(op), args, strict=False)), **(kwargs or {})}
+            named = compat.by_name(op, args, kwargs or {})
             self.save(
                 compat.tree_leaves([named.get(name) for name in compat.written_arguments(op)])
             )

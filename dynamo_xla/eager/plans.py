@@ -39,7 +39,7 @@ def run_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     runtime = (
         rule.runtime if rule else registry.ALL_SCALARS * op.name().startswith("aten::_foreach")
     )
-    named = {**dict(zip(compat.argument_names(op), args, strict=False)), **kwargs}
+    named = compat.by_name(op, args, kwargs)
     inputs: list[Any] = []
     template = {
         name: _template(value, inputs, _is_runtime(op, name, runtime))
