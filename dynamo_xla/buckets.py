@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from dynamo_xla.compat import aten as tree
 from dynamo_xla.compat import training as compat
 from dynamo_xla.notices import warn_once
+from dynamo_xla.source import positional_names
 from dynamo_xla.step import compiled
 
 #: For each tensor's name: which of its dimensions are padded, and what each is called.
@@ -100,8 +100,7 @@ class _Buckets:
         self.pad_values = {"labels": -100, **pad_values}
         names = {name for axes in self.dims.values() for name in axes.values()}
         self.sizes = {name: _checked_sizes(name, sizes) for name in names}
-        parameters = inspect.signature(getattr(plain, "forward", plain)).parameters
-        self.positional = [n for n, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self.positional = positional_names(plain)
         #: For each kind of result: the padded dimensions, and what was learned of them.
         self._learned: dict[Any, list[dict[int, str]]] = {}
 

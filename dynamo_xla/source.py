@@ -1,12 +1,14 @@
-"""Finding the user's own line among the frames of torch and of this package."""
+"""The user's own code: its lines among the frames of torch and this package, and its names."""
 
 import functools
+import inspect
 import linecache
 import os
 import re
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -68,3 +70,12 @@ def original_name(function: str) -> str:
 def resumed_line(function: str) -> int | None:
     resumed = _RESUMED.fullmatch(function)
     return int(resumed[2]) if resumed else None
+
+
+def positional_names(function: Any) -> list[str]:
+    """The parameters of a function, or of a module's `forward`, that a position can fill."""
+    try:
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters
+    except (TypeError, ValueError):  # many built-in functions have no signature
+        return []
+    return [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]

@@ -21,6 +21,7 @@ from dynamo_xla.layout import Layout
 from dynamo_xla.lowering import nodes, registry, support, symbolic
 from dynamo_xla.lowering.passes import normalise
 from dynamo_xla.lowering.program import Program
+from dynamo_xla.source import positional_names
 
 _WRITES = (
     OutputKind.BUFFER_MUTATION,
@@ -173,8 +174,7 @@ def _tensor_type(dtype: torch.dtype, shape: Sequence[Any]) -> dict[str, Any]:
 
 def _encode_arguments(module: nn.Module, args: Any, kwargs: Any) -> tuple[list[Any], list[str]]:
     """The arguments as [name, tree] pairs, and a name for each tensor among them."""
-    parameters = inspect.signature(module.forward).parameters
-    positional = [n for n, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    positional = positional_names(module)
     positional += [f"input_{index}" for index in range(len(positional), len(args))]
     named = {**dict(zip(positional, args, strict=False)), **kwargs}
     counter, names = itertools.count(), []
@@ -186,7 +186,7 @@ def _encode_arguments(module: nn.Module, args: Any, kwargs: Any) -> tuple[list[A
         return next(counter) if isinstance(leaf, Tensor) else None
 
     trees = {name: format_.encode_tree(value, number) for name, value in named.items()}
-    order = {name: index for index, name in enumerate(parameters)}
+    order = {name: index for index, name in enumerate(inspect.signature(module.forward).parameters)}
     return [
         [name, trees[name]] for name in sorted(trees, key=lambda n: order.get(n, len(order)))
     ], names

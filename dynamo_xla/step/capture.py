@@ -1,7 +1,6 @@
 """Calling a function through Dynamo with this backend and the settings that it needs."""
 
 import dataclasses
-import inspect
 import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +16,7 @@ from dynamo_xla.graph import interruptions
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.origin import Cause, Interruption
 from dynamo_xla.options import Options
+from dynamo_xla.source import positional_names
 
 _serial_numbers = itertools.count()
 _ARGUMENT = r"L\['(args|kwargs)'\]\[([^\]]+)\]"
@@ -40,7 +40,7 @@ class Capture:
         self, function: Any, options: Options, history: History, *, whole_step: bool = False
     ) -> None:
         self.history, self.whole_step = history, whole_step
-        self.backend = _Backend(options, history, whole_step, _parameter_names(function))
+        self.backend = _Backend(options, history, whole_step, positional_names(function))
         self._patches = [
             compat.dynamo_settings(whole_step=whole_step, full_graph=options.full_graph)
         ]
@@ -147,14 +147,6 @@ class _Backend:
 @dynamo.untraced
 def _raise(reason: str, fix: str) -> None:
     raise cannot_capture(reason, fix)
-
-
-def _parameter_names(function: Any) -> list[str]:
-    try:
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters
-    except (TypeError, ValueError):
-        return []
-    return [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
 @torch.compiler.assume_constant_result
