@@ -15,7 +15,7 @@ from dynamo_xla.compat import aten as compat
 from dynamo_xla.dtypes import TO_NUMPY, TO_TORCH, numpy_copy
 from dynamo_xla.errors import LoweringError
 from dynamo_xla.lowering import context, expansion, nodes, registry, support, symbolic
-from dynamo_xla.lowering.passes import exactness
+from dynamo_xla.lowering.passes import exactness, reuse
 from dynamo_xla.lowering.promotion import cast
 from dynamo_xla.source import SourceLine
 
@@ -102,7 +102,7 @@ def _run_node(node: Node) -> Any:
     if rule is None:
         return _cast_like(_run_expansion(node.target, args, kwargs), example)
     args = exactness.shield_operands(node, args)
-    return _cast_like(rule.function(*args, **kwargs), example)
+    return reuse.stored_once(node, _cast_like(rule.function(*args, **kwargs), example))
 
 
 def _is_empty(example: torch.Tensor) -> bool:

@@ -75,6 +75,8 @@ def _logical(stored: Array, layout: Layout) -> Array:
     array = lax.transpose(stored, inverse(layout.order))
     if layout.expanded:
         array = jnp.broadcast_to(array, layout.shape)
+    elif layout.order == (1, 0):
+        context.note(array, "transpose of", stored)
     return _apply_lazy_bits(array, layout)
 
 

@@ -19,6 +19,8 @@ _CPU: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": (
         "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
     ),
+    # Barriers then also stop fusion, which would compute a cache's update twice, and copy it.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
     # Scratch memory is allocated, and faulted in, on every call. This order needs far less.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     # Finds an order in which weights can be updated without first being copied.
@@ -46,7 +48,7 @@ def accepted(device: pjrt.Device) -> dict[str, Any]:
 def _compiles(device: pjrt.Device, options: dict[str, Any]) -> bool:
     scalar = jax.ShapeDtypeStruct((), np.int32, sharding=jax.sharding.SingleDeviceSharding(device))
     try:
-        jax.jit(lambda x: x).lower(scalar).compile(options)
+        jax.jit(lambda x: jax.lax.optimization_barrier(x + 1)).lower(scalar).compile(options)
     except jax.errors.JaxRuntimeError:
         return False
     return True

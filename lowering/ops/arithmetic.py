@@ -89,8 +89,10 @@ def lerp(start: Array, end: Array, weight: Array) -> Array:
 
 
 def true_divide(x: Array, y: Array) -> Array:
-    # XLA would multiply by the reciprocal of a broadcast divisor, which rounds otherwise.
-    return x / lax.optimization_barrier(jnp.broadcast_to(y, jnp.broadcast_shapes(x.shape, y.shape)))
+    # XLA would multiply by the reciprocal of a constant or broadcast divisor, which rounds
+    # otherwise. It cannot see that this choice always falls on `y`.
+    never = x == lax.optimization_barrier(jnp.full((), np.nan, jnp.result_type(x, y)))
+    return x / jnp.where(never, x, y)
 
 
 def _nonzero(divisor: Array) -> Array:

@@ -23,6 +23,9 @@ from dynamo_xla.lowering.registry import lowers
 _TILE_SCORES = 1 << 21
 _BAND_QUERIES = 512
 _MAX_BANDS = 8
+_FEW_QUERIES = 16
+#: The axes of a tiling that choose the keys, and those that choose the queries among them.
+_HEADS, _QUERIES = slice(0, 2), slice(2, 4)
 
 
 class _Tiling:
@@ -45,16 +48,18 @@ class _Tiling:
         if self.tile != list(self.shape):
             self.counts = [-(-size // t) for size, t in zip(self.shape, self.tile, strict=True)]
 
-    def loop(self, body: Callable[[Any, Any], Any], state: Any) -> Any:
-        """Run `body(corner, state)` for each tile. The last tile of queries may overlap."""
-        if math.prod(self.counts) == 1:
-            return body([0] * 4, state)
+    def loop(self, axes: slice, start: Any, body: Callable[[Any, Any], Any], state: Any) -> Any:
+        """Run `body(corner, state)` for each tile along `axes`. The last queries may overlap."""
+        counts = self.counts[axes]
+        if math.prod(counts) == 1:
+            return body(start, state)
 
         def step(index: Array, state: Any) -> Any:
-            position = jnp.unravel_index(index, self.counts)
-            return body([p * t for p, t in zip(position, self.tile, strict=True)], state)
+            corner, position = [*start], jnp.unravel_index(index, counts)
+            corner[axes] = [p * t for p, t in zip(position, self.tile[axes], strict=True)]
+            return body(corner, state)
 
-        return lax.fori_loop(0, math.prod(self.counts), step, state)
+        return lax.fori_loop(0, math.prod(counts), step, state)
 
     def _starts(self, x: Array, corner: Any, axes: int) -> list[Any]:
         return [corner[d] if d < axes and x.shape[d] != 1 else 0 for d in range(x.ndim)]
@@ -93,25 +98,30 @@ class _Attention:
             self.mask = _by_key_head(lax.broadcast_to_rank(mask, 4), self.heads)
         self.tiling = _Tiling(self.query, key)
 
-    def _operands(self, corner: Any) -> tuple[Array, Array, Array]:
-        read = self.tiling.read
-        return read(self.query, corner), read(self.key, corner, 2), read(self.value, corner, 2)
-
-    def _scores(self, query: Array, key: Array, corner: Any) -> Array:
-        scores = _against_keys(query * self.scale, key)
+    def _masked(self, scores: Array, corner: Any) -> Array:
         if self.mask is not None:
             scores += cast(self.tiling.read(self.mask, corner), scores.dtype)
         if self.first_query is not None:
-            reach = self.first_query + self.tiling.query_positions(corner)
-            scores = jnp.where(jnp.arange(key.shape[2]) <= reach, scores, -np.inf)
+            reach = cast(self.first_query + self.tiling.query_positions(corner), np.int32)
+            scores = jnp.where(
+                jnp.arange(scores.shape[-1], dtype=np.int32) <= reach, scores, -np.inf
+            )
         return scores
 
     def forward(self) -> tuple[Array, Array]:
-        tiling, dtype = self.tiling, self.query.dtype
+        out = jnp.zeros((*self.tiling.shape, self.value.shape[-1]), self.query.dtype)
+        results = out, jnp.zeros(self.tiling.shape, out.dtype)
+        results = self.tiling.loop(_HEADS, [0] * 4, self._forward_heads, results)
+        return jax.tree.map(_by_query_head, results)
+
+    def _forward_heads(self, heads: Any, results: tuple[Array, Array]) -> tuple[Array, Array]:
+        tiling = self.tiling
+        against_keys = _products_with(tiling.read(self.key, heads, 2))
+        v = tiling.read(self.value, heads, 2)
 
         def attend(corner: Any, results: tuple[Array, Array]) -> tuple[Array, Array]:
-            q, k, v = self._operands(corner)
-            scores = self._scores(q, k, corner)
+            q = tiling.read(self.query, corner) * self.scale
+            scores = self._masked(against_keys(q), corner)
             peak = jnp.max(scores, -1, keepdims=True)
             # A query that may attend to nothing gives zeros, as in eager.
             peak = jnp.where(peak == -np.inf, 0, peak)
@@ -123,45 +133,61 @@ class _Attention:
                 lambda whole, tile: tiling.write(whole, tile, corner), results, tiles
             )
 
-        out = jnp.zeros((*tiling.shape, self.value.shape[-1]), dtype)
-        return jax.tree.map(
-            _by_query_head, tiling.loop(attend, (out, jnp.zeros(tiling.shape, dtype)))
-        )
+        return tiling.loop(_QUERIES, heads, attend, results)
 
     def backward(self, *saved: Array) -> tuple[Array, Array, Array]:
-        tiling = self.tiling
         grad, out, logsumexp = (_by_key_head(x, self.heads) for x in saved)
         along_out = jnp.sum(grad * out, -1, keepdims=True)
-
-        def accumulate(corner: Any, grads: tuple[Array, ...]) -> tuple[Array, ...]:
-            q, k, v = self._operands(corner)
-            grad_tile = tiling.read(grad, corner)
-            weights = jnp.exp(
-                self._scores(q, k, corner) - tiling.read(logsumexp, corner)[..., None]
-            )
-            grad_scores = weights * (_against_keys(grad_tile, v) - tiling.read(along_out, corner))
-            grad_q = tiling.write(grads[0], _over_keys(grad_scores, k) * self.scale, corner)
-            fresh = tiling.query_positions(corner) >= corner[3]  # rows that no earlier tile covered
-            additions = (
-                _over_queries(factor, jnp.where(fresh, rows, 0))
-                for factor, rows in ((grad_scores, q * self.scale), (weights, grad_tile))
-            )
-            return grad_q, *(
-                tiling.write(total, tiling.read(total, corner, 2) + addition, corner, 2)
-                for total, addition in zip(grads[1:], additions, strict=True)
-            )
-
+        body = functools.partial(self._backward_heads, grad, along_out, logsumexp)
         zeros = tuple(map(jnp.zeros_like, (self.query, self.key, self.value)))
-        grad_q, grad_k, grad_v = tiling.loop(accumulate, zeros)
+        grad_q, grad_k, grad_v = self.tiling.loop(_HEADS, [0] * 4, body, zeros)
         return _by_query_head(grad_q), grad_k, grad_v
+
+    def _backward_heads(
+        self, grad: Array, along_out: Array, logsumexp: Array, heads: Any, grads: Sequence[Array]
+    ) -> tuple[Array, ...]:
+        tiling = self.tiling
+        k, v = tiling.read(self.key, heads, 2), tiling.read(self.value, heads, 2)
+        against_keys, against_values = _products_with(k), _products_with(v)
+
+        def accumulate(corner: Any, totals: tuple[Array, ...]) -> tuple[Array, ...]:
+            q, grad_tile = tiling.read(self.query, corner) * self.scale, tiling.read(grad, corner)
+            scores = self._masked(against_keys(q), corner)
+            weights = jnp.exp(scores - tiling.read(logsumexp, corner)[..., None])
+            grad_scores = weights * (against_values(grad_tile) - tiling.read(along_out, corner))
+            fresh = tiling.query_positions(corner) >= corner[3]  # rows that no earlier tile covered
+            return (
+                tiling.write(totals[0], _over_keys(grad_scores, k) * self.scale, corner),
+                totals[1] + _over_queries(grad_scores, jnp.where(fresh, q, 0)),
+                totals[2] + _over_queries(weights, jnp.where(fresh, grad_tile, 0)),
+            )
+
+        start = grads[0], jnp.zeros_like(k.mT), jnp.zeros_like(v.mT)
+        grad_q, *turned = tiling.loop(_QUERIES, heads, accumulate, start)
+        return grad_q, *(
+            tiling.write(whole, part.mT, heads, 2)
+            for whole, part in zip(grads[1:], turned, strict=True)
+        )
 
 
 def _by_query_head(x: Array) -> Array:
     return x.reshape(x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:])
 
 
-def _against_keys(rows: Array, keys: Array) -> Array:
-    return jnp.einsum("bhgqd,bhkd->bhgqk", rows, keys)
+def _products_with(keys: Array) -> Callable[[Array], Array]:
+    """Rows times keys. XLA transposes one of the two: the keys just once, or else a few rows."""
+    turned = keys.mT
+
+    def products(rows: Array) -> Array:
+        count, length = rows.shape[2] * rows.shape[3], keys.shape[2]
+        static = isinstance(count, int) and isinstance(length, int)
+        if not (static and context.on_cpu() and count <= min(_FEW_QUERIES, length // 4)):
+            return jnp.einsum("bhgqd,bhdk->bhgqk", rows, turned)
+        columns = lax.optimization_barrier(jnp.moveaxis(rows, -1, 2))
+        by_key = lax.optimization_barrier(jnp.einsum("bhkd,bhdgq->bhkgq", keys, columns))
+        return jnp.moveaxis(by_key, 2, -1)
+
+    return products
 
 
 def _over_keys(weights: Array, values: Array) -> Array:
@@ -169,9 +195,9 @@ def _over_keys(weights: Array, values: Array) -> Array:
 
 
 def _over_queries(weights: Array, rows: Array) -> Array:
-    """Only the small operand and the result are transposed, never the tile of weights."""
+    """The result has the keys last, so that the tile of weights is never transposed."""
     turned = lax.optimization_barrier(jnp.moveaxis(rows, -1, 2))
-    return lax.optimization_barrier(jnp.einsum("bhdgq,bhgqk->bhdk", turned, weights)).mT
+    return lax.optimization_barrier(jnp.einsum("bhdgq,bhgqk->bhdk", turned, weights))
 
 
 def _bands(

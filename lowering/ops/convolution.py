@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from dynamo_xla.compat import aten as compat
 from dynamo_xla.lowering import context, nodes
+from dynamo_xla.lowering.ops import winograd
 from dynamo_xla.lowering.ops.common import aten, per_dim, where_wanted, window_shifts
 from dynamo_xla.lowering.ops.matmul import einsum, operand
 from dynamo_xla.lowering.passes.channels_last import from_channels_last, to_channels_last
@@ -33,9 +34,13 @@ class Window:
     groups: int
 
     @classmethod
-    def of(cls, weight: Array, *options: Any) -> "Window":
+    def of(cls, weight: Any, *options: Any) -> "Window":
         rank = weight.ndim - 2
         return cls(*(o if isinstance(o, int) else per_dim(o, rank) for o in options))  # type: ignore[arg-type]
+
+    def suits_winograd(self, pixels: Any, weight: Any) -> bool:
+        is_plain = not self.transposed and {self.groups, *self.stride, *self.dilation} == {1}
+        return is_plain and winograd.pays(pixels, weight.shape)
 
 
 def convolve(x: Array, weight: Array, window: Window) -> Array:
@@ -56,6 +61,17 @@ def convolve(x: Array, weight: Array, window: Window) -> Array:
         return _by_patches(x, weight)
     padding = [(p, p) for p in window.padding]
     return _general(x, weight, window.stride, padding, None, window)
+
+
+def _fastest(x: Array, weight: Array, window: Window) -> Array:
+    """Like `convolve`, but JAX cannot differentiate it."""
+    pixels = math.prod(context.result_shape()) // max(len(weight), 1)
+    is_local = context.on_cpu() and not context.current().partitioned
+    if is_local and jnp.issubdtype(x.dtype, jnp.floating) and window.suits_winograd(pixels, weight):
+        padding = [(p, p) for p in window.padding]
+        direct = functools.partial(_general, x, weight, window.stride, padding, None, window)
+        return winograd.convolve(x, weight, window.padding, direct)
+    return convolve(x, weight, window)
 
 
 def has_few_pixels(pixels: Any, outputs: int) -> bool:
@@ -143,7 +159,7 @@ def _general(
 
 @lowers(aten.convolution)
 def convolution(x: Array, weight: Array, bias: Array | None, *options: Any) -> Array:
-    y = convolve(operand(to_channels_last(x)), operand(weight), Window.of(weight, *options))
+    y = _fastest(operand(to_channels_last(x)), operand(weight), Window.of(weight, *options))
     y = y if bias is None else widen(y) + widen(bias)
     return from_channels_last(cast(y, context.result_dtype()))
 

@@ -1,5 +1,6 @@
 """Matrix products."""
 
+import math
 from typing import Any
 
 import jax
@@ -14,6 +15,8 @@ from dynamo_xla.lowering.promotion import cast, widen, widened
 from dynamo_xla.lowering.registry import lowers
 
 _FEW_ROWS = 32
+#: A product with one row is shared among threads from this size of weight on.
+_SHARED_WEIGHT_SIZE, _MAX_SHARES = 1 << 16, 16
 
 
 def operand(x: Array) -> Array:
@@ -28,17 +31,35 @@ def einsum(equation: str, x: Array, y: Array) -> Array:
 
 @lowers(aten.mm, aten.bmm, aten.mv, aten.dot)
 def matmul(x: Array, y: Array, out_dtype: Any = None) -> Array:
-    weight, rows = context.noted(y, "transpose of"), x.shape[0]
-    if weight is not None and context.on_cpu() and isinstance(rows, int) and rows <= _FEW_ROWS:
-        return _few_rows_product(operand(x), operand(weight))
+    if context.on_cpu() and y.ndim == 2 and has_few_rows(x.shape[0]):
+        weight = context.noted(y, "transpose of")
+        if weight is not None:
+            return _few_rows_product(operand(x), operand(weight))
+        if len(x) == 1 and (count := _share_count(y)) > 1:
+            blocks = operand(y).reshape(count, -1, y.shape[1])
+            return einsum("bk,bkn->bn", x.reshape(count, -1), blocks).sum(0)[None]
     batch = tuple(range(x.ndim - 2))
     dimensions = ((x.ndim - 1,), (len(batch),)), (batch, batch)
     return lax.dot_general(operand(x), operand(y), dimensions, None, widened(x.dtype))
 
 
+def has_few_rows(rows: Any) -> bool:
+    return isinstance(rows, int) and rows <= _FEW_ROWS
+
+
+def _share_count(weight: Array) -> int:
+    """XLA:CPU gives a matrix-vector product one thread, but spreads a batch of them over all."""
+    is_large = isinstance(weight.size, int) and weight.size >= _SHARED_WEIGHT_SIZE
+    is_whole = not context.current().partitioned and jnp.issubdtype(weight.dtype, jnp.floating)
+    return math.gcd(len(weight), _MAX_SHARES) if is_large and is_whole else 1
+
+
 def _few_rows_product(x: Array, weight: Array) -> Array:
     """`x @ weight.T` with the weight on the left, where XLA:CPU streams it without repacking."""
-    if x.shape[0] == 1:
+    if len(x) == 1 and (count := _share_count(weight)) > 1:
+        copies = lax.optimization_barrier(jnp.broadcast_to(x, (count, x.shape[1])))
+        return einsum("bnk,bk->bn", weight.reshape(count, -1, x.shape[1]), copies).reshape(1, -1)
+    if len(x) == 1:
         return (weight @ x[0])[None]
     # Without the barriers XLA would fold the transposes, and swap the operands back.
     return lax.optimization_barrier(weight @ lax.optimization_barrier(x.T)).T

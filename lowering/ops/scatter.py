@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from torch.fx import Node
 
 from dynamo_xla.errors import OutOfBounds
@@ -38,7 +38,9 @@ def _assign(x: Array, at: Any, values: Any) -> Array:
     if ok is not None:  # an index out of range writes nothing
         at, mode = tuple(i if isinstance(i, slice) else jnp.where(ok, i, -1) for i in at), "drop"
     written = x.at[at].set(cast(values, x.dtype), mode=mode, wrap_negative_indices=False)
-    context.note(written, "conditional", ok is not None)
+    if ok is not None:  # fused into a reader, the write could not be in place
+        written = lax.optimization_barrier(written)
+        context.note(written, "conditional")
     return written
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
+from dynamo_xla.lowering.ops.arithmetic import true_divide
 from dynamo_xla.lowering.ops.common import (
     aten,
     aten_and_prims,
@@ -98,8 +99,10 @@ def round_(x: Array, *, decimals: int = 0) -> Array:
     x = widen(x)
     if decimals == 0:
         return jnp.rint(x)
-    power = lax.optimization_barrier(jnp.full_like(x, 10.0 ** abs(decimals)))
-    return jnp.rint(x * power) / power if decimals > 0 else jnp.rint(x / power) * power
+    power = jnp.full((), 10.0 ** abs(decimals), x.dtype)
+    if decimals > 0:
+        return true_divide(jnp.rint(x * power), power)
+    return jnp.rint(true_divide(x, power)) * power
 
 
 @pointwise(aten.abs, prims.abs)

@@ -12,11 +12,10 @@ from torch.fx import Graph, Node
 
 from dynamo_xla.compat import aten as compat
 from dynamo_xla.lowering import nodes
-from dynamo_xla.lowering.ops.convolution import has_few_pixels
+from dynamo_xla.lowering.ops.convolution import Window, has_few_pixels
+from dynamo_xla.lowering.ops.matmul import has_few_rows
 
 aten = torch.ops.aten
-#: With fewer rows, a linear layer is quickest with its weight as torch stores it.
-_MANY_ROWS = 512
 
 
 def is_repack(node: Node) -> bool:
@@ -31,20 +30,22 @@ def repack(graph: Graph, frozen: set[Node]) -> None:
     for target, position in ((aten.addmm.default, 2), (aten.mm.default, 1)):
         for node in list(graph.find_nodes(op="call_function", target=target)):
             weight: Any = node.args[position]
-            rows = nodes.example(node).shape[0]
-            pays = isinstance(rows, int) and rows >= _MANY_ROWS
-            if pays and weight in frozen and not nodes.example(weight).is_contiguous():
-                node.update_arg(position, _derived(node, _row_major, weight))
+            is_streamed = has_few_rows(compat.size_hint(nodes.example(node).shape[0]))
+            if is_streamed and weight in frozen and nodes.example(weight).is_contiguous():
+                node.update_arg(position, _derived(node, _by_outputs, weight))
 
 
 def _repack_kernel(convolution: Node) -> None:
     """Store the weight in the order in which `ops/convolution.py` is going to read it."""
-    outputs, inputs, *kernel = nodes.example(convolution.args[1]).shape
+    weight = nodes.example(convolution.args[1])
+    outputs, inputs, *kernel = weight.shape
     if inputs == 1 or set(kernel) == {1} or kernel == list(convolution.args[3]):  # type: ignore[arg-type]
         return
     pixels = compat.size_hint(nodes.example(convolution).numel()) // outputs
     by_columns = convolution.args[8] == 1 and has_few_pixels(pixels, outputs)
     layout = _channels_last if by_columns else _spatial_first
+    if Window.of(weight, *convolution.args[3:]).suits_winograd(pixels, weight):
+        layout = _by_taps
     convolution.update_arg(1, _derived(convolution, layout, convolution.args[1]))
 
 
@@ -104,8 +105,17 @@ def _spatial_first(weight: Tensor) -> Tensor:
     return stored.movedim((-2, -1), (1, 0))
 
 
+def _by_taps(weight: Tensor) -> Tensor:
+    return _row_major(weight.permute(2, 3, 0, 1)).permute(2, 3, 0, 1)
+
+
 def _channels_last(weight: Tensor) -> Tensor:
     return weight.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
+
+
+def _by_outputs(weight: Tensor) -> Tensor:
+    """As `nn.Linear` stores it, which `ops/matmul.py` reads fastest when there are few rows."""
+    return _row_major(weight.T).T
 
 
 def _row_major(weight: Tensor) -> Tensor:

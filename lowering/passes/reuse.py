@@ -1,0 +1,25 @@
+"""Making XLA read a value that it has to store anyway, rather than compute it again.
+
+XLA copies cheap ops into each of their readers. Along a residual path, every block then adds up
+the results of all the blocks before it, and keeps those alive.
+"""
+
+from typing import Any
+
+import torch
+from jax import lax
+from torch.fx import Node
+
+from dynamo_xla.lowering import context
+from dynamo_xla.lowering.passes import channels_last
+
+aten = torch.ops.aten
+
+
+def stored_once(node: Node, value: Any) -> Any:
+    is_shared = len(node.users) > 1 and torch.Tag.pointwise in getattr(node.target, "tags", ())
+    if not (is_shared and context.on_cpu() and channels_last.is_channels_last(value)):
+        return value
+    if not any(user.target is aten.convolution.default for user in node.users):
+        return value
+    return channels_last.pointwise(lax.optimization_barrier, [value])

@@ -1,0 +1,109 @@
+"""The forms that products, convolutions and attention take at sizes where speed matters."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import dynamo_xla
+from dynamo_xla.lowering.ops import winograd
+from tests.helpers import assert_close, check, on_xla, xla
+
+
+def hlo(function, *args):
+    (graph,) = dynamo_xla.explain(function, *args).graphs
+    return graph.hlo
+
+
+def kernel(outputs, inputs):
+    return torch.randn(outputs, inputs, 3, 3) / (3 * inputs**0.5)
+
+
+@pytest.fixture
+def winograd_for_small_sizes(monkeypatch):
+    for name in ("_MIN_CHANNELS", "_MIN_PIXELS", "_MIN_WORK"):
+        monkeypatch.setattr(winograd, name, 1)
+    monkeypatch.setattr(winograd, "_PIECE_SIZE", 2000)
+
+
+@pytest.mark.parametrize(
+    ("shape", "padding"),
+    [((1, 5, 3, 3), 0), ((5, 5, 9, 8), 1), ((2, 5, 37, 21), (2, 0))],
+    ids=["one tile", "groups of images", "bands"],
+)
+def test_winograd_in_pieces_that_overlap(winograd_for_small_sizes, shape, padding):
+    def convolve(x, weight, bias):
+        return F.conv2d(x, weight, bias, padding=padding)
+
+    args = torch.randn(shape), kernel(7, 5), torch.randn(7)
+    check(convolve, *args)
+    assert "is-finite" in hlo(convolve, *args)
+
+
+@pytest.mark.parametrize("special", [torch.inf, torch.nan, 3e38])
+def test_winograd_leaves_infinities_and_nan_where_eager_has_them(winograd_for_small_sizes, special):
+    x, weight = torch.rand(1, 4, 8, 8), kernel(3, 4).abs() / 4
+    x[0, 1, 3, 3:5] = special
+    check(lambda x, weight: F.conv2d(x, weight, padding=1), x, weight)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_a_wide_convolution_takes_winograds_form(freeze):
+    model, x = nn.Conv2d(128, 144, 3, padding=1), torch.randn(2, 128, 31, 32)
+    compiled = dynamo_xla.compile(model, freeze=freeze)
+    with on_xla(executions=1):
+        assert_close(compiled(x), model(x))
+    assert hlo(compiled, x).count(" dot(") == 16
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("outputs", [320, 322, 257])
+def test_one_row_times_a_large_weight_in_either_order(dtype, outputs):
+    def products(x, weight, turned):
+        return F.linear(x, weight), x @ turned, x @ weight.T.contiguous()
+
+    # Small whole numbers add up to the same in any order.
+    x, weight = torch.randint(-3, 4, (1, 264)), torch.randint(-3, 4, (outputs, 264))
+    check(products, x.to(dtype), weight.to(dtype), weight.to(dtype).T, rtol=0, atol=0)
+
+
+@torch.no_grad()
+def test_a_frozen_weight_is_turned_for_few_rows_and_follows_writes():
+    weight, x = nn.Parameter(torch.randn(48, 40)), torch.randn(4, 48)
+    compiled = xla(lambda x: x @ weight, freeze=True)
+    for _ in range(2):
+        with on_xla(executions=1):
+            assert_close(compiled(x), x @ weight)
+        weight.neg_()
+    ((_, frozen),) = weight.untyped_storage()._xla_copies.values()
+    assert frozen.stride() == (1, 48)
+
+
+def test_a_decoding_step_neither_copies_nor_transposes_its_cache():
+    def step(keys, values, position, q, k, v):
+        keys.index_copy_(2, position, k), values.index_copy_(2, position, v)
+        visible = (torch.arange(keys.shape[2]) <= position)[None]
+        return F.scaled_dot_product_attention(q, keys, values, visible, enable_gqa=True)
+
+    cache = [torch.randn(1, 2, 4096, 64) for _ in range(2)]
+    args = *cache, torch.tensor([70]), *(torch.randn(1, heads, 1, 64) for heads in (6, 2, 2))
+    check(step, *args)
+    (graph,) = dynamo_xla.explain(step, *args).graphs
+    assert graph.scratch_bytes < cache[0].nbytes / 4
+
+
+@torch.no_grad()
+def test_scratch_memory_does_not_grow_along_a_residual_path():
+    def scratch(blocks):
+        def network(x, weights):
+            x = F.conv2d(x, weights[0])
+            for weight in weights[1:]:
+                x = (x + F.conv2d(x, weight)).relu()
+            return x
+
+        args = torch.randn(1, 16, 64, 64), [torch.randn(16, 16, 1, 1) / 8 for _ in range(blocks)]
+        check(network, *args)
+        return dynamo_xla.explain(network, *args).graphs[0].scratch_bytes
+
+    assert scratch(10) <= scratch(4)
