@@ -53,7 +53,7 @@ def test_linear_algebra_and_checks_work_from_a_warm_cache_in_fresh_processes(dis
 )
 def test_a_damaged_entry_is_a_miss_and_is_replaced(disk_cache, damage):
     run(2), run(3)
-    (entry, _), (other, _) = cache.entries()
+    (entry, _), (other, _) = cache.entries(cache.EXECUTABLE)
     entry.write_bytes(damage(entry.read_bytes(), other.read_bytes()))
     assert [run(2), run(2)] == [(1, 0), (0, 1)]
 
@@ -83,7 +83,7 @@ def test_the_least_recently_used_entries_go_at_the_size_limit(disk_cache, monkey
         os.utime(Path(disk_cache, f"{key}.xla"), (age, age))
     assert cache.load("a") is not None
     cache.store("d", {}, bytes(300_000))
-    assert {path.stem for path, _ in cache.entries()} == set("acd")
+    assert {path.stem for path, _ in cache.entries(cache.EXECUTABLE)} == set("acd")
 
 
 def test_processes_share_the_folder(disk_cache):

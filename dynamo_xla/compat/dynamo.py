@@ -53,22 +53,81 @@ def aot_compile(
         return compile_graph(module, inputs)
 
 
-def needs_no_runtime_wrapper(module: GraphModule, input_count: int) -> bool:
-    """Whether the inference graph being compiled takes and returns just what Dynamo's does."""
+def make_plain(module: GraphModule, input_count: int) -> list[int] | None:
+    """Let the inference graph being compiled take and return just what Dynamo's does.
+
+    Returns the inputs that it writes to, as autograd sees it; or None if it needs its wrapper.
+    """
     facts = _TracingContext.get().fw_metadata
-    indices = [dynamo_input_index(node) for node in module.graph.find_nodes(op="placeholder")]
-    return (
-        facts is not None
-        and indices == list(range(input_count))
-        and all(each.mutation_type.name == "NOT_MUTATED" for each in facts.input_info)
-        and all(each.output_type.name == "non_alias" for each in facts.output_info)
+    inputs, output = module.graph.find_nodes(op="placeholder"), module.graph.output_node()
+    if facts is None or [*map(dynamo_input_index, inputs)] != list(range(input_count)):
+        return None
+    is_plain = (
+        all(map(_at_most_overwritten, facts.input_info))
+        and all(each.output_type.name in ("non_alias", "is_input") for each in facts.output_info)
         and not (torch.is_grad_enabled() and any(each.requires_grad for each in facts.input_info))
         and not (facts.dynamic_outputs or facts.tokens or facts.num_intermediate_bases)
         and facts.grad_enabled_mutation is None
-        and all(
-            type(d).__name__ == "PlainAOTOutput" for d in module.graph.output_node().meta["desc"]
-        )
+        and all(type(each).__name__ == "PlainAOTOutput" for each in output.meta["desc"])
     )
+    if not is_plain:
+        return None
+    pairs = zip(output.args[0], facts.output_info, strict=True)  # type: ignore[arg-type]
+    output.args = (
+        tuple(inputs[f.base_idx] if f.output_type.name == "is_input" else x for x, f in pairs),
+    )
+    return [*facts.mutated_graph_handled_indices_seen_by_autograd]
+
+
+def _at_most_overwritten(facts: Any) -> bool:
+    return facts.mutation_type.name != "MUTATED_OUT_GRAPH" and not (
+        facts.mutates_metadata
+        or facts.mutates_storage_metadata
+        or facts.mutation_inductor_storage_resize
+    )
+
+
+def tracing_added_guards() -> bool:
+    """Whether AOTAutograd has asked Dynamo to guard on how the inputs overlap."""
+    return bool(_TracingContext.get().guards_context.aotautograd_guards)
+
+
+def tracing_state() -> str | None:
+    """The settings that decide which ATen ops a torch function becomes.
+
+    None where code of the user's would have a say in that, or where torch's caches are off.
+    """
+    hooked = (
+        torch._C._len_torch_function_stack()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._functorch.peek_interpreter_stack() is not None
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+    if hooked or torch.compiler.config.force_disable_caches:
+        return None
+    cuda, cudnn, mkldnn = torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn
+    state = (
+        torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),
+        torch.is_inference_mode_enabled(),
+        torch._C._get_sdp_priority_order(),
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+        cuda.math_sdp_enabled(),
+        cuda.fp16_bf16_reduction_math_sdp_allowed(),
+        cudnn.enabled,
+        mkldnn.enabled,
+        torch.backends.mha.get_fastpath_enabled(),
+        torch.compiler.config.cache_key_tag,
+        *map(_switches, (torch._functorch.config, config)),
+    )
+    return repr(state)
+
+
+def _switches(settings: Any) -> dict[str, Any]:
+    """The others are sets and callbacks, whose text differs from process to process."""
+    values = settings.save_config_portable(readonly_values=True)
+    return {name: value for name, value in values.items() if isinstance(value, int | float)}
 
 
 def boxed(root: GraphModule, graph: Graph) -> Callable[[list[Any]], Any]:

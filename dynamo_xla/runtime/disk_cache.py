@@ -1,4 +1,4 @@
-"""Compiled executables on disk. An entry is machine code, so the folder must be private."""
+"""Executables and traces on disk. An entry is machine code, so the folder must be private."""
 
 import contextlib
 import functools
@@ -21,7 +21,8 @@ from dynamo_xla.notices import warn_once
 from dynamo_xla.runtime import settings
 
 _MAGIC = b"dynamo-xla executable 1\n"
-_SUFFIX, _PARTIAL = ".xla", ".partial"
+#: The kinds of entry, by their files' suffix.
+EXECUTABLE, TRACE, _PARTIAL = ".xla", ".xla-trace", ".partial"
 _DIGEST_BYTES = 32
 _DEFAULT_MEGABYTES = 2048
 _ABANDONED_SECONDS = 3600
@@ -95,12 +96,12 @@ def _digest(key: str, body: bytes) -> bytes:
     return hashlib.sha256(key.encode() + body).digest()
 
 
-def load(key: str) -> tuple[Any, bytes] | None:
-    """The description and the executable, or None if the entry is missing or damaged."""
+def load(key: str, kind: str = EXECUTABLE) -> tuple[Any, bytes] | None:
+    """The description and the content, or None if the entry is missing or damaged."""
     directory = _usable_folder()
     if directory is None:
         return None
-    path = directory / f"{key}{_SUFFIX}"
+    path = directory / f"{key}{kind}"
     try:
         with path.open("rb") as file:
             if not _is_private(os.fstat(file.fileno())) or file.read(len(_MAGIC)) != _MAGIC:
@@ -112,21 +113,21 @@ def load(key: str) -> tuple[Any, bytes] | None:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # eviction goes by last use
-    description, _, executable = body.partition(b"\n")
-    return json.loads(description), executable
+    description, _, content = body.partition(b"\n")
+    return json.loads(description), content
 
 
-def store(key: str, description: Any, executable: bytes) -> None:
+def store(key: str, description: Any, content: bytes, kind: str = EXECUTABLE) -> None:
     directory = _usable_folder()
     if directory is None:
         return
-    body = json.dumps(description).encode() + b"\n" + executable
+    body = json.dumps(description).encode() + b"\n" + content
     partial = None
     try:
         descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=directory)
         with os.fdopen(descriptor, "wb") as file:
             file.write(_MAGIC + _digest(key, body) + body)
-        os.replace(partial, directory / f"{key}{_SUFFIX}")
+        os.replace(partial, directory / f"{key}{kind}")
         _headroom[directory] = _headroom.get(directory, 0) - len(body)
         if _headroom[directory] < 0:
             _evict(directory)
@@ -137,17 +138,17 @@ def store(key: str, description: Any, executable: bytes) -> None:
                 os.unlink(partial)
 
 
-def entries(suffix: str = _SUFFIX) -> list[tuple[Path, os.stat_result]]:
+def entries(*kinds: str) -> list[tuple[Path, os.stat_result]]:
     """Least recently used first."""
     found = []
-    for path in folder().glob(f"*{suffix}"):
+    for path in (path for kind in kinds for path in folder().glob(f"*{kind}")):
         with contextlib.suppress(OSError):  # another process may be evicting too
             found.append((path, path.stat()))
     return sorted(found, key=lambda entry: entry[1].st_mtime_ns)
 
 
 def _evict(directory: Path) -> None:
-    stored, limit = entries(), limit_bytes()
+    stored, limit = entries(EXECUTABLE, TRACE), limit_bytes()
     total = sum(status.st_size for _, status in stored)
     for path, status in stored:
         if total > limit:
@@ -161,7 +162,8 @@ def _evict(directory: Path) -> None:
 
 
 def clear() -> int:
-    stored = entries()
-    for path, _ in stored + entries(_PARTIAL):
+    """Returns the number of executables that were removed."""
+    stored = entries(EXECUTABLE)
+    for path, _ in stored + entries(TRACE, _PARTIAL):
         path.unlink(missing_ok=True)
     return len(stored)

@@ -130,25 +130,25 @@ class Executor:
         description = source.describe()
         program = disk_cache.key_for(lowered.as_text(), description, options, self.device.id)
         description = dataclasses.replace(description, program=program)
-        traced = time.perf_counter()
-        self.counters.lowering_seconds += traced - started
+        self.counters.lowering_seconds += time.perf_counter() - started
         # Once Dynamo has made a size symbolic, the first shape comes back through a new graph.
         executable = source.siblings.get(program)
         if executable is None:
-            with pjrt.own_jax_settings():
-                compiled = lowered.compile(compiler_options.accepted(self.device))
-            self.counters.compiles += 1
-            self.counters.compile_seconds += time.perf_counter() - traced
+            compiled = self._run_xla(lowered)
             loaded, placed = compiled.runtime_executable(), shardings and compiled.output_shardings
             seconds = time.perf_counter() - started
             executable = Executable(loaded, description, key, seconds, False, placed)
-        if (
-            shardings is None
-            and disk_cache.limit_bytes()
-            and not (executable.from_disk or pjrt.calls_python(lowered))
-        ):
-            disk_cache.store(key, description.to_json(), pjrt.serialize(executable.loaded))
+        if shardings is None and not (executable.from_disk or pjrt.calls_python(lowered)):
+            _store(key, executable)
         return source.siblings.setdefault(program, executable)
+
+    def _run_xla(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        started = time.perf_counter()
+        with pjrt.own_jax_settings():
+            compiled = lowered.compile(compiler_options.accepted(self.device))
+        self.counters.compiles += 1
+        self.counters.compile_seconds += time.perf_counter() - started
+        return compiled
 
     def _load(self, key: str) -> tuple[pjrt.LoadedExecutable, Description] | None:
         entry = disk_cache.load(key)
@@ -168,6 +168,11 @@ class Executor:
         """Calls return only when their results are ready, so this waits for other threads."""
         while self.in_flight:
             time.sleep(0.0005)
+
+
+def _store(key: str, executable: Executable) -> None:
+    if disk_cache.limit_bytes():
+        disk_cache.store(key, executable.description.to_json(), pjrt.serialize(executable.loaded))
 
 
 _executors: dict[Any, Executor] = {}

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import random
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -26,6 +27,7 @@ def _arguments():
     parser.add_argument("--results", type=Path, help="a JSON Lines file to resume and add to")
     parser.add_argument("--retry", action="append", default=[], help="rerun cases with a verdict")
     parser.add_argument("--table", choices=["own", "xla2"], default="own", help="whose rules")
+    parser.add_argument("--warm", action="store_true", help="judge again from the disk cache")
     parser.add_argument("--page", type=Path, help="write the op-support page here")
     arguments = parser.parse_args()
     if unknown := set(arguments.op or ()) - cases.entries().keys():
@@ -40,7 +42,14 @@ def _work(todo, arguments, pipe):
         dynamo_xla.use_torch_xla2(prefer=True)
     for name, dtype in todo:
         samples = arguments.samples or (12 if dtype == "float32" else 3)
-        pipe.send(judge.judge(name, dtype, samples))
+        pipe.send((_judge_twice if arguments.warm else judge.judge)(name, dtype, samples))
+
+
+def _judge_twice(*case):
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(DYNAMO_XLA_CACHE_DIR=folder, DYNAMO_XLA_CACHE_SIZE_MB="100")
+        cold, warm = judge.judge(*case), judge.judge(*case)
+    return cold if cold[0] == warm[0] else (judge.WRONG, f"{cold}, but when warm {warm}")
 
 
 def _verdicts(todo, arguments):

@@ -1,0 +1,156 @@
+"""From the ATen graphs that AOTAutograd makes of one of Dynamo's, to callables that run on XLA."""
+
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from dynamo_xla.compat import aten, dynamo
+from dynamo_xla.errors import GraphBreakError
+from dynamo_xla.graph import freezing, placements, trace_cache
+from dynamo_xla.graph.history import History
+from dynamo_xla.graph.origin import Cause, Input, Interruption
+from dynamo_xla.graph.partition import Piece, partition
+from dynamo_xla.graph.segment import Segment
+from dynamo_xla.lowering.passes import normalise, recompute
+from dynamo_xla.options import Options
+
+Boxed = Callable[[list[Any]], Any]
+
+
+class Compiler:
+    def __init__(
+        self,
+        options: Options,
+        history: History,
+        inputs: Sequence[Input],
+        code: types.CodeType | None,
+        ended_by: Interruption | None,
+        failed_guard: str | None,
+    ) -> None:
+        self.options, self.history, self.inputs, self.ended_by = options, history, inputs, ended_by
+        self.function = code and (code.co_filename, code.co_firstlineno, code.co_name)
+        self.failed_guard = failed_guard
+        self._by_placeholder: dict[str, Input] = {}
+        self._trace_key: str | None = None
+        #: The graph without AOTAutograd's wrapper, where that would only add to each call's cost.
+        self._shortcut: Callable[..., Any] | None = None
+        self._has_fallbacks = False
+
+    def compile(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        self._trace_key = trace_cache.key_for(module, example_inputs)
+        if self._trace_key and (trace := trace_cache.load(self._trace_key)):
+            placeholders = trace.module.graph.find_nodes(op="placeholder")
+            for node, each in zip(placeholders, self.inputs, strict=True):
+                node.meta["input"] = each
+            self._compile_inference(trace.module, trace.written)
+        if self._shortcut is not None:
+            return self._shortcut
+        run = dynamo.aot_compile(
+            module,
+            example_inputs,
+            forward=self._forward,
+            backward=self._backward,
+            inference=self._inference,
+            partition=_split_forward_and_backward,
+        )
+        return self._shortcut or run
+
+    def _inference(self, module: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
+        self._name_inputs(module)
+        recompute.duplicate_checkpointed(module.graph)
+        written, entry = dynamo.make_plain(module, len(self.inputs)), None
+        if self._trace_key and written is not None and not dynamo.tracing_added_guards():
+            entry = trace_cache.serialised(trace_cache.Trace(module, written))
+        run = self._compile_inference(module, written)
+        if self._trace_key and entry and self._shortcut:
+            trace_cache.store(self._trace_key, entry)
+        return run
+
+    def _compile_inference(self, module: GraphModule, written: Sequence[int] | None) -> Boxed:
+        freeze = self.options.freeze
+        run = freezing.compile_frozen(module, self._compile) if freeze else self._compile(module)
+        if written is not None and not self._has_fallbacks:  # the wrapper ends autocast for those
+            self._shortcut = _unboxed(run, written)
+        return run
+
+    def _forward(self, module: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
+        if self.options.freeze:
+            raise ValueError(
+                "Option freeze is for inference, but this call needs gradients. "
+                "Call the model under torch.no_grad(), or leave the option out."
+            )
+        self._name_inputs(module)
+        return self._compile(module)
+
+    def _backward(self, module: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
+        for node in module.graph.find_nodes(op="placeholder"):
+            if node.name in self._by_placeholder:
+                node.meta["input"] = self._by_placeholder[node.name]
+        return self._compile(module, Cause.BACKWARD)
+
+    def _name_inputs(self, module: GraphModule) -> None:
+        for node in module.graph.find_nodes(op="placeholder"):
+            index = dynamo.dynamo_input_index(node)
+            if index is not None and index < len(self.inputs):
+                node.meta["input"] = self._by_placeholder[node.name] = self.inputs[index]
+
+    def _compile(self, module: GraphModule, cause: Cause = Cause.END) -> Boxed:
+        is_backward = cause is Cause.BACKWARD
+        part = "backward" if is_backward else ""
+        name = f"{self.history.name} ({part})" if part else self.history.name
+        numbers = iter(range(len(module.graph.nodes)))
+        place = placements.chooser(self.options)
+
+        def make_segment(piece: Piece, ended_by: Interruption | None) -> Segment:
+            ended_by = ended_by or (None if is_backward else self.ended_by)
+            return Segment(
+                *piece,
+                placement=place(piece.graph),
+                history=self.history,
+                name=name,
+                cause=ended_by.cause if ended_by else cause,
+                ended_by=ended_by,
+                place=(self.function, part, next(numbers)),
+                failed_guard=self.failed_guard,
+            )
+
+        normalise(module.graph)
+        plan = partition(module.graph, make_segment, guarded=not is_backward)
+        self._has_fallbacks = bool(plan.fallbacks)
+        if plan.fallbacks and self.options.full_graph:
+            return dynamo.boxed_function(functools.partial(refuse, plan.fallbacks[0], name))
+        return dynamo.boxed_function(_outside_modes(dynamo.boxed(module, plan.host)))
+
+
+def _split_forward_and_backward(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    recompute.save_random_results(joint.graph)
+    return dynamo.min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+
+def _unboxed(run: Boxed, written: Sequence[int]) -> Callable[..., Any]:
+    def run_writing(*args: Any) -> Any:
+        torch.autograd.graph.increment_version([args[index] for index in written])
+        return run([*args])
+
+    return run_writing if written else lambda *args: run([*args])
+
+
+def _outside_modes(run: Boxed) -> Boxed:
+    """Eager mode must not take a compiled function's views and fallbacks for ops of its own."""
+
+    def run_graph(args: list[Any]) -> Any:
+        if not aten.has_dispatch_modes():
+            return run(args)
+        with aten.no_dispatch_modes():
+            return run(args)
+
+    return run_graph
+
+
+def refuse(fallback: Interruption, name: str, args: list[Any]) -> None:
+    """Raised at the call, where Dynamo does not wrap it in an error of its own."""
+    raise GraphBreakError(fallback.message(name))
