@@ -25,7 +25,8 @@ class ManyWeights(nn.Module):
 
 
 def run() -> dict[str, Any]:
-    return isolated(measure)
+    # libgomp reads this when torch loads it.
+    return isolated(measure) | {"short spin": isolated(thread_pools, GOMP_SPINCOUNT="3000")}
 
 
 @torch.no_grad()
@@ -44,7 +45,7 @@ def measure() -> dict[str, Any]:
         results[name]["in the executor"] = (
             dynamo_xla.metrics.snapshot().execute_seconds / 2000 * 1e3
         )
-    return results | {"checks": _cost_of_checks(), "pools": _thread_pools()}
+    return results | {"checks": _cost_of_checks(), "pools": thread_pools()}
 
 
 def _cost_of_checks() -> dict[str, Any]:
@@ -60,7 +61,7 @@ def _cost_of_checks() -> dict[str, Any]:
     )
 
 
-def _thread_pools() -> dict[str, Any]:
+def thread_pools() -> dict[str, Any]:
     """Products that alternate between XLA's threads and torch's, and each half on its own."""
     x = torch.randn(512, 512) / 512**0.5
     in_xla = torch.compile(lambda a: (a @ x).tanh(), backend="xla")

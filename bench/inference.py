@@ -6,14 +6,41 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench import timing
-from bench.peers import CONTENDERS, OPTIONAL
+from bench.peers import APART, CONTENDERS, OPTIONAL
 from bench.processes import isolated
 from bench.workloads import INFERENCE
 from dynamo_xla import metrics
 
 
 def run() -> dict[str, Any]:
-    return {name: isolated(measure, name) for name in INFERENCE}
+    return {
+        name: isolated(measure, name)
+        | {"apart": {peer: isolated(measure_apart, name, peer) for peer in APART}}
+        for name in INFERENCE
+    }
+
+
+def _prepared(contenders: dict[str, Any], *workload: Any) -> tuple[dict[str, Any], dict[str, str]]:
+    """The calls that give eager's answer, and why the optional peers among the rest do not."""
+    model, inputs = workload
+    expected, calls, failures = model(*inputs), {}, {}
+    for contender, prepare in contenders.items():
+        try:
+            call = prepare(model, inputs)
+            timing.require_same(contender, call(), expected)
+            calls[contender] = call
+        except Exception as error:
+            if contender not in OPTIONAL:
+                raise
+            failures[contender] = f"{type(error).__name__}: {str(error)[:120]}"
+    return calls, failures
+
+
+@torch.no_grad()
+def measure_apart(name: str, peer: str) -> dict[str, Any]:
+    contenders = {"eager": CONTENDERS["eager"], peer: APART[peer]}
+    calls, failures = _prepared(contenders, *INFERENCE[name]())
+    return {"times": {} if failures else timing.interleaved(calls, 5), "failures": failures}
 
 
 @torch.no_grad()
@@ -24,19 +51,10 @@ def measure(name: str) -> dict[str, Any]:
         FlopCounterMode(display=False) as counter,
     ):
         model(*inputs)
-    expected, calls, failures = model(*inputs), {}, {}
-    for contender, prepare in CONTENDERS.items():
-        try:
-            call = prepare(model, inputs)
-            timing.require_same(contender, call(), expected)
-            calls[contender] = call
-        except Exception as error:
-            if contender not in OPTIONAL:
-                raise
-            failures[contender] = f"{type(error).__name__}: {str(error)[:120]}"
+    calls, failures = _prepared(CONTENDERS, model, inputs)
     assert metrics.snapshot().executions == 2 and not metrics.snapshot().fallbacks
     probes = _limit_probes()
-    times = timing.interleaved(calls | {name: call for name, (call, _) in probes.items()}, 6)
+    times = timing.interleaved(calls | {name: call for name, (call, _) in probes.items()}, 12)
     rates = {name: amount / times.pop(name)["median"] for name, (_, amount) in probes.items()}
     embedded = [m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)]
     multiplied = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Linear)}

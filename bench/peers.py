@@ -1,5 +1,6 @@
 """Each way of running a model, as a call with no arguments."""
 
+import copy
 import functools
 import warnings
 from collections.abc import Callable
@@ -55,6 +56,9 @@ def _torch_xla2(model: nn.Module, inputs: Inputs) -> Call:
     next(xla2.jax_rules())  # imports it without the device that would stop Dynamo
     import torch_xla2
 
+    model = copy.deepcopy(model)
+    for module in model.modules():  # it converts only what `state_dict()` holds
+        module._non_persistent_buffers_set.clear()
     weights, function = torch_xla2.extract_jax(model)
     jitted, arrays = jax.jit(function), tuple(jax.numpy.asarray(x.clone().numpy()) for x in inputs)
     return lambda: np.array(jitted(weights, arrays))
@@ -62,13 +66,13 @@ def _torch_xla2(model: nn.Module, inputs: Inputs) -> Call:
 
 CONTENDERS: dict[str, Callable[[nn.Module, Inputs], Call]] = {
     "eager": lambda model, inputs: functools.partial(model, *inputs),
-    # These two come early, because preparing them makes Dynamo trace again.
-    "onnxruntime": _onnx_runtime,
-    "torch-xla2": _torch_xla2,
+    "onnxruntime": _onnx_runtime,  # early, because exporting makes Dynamo trace again
     "inductor": _compiled("inductor"),
     "xla": _compiled("xla"),
     "inductor frozen": _frozen_inductor,
     "xla frozen": _compiled("xla", freeze=True),
 }
+#: These change torch for the whole process, so each is timed beside eager in one of its own.
+APART = {"torch-xla2": _torch_xla2}
 #: Peers that may be missing, or unable to run a model.
 OPTIONAL = ("onnxruntime", "torch-xla2")

@@ -52,11 +52,11 @@ def statistics(results: Results) -> str:
 
 def inference(results: Results) -> Iterator[str]:
     names = ["inductor", "xla", "inductor frozen", "xla frozen", "onnxruntime", "torch-xla2"]
-    names = [n for n in names if any(n in r["times"] | r["failures"] for r in results.values())]
 
     def row(name: str, each: Results) -> list[Any]:
         limit, floor = max(each["floors"].items(), key=lambda pair: pair[1])
-        speeds = [speed(each, n) if n in each["times"] else "fails" for n in names]
+        runs = {n: each["apart"].get(n, each) for n in names}
+        speeds = [speed(run, n) if n in run["times"] else "fails" for n, run in runs.items()]
         return [
             name,
             each["times"]["eager"]["median"],
@@ -70,15 +70,12 @@ def inference(results: Results) -> Iterator[str]:
         (row(*pair) for pair in results.items()),
     )
     pairs = [("xla", "inductor"), ("xla frozen", "inductor frozen"), ("xla frozen", "onnxruntime")]
-    means = [
-        f"{a} is {_mean_speed(results.values(), a, b)}" for a, b in pairs if {a, b} <= {*names}
-    ]
+    means = [f"{a} is {_mean_speed(results.values(), a, b)}" for a, b in pairs]
     yield f"Geometric means: {'; '.join(means)}."
 
 
 def startup(results: Results) -> Iterator[str]:
     runs = ["inductor cold", "xla cold", "inductor warm", "xla warm"]
-    runs = [run for run in runs if all(run in each for each in results.values())]
     yield "The first call of a fresh process in seconds, with empty caches and with warm ones."
     yield _table(
         ["", *runs, "XLA compiles when warm"],
@@ -114,9 +111,15 @@ def dispatch(results: Results) -> Iterator[str]:
     yield _table(["one call, us", "inductor", "xla", "of that, in the executor"], rows)
     cost = speed({"times": results["checks"]}, "unchecked", "checked") - 1
     yield f"The checks on indices change MiniLM 1x16's time by {cost:+.1%}."
-    pools = {name: times["median"] for name, times in results["pools"].items()}
-    slowdown = pools["alternating"] / (pools["xla"] + pools["torch"])
-    yield f"Alternating between XLA and torch takes {slowdown:.2f} times the sum of the two parts."
+    plain, short = (_alternation(results[name]) for name in ("pools", "short spin"))
+    yield (
+        f"Alternating between XLA and torch takes {plain:.2f} times the sum of the two parts; "
+        f"with `GOMP_SPINCOUNT=3000`, {short:.2f}."
+    )
+
+
+def _alternation(pools: Results) -> float:
+    return pools["alternating"]["median"] / (pools["xla"]["median"] + pools["torch"]["median"])
 
 
 def training(results: Results) -> Iterator[str]:
@@ -215,9 +218,11 @@ def serving(results: Results) -> Iterator[str]:
     )
     yield "Requests per second, with the median and the 99th percentile of latency in ms."
     yield _table(["", "1 client", "8 clients", "64 clients"], rows)
-    count, before, after = results["soak"].values()
+    count, gauges = results["soak"]["requests"], results["soak"]["gauges"]
+    compiles = gauges[-1]["executables"] - gauges[0]["executables"]
     yield (
         f"{count:,} further requests from 64 clients all had the right answer, with "
-        f"{after['executables'] - before['executables']:.0f} compiles. Resident memory went from "
-        f"{before['resident']:.0f} to {after['resident']:.0f} MB."
+        f"{compiles:.0f} compiles. Resident memory in MB, before them and after each quarter: "
+        + ", ".join(f"{each['resident']:.0f}" for each in gauges)
+        + "."
     )

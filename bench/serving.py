@@ -20,9 +20,9 @@ from bench.processes import isolated
 
 _WORDS = "the a model compiler runs quickly because every graph becomes one program".split()  # noqa: SIM905
 _CLIENTS = (1, 8, 64)
-_SECONDS = 2
-_ROUNDS = 2
-_SOAK_REQUESTS, _SOAK_SECONDS = 20_000, 240
+_SECONDS = 1.5
+_ROUNDS = 3
+_SOAK_PARTS, _PART_REQUESTS, _PART_SECONDS = 4, 5_000, 90
 
 
 def sentences() -> list[str]:
@@ -61,10 +61,10 @@ def _server(backend: str, max_batch: int) -> Iterator[str]:
 
 
 async def _load(
-    url: str, clients: int, seconds: float, expected: np.ndarray, limit: int = _SOAK_REQUESTS
+    url: str, clients: int, seconds: float, expected: np.ndarray
 ) -> tuple[list[float], float]:
     """Latencies in ms, and the seconds taken. Raises if any answer is missing or wrong."""
-    texts, latencies, numbers = sentences(), list[float](), iter(range(limit))
+    texts, latencies, numbers = sentences(), list[float](), iter(range(_PART_REQUESTS))
     started = time.perf_counter()
 
     async def client(http: aiohttp.ClientSession) -> None:
@@ -99,6 +99,14 @@ async def _gauges(url: str) -> dict[str, float]:
     }
 
 
+def _soak(url: str, expected: np.ndarray) -> dict[str, Any]:
+    answered, gauges = 0, [asyncio.run(_gauges(url))]
+    for _ in range(_SOAK_PARTS):
+        answered += len(asyncio.run(_load(url, 64, _PART_SECONDS, expected))[0])
+        gauges.append(asyncio.run(_gauges(url)))
+    return {"requests": answered, "gauges": gauges}
+
+
 def run() -> dict[str, Any]:
     expected = np.array(isolated(reference))
     with contextlib.ExitStack() as servers:
@@ -112,10 +120,7 @@ def run() -> dict[str, Any]:
             runs.setdefault((name, clients), []).append(
                 asyncio.run(_load(urls[name], clients, _SECONDS, expected))
             )
-        url = urls["xla, batched"]
-        before = asyncio.run(_gauges(url))
-        answered = len(asyncio.run(_load(url, 64, _SOAK_SECONDS, expected))[0])
-        soak = {"requests": answered, "before": before, "after": asyncio.run(_gauges(url))}
+        soak = _soak(urls["xla, batched"], expected)
     load: dict[str, Any] = {name: {} for name in urls}
     for (name, clients), each in runs.items():
         latencies = [latency for part, _ in each for latency in part]

@@ -72,7 +72,7 @@ def make_plain(module: GraphModule, input_count: int) -> list[int] | None:
     )
     if not is_plain:
         return None
-    pairs = zip(output.args[0], facts.output_info, strict=True)  # type: ignore[arg-type]
+    pairs: Any = zip(output.args[0], facts.output_info, strict=True)  # type: ignore[arg-type]
     output.args = (
         tuple(inputs[f.base_idx] if f.output_type.name == "is_input" else x for x, f in pairs),
     )

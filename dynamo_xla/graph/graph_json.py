@@ -112,7 +112,8 @@ def from_json(data: Any) -> torch.fx.GraphModule:
                 target = operator.attrgetter(target)(torch.ops) if target else operator.getitem
             else:
                 target = name
-            node = module.graph.create_node(op, target, *reader.value(arguments), name)
+            args, kwargs = reader.value(arguments)
+            node = module.graph.create_node(op, target, args, kwargs, name)
             node.meta["val"] = reader.value(example)
             node.meta["stack_trace"] = data["stack_traces"][stack_trace]
             reader.nodes[name] = node

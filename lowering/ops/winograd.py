@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 Matrix = Sequence[Sequence[float]]
@@ -39,7 +38,7 @@ def convolve(x: Array, weight: Array, padding: Sequence[int], direct: Callable[[
     y = _in_pieces(x, weight, padding)
     # Unlike a branch, a loop leaves a good result where it is.
     state = ~jnp.isfinite(y.sum()), y
-    return lax.while_loop(lambda s: s[0], lambda s: (np.False_, direct()), state)[1]
+    return lax.while_loop(lambda s: s[0], lambda s: (jnp.array(False), direct()), state)[1]
 
 
 def _in_pieces(x: Array, weight: Array, padding: Sequence[int]) -> Array:
