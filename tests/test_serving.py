@@ -117,6 +117,7 @@ BAD = {
     "does not have the shape": message([[1, 2], [3]]),
     "expected [-1, -1]": message([[1]], shape=[1], data=[1]),
     "sizes from 1 up": message([[1]], shape=[-1, 1]),
+    "no decimal point": message([[1]], shape=[1.0, 1.0]),
     "holds 1.5": message([[1.5]]),
     "holds 'x'": message([["x"]]),
     "out of range": message([[2**63]]),

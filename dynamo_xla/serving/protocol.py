@@ -126,7 +126,8 @@ def _tensor(name: str, entry: Any, spec: Spec, size: int | None, binary: memoryv
         or not all(type(n) is int and 0 < n < 2**31 for n in shape)
     ):
         raise RequestError(
-            f"The shape of {name} must be sizes from 1 up, like {spec.protocol_shape()}."
+            f"The shape of {name} must be whole sizes from 1 up, with no decimal point or quotes, "
+            f"that fit {spec.protocol_shape()}, where -1 is any size."
         )
     count = math.prod(shape)
     if size is None:
