@@ -65,7 +65,7 @@ def convolve(x: Array, weight: Array, window: Window) -> Array:
 
 def _fastest(x: Array, weight: Array, window: Window) -> Array:
     """Like `convolve`, but JAX cannot differentiate it."""
-    pixels = math.prod(context.result_shape()) // max(len(weight), 1)
+    pixels = math.prod(x.shape[:-1])
     is_local = context.on_cpu() and not context.current().partitioned
     if is_local and jnp.issubdtype(x.dtype, jnp.floating) and window.suits_winograd(pixels, weight):
         padding = [(p, p) for p in window.padding]

@@ -88,7 +88,8 @@ Kolmogorov-Smirnov tests.
 | excluded | Not compared, for a reason given below |
 | wrong | Anything else |
 
-`--op NAME` runs one entry, `--results FILE` resumes, and `--table xla2` scores torch-xla2's rules.
+`--op NAME` runs one entry, `--results FILE` resumes, `--warm` judges each case again from the disk
+cache, and `--table xla2` scores torch-xla2's rules.
 
 ## Results
 
