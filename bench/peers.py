@@ -50,10 +50,6 @@ def _onnx_runtime(model: nn.Module, inputs: Inputs) -> Call:
 def _torch_xla2(model: nn.Module, inputs: Inputs) -> Call:
     import jax
     import numpy as np
-
-    from dynamo_xla.compat import xla2
-
-    next(xla2.jax_rules())  # imports it without the device that would stop Dynamo
     import torch_xla2
 
     model = copy.deepcopy(model)
