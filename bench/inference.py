@@ -54,7 +54,9 @@ def measure(name: str) -> dict[str, Any]:
     calls, failures = _prepared(CONTENDERS, model, inputs)
     assert metrics.snapshot().executions == 2 and not metrics.snapshot().fallbacks
     probes = _limit_probes()
+    metrics.reset()
     times = timing.interleaved(calls | {name: call for name, (call, _) in probes.items()}, 12)
+    assert metrics.snapshot().bytes_copied == metrics.snapshot().compiles == 0
     rates = {name: amount / times.pop(name)["median"] for name, (_, amount) in probes.items()}
     embedded = [m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)]
     multiplied = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Linear)}

@@ -35,7 +35,8 @@ def _onnx_runtime(model: nn.Module, inputs: Inputs) -> Call:
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        program: Any = torch.onnx.export(model.eval(), inputs, verbose=False)
+        # Exporting hands the weights to NumPy, after which XLA could no longer realign them.
+        program: Any = torch.onnx.export(copy.deepcopy(model).eval(), inputs, verbose=False)
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
     # Its threads would otherwise spin through the other contenders' turns.
