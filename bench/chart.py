@@ -35,5 +35,5 @@ def draw(inference: dict[str, Any], path: Path) -> None:
         axes.set(title=title, xlabel="speed over eager", ylim=(len(inference) - 0.5, -0.5))
         axes.set_yticks(range(len(inference)), list(inference))
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, loc="center right")
+        axes.legend(frameon=False, loc="lower right")
     figure.savefig(path, dpi=110)
