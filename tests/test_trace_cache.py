@@ -115,6 +115,14 @@ def test_code_that_is_not_torchs_is_traced_every_time(monkeypatch):
         assert traces(lambda x: x.mine(), torch.ones(3)) == 1
 
 
+def test_a_function_that_calls_itself_is_traced_like_any_other():
+    @torch.compiler.allow_in_graph
+    def doubled(x, times):
+        return doubled(x * 2, times - 1) if times else x
+
+    assert traces(lambda x: doubled(x, 2), torch.ones(3)) == 1
+
+
 def test_graphs_that_need_aotautograds_wrapper_are_not_kept():
     layer, x = nn.Linear(3, 3), torch.randn(4, 3)
     with on_xla():

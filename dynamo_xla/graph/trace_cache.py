@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 
 from dynamo_xla.compat import aten, dynamo
 from dynamo_xla.graph import graph_json
-from dynamo_xla.graph.graph_json import Unstorable
+from dynamo_xla.graph.graph_json import Unstorable, value_to_json
 from dynamo_xla.lowering import nodes
 from dynamo_xla.runtime import disk_cache
 
@@ -59,10 +59,10 @@ def _describe(node: Node) -> list[Any]:
     elif node.op == "call_module":
         raise Unstorable("a module")
     example = node.meta.get("example_value")
-    examples = [graph_json.value_to_json(tensor) for tensor in nodes.tensors_in(example)]
+    examples = [value_to_json(tensor) for tensor in nodes.tensors_in(example)]
     if isinstance(example, nodes.SYMBOLIC):
         raise Unstorable("a symbolic number")
-    arguments = graph_json.value_to_json((node.args, node.kwargs))
+    arguments = value_to_json((node.args, node.kwargs))
     return [node.op, node.name, target, arguments, examples, node.meta.get("stack_trace")]
 
 
@@ -73,13 +73,13 @@ def _name_in_torch(function: Any) -> str:
             return str(function)
     elif isinstance(function, types.FunctionType):
         code = function.__code__
-        # A closure's code may be torch's while what it calls is not.
-        held = [cell.cell_contents for cell in function.__closure__ or ()]
-        inner = [_name_in_torch(x) if callable(x) else graph_json.value_to_json(x) for x in held]
         if code.co_filename.startswith(_TORCH_FOLDER):
+            # A closure's code may be torch's while what it calls is not.
+            held = [cell.cell_contents for cell in function.__closure__ or ()]
+            inner = [_name_in_torch(x) if callable(x) else value_to_json(x) for x in held]
             return f"{code.co_filename}:{code.co_firstlineno}:{function.__qualname__}{inner}"
     elif isinstance(function, types.BuiltinFunctionType | types.MethodDescriptorType):
-        owner = getattr(function, "__module__", None) or function.__objclass__.__module__  # type: ignore[union-attr]
+        owner = getattr(getattr(function, "__objclass__", function), "__module__", None) or ""
         if owner in sys.modules and (owner in _STANDARD_MODULES or owner.split(".")[0] == "torch"):
             return f"{owner}.{function.__name__}"
     raise Unstorable("a function that is not torch's")
