@@ -1,6 +1,7 @@
 """MODEL is a Hugging Face id or folder, `file.py:factory`, or an exported bundle."""
 
 import importlib.util
+import inspect
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +13,6 @@ from torch import nn
 from dynamo_xla.bundle import manifest, reading
 from dynamo_xla.models import builtin, huggingface
 from dynamo_xla.models.model import Model, ModelError
-from dynamo_xla.source import positional_names
 
 
 def load_model(spec: str | None, *, trust_remote_code: bool = False) -> Model:
@@ -52,7 +52,9 @@ def _from_pair(name: str, pair: Any) -> Model:
     module, inputs = pair
     if not isinstance(inputs, Mapping):
         args = inputs if isinstance(inputs, tuple | list) else (inputs,)
-        names = positional_names(module)
+        # Not `positional_names`: these are passed by keyword, so positional-only ones do not count.
+        parameters = inspect.signature(module.forward).parameters.values()
+        names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         if len(names) < len(args):
             raise ModelError(
                 f"There are {len(args)} example inputs, but forward names {len(names)} parameters."
