@@ -85,7 +85,7 @@ def startup(results: Results) -> Iterator[str]:
         ),
     )
     yield "Memory in MB after warm-up, with its peak, from empty caches."
-    runs = ["eager", *(run for run in runs if "cold" in run)]
+    runs = ["eager", "inductor cold", "xla cold"]
     yield _table(
         ["", "weights", *runs],
         (

@@ -11,14 +11,13 @@ from torch.fx import GraphModule
 from dynamo_xla.compat import aten, dynamo
 from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.graph import freezing, placements, trace_cache
+from dynamo_xla.graph.freezing import Boxed
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.origin import Cause, Input, Interruption
 from dynamo_xla.graph.partition import Piece, partition
 from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering.passes import normalise, recompute
 from dynamo_xla.options import Options
-
-Boxed = Callable[[list[Any]], Any]
 
 
 class Compiler:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from dynamo_xla.compat import aten as compat
-from dynamo_xla.dtypes import TO_NUMPY, numpy_copy, tensor_copy
+from dynamo_xla.dtypes import TO_NUMPY, name_of, numpy_copy, tensor_copy
 from dynamo_xla.lowering import nodes
 
 _MAX_CONSTANT_BYTES = 1 << 20
@@ -56,8 +56,7 @@ def _tensor_type(tensor: Tensor) -> list[Any]:
     room = compat.storage_bytes(tensor)
     if any(type(size) is not int for size in (*shape, *strides, offset, room)):
         raise Unstorable("a symbolic size")
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return [dtype, str(tensor.device), shape, strides, offset, room]
+    return [name_of(tensor.dtype), str(tensor.device), shape, strides, offset, room]
 
 
 def constant_to_json(value: Any) -> Any:

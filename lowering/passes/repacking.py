@@ -101,7 +101,7 @@ def _shifted(
 
 def _spatial_first(weight: Tensor) -> Tensor:
     """The same tensor, stored as XLA convolves: spatial dimensions, inputs, outputs."""
-    stored = weight.movedim((1, 0), (-2, -1)).clone(memory_format=torch.contiguous_format)
+    stored = _row_major(weight.movedim((1, 0), (-2, -1)))
     return stored.movedim((-2, -1), (1, 0))
 
 
@@ -110,7 +110,7 @@ def _by_taps(weight: Tensor) -> Tensor:
 
 
 def _channels_last(weight: Tensor) -> Tensor:
-    return weight.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
+    return _row_major(weight.movedim(1, -1)).movedim(-1, 1)
 
 
 def _by_outputs(weight: Tensor) -> Tensor:
