@@ -11,7 +11,7 @@ import dynamo_xla
 from dynamo_xla import metrics
 from dynamo_xla.cli import main
 from dynamo_xla.runtime import disk_cache as cache
-from tests.helpers import ROOT, assert_close, on_xla, run_python, xla
+from tests.helpers import ROOT, assert_close, check, on_xla, run_python, xla
 
 
 def run(factor=2):
@@ -114,3 +114,14 @@ def test_threads_follow_torchs_setting():
         print(sum("XLAEigen" in name for name in names))
     """
     assert run_python(code).strip() == "1"
+
+
+def test_a_warm_cache_follows_a_patch_to_what_torchs_own_python_calls(disk_cache, monkeypatch):
+    def normalise(x):
+        return torch.nn.functional.layer_norm(x, (8,))
+
+    x = torch.randn(4, 8)
+    before = check(normalise, x)
+    torch._dynamo.reset()
+    monkeypatch.setattr(torch, "layer_norm", lambda x, *settings: x * 3)
+    assert not torch.allclose(check(normalise, x), before)

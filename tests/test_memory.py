@@ -207,3 +207,10 @@ def test_calls_keep_no_buffer_and_a_deleted_model_frees_its_weights():
     del model, compiled, x, y
     gc.collect()
     assert alive() is None and all(storage.expired() for storage in storages)
+
+
+def test_a_write_raises_the_version_and_a_returned_input_is_the_same_object():
+    x = torch.ones(3)
+    with on_xla(executions=1):
+        assert xla(lambda x: (x.mul_(2), x + 1))(x)[0] is x
+    assert x._version == 1

@@ -9,10 +9,9 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.action == "clear":
         print(f"Removed {disk_cache.clear()} executables from {disk_cache.folder()}")
         return 0
-    executables, traces = map(disk_cache.entries, (disk_cache.EXECUTABLE, disk_cache.TRACE))
-    megabytes = sum(status.st_size for _, status in executables + traces) / 2**20
+    executables = disk_cache.entries(disk_cache.EXECUTABLE)
+    megabytes = sum(status.st_size for _, status in executables) / 2**20
     print(f"Folder:      {disk_cache.folder()}")
     print(f"Executables: {len(executables)}")
-    print(f"Traces:      {len(traces)}")
     print(f"Size:        {megabytes:.1f} MB of {disk_cache.limit_bytes() // 2**20} MB")
     return 0

@@ -152,11 +152,6 @@ def fake_mode() -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
-def storage_bytes(tensor: torch.Tensor) -> Any:
-    """Also for the wrappers of `vmap` and `grad`, which have no storage of their own."""
-    return tensor.untyped_storage().nbytes() if torch._C._has_storage(tensor) else 0
-
-
 def fits(op: OpOverload, are_tensors: list[bool], keywords: Any) -> bool:
     """Whether the overload takes tensors and numbers in these positions, and these keywords."""
     arguments = op._schema.arguments

@@ -87,49 +87,6 @@ def _at_most_overwritten(facts: Any) -> bool:
     )
 
 
-def tracing_added_guards() -> bool:
-    """Whether AOTAutograd has asked Dynamo to guard on how the inputs overlap."""
-    return bool(_TracingContext.get().guards_context.aotautograd_guards)
-
-
-def tracing_state() -> str | None:
-    """The settings that decide which ATen ops a torch function becomes.
-
-    None where code of the user's would have a say in that, or where torch's caches are off.
-    """
-    hooked = (
-        torch._C._len_torch_function_stack()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._functorch.peek_interpreter_stack() is not None
-        or torch.autograd.forward_ad._current_level >= 0
-    )
-    if hooked or torch.compiler.config.force_disable_caches:
-        return None
-    cuda, cudnn, mkldnn = torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn
-    state = (
-        torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),
-        torch.is_inference_mode_enabled(),
-        torch._C._get_sdp_priority_order(),
-        cuda.flash_sdp_enabled(),
-        cuda.mem_efficient_sdp_enabled(),
-        cuda.cudnn_sdp_enabled(),
-        cuda.math_sdp_enabled(),
-        cuda.fp16_bf16_reduction_math_sdp_allowed(),
-        cudnn.enabled,
-        mkldnn.enabled,
-        torch.backends.mha.get_fastpath_enabled(),
-        torch.compiler.config.cache_key_tag,
-        *map(_switches, (torch._functorch.config, config)),
-    )
-    return repr(state)
-
-
-def _switches(settings: Any) -> dict[str, Any]:
-    """The others are sets and callbacks, whose text differs from process to process."""
-    values = settings.save_config_portable(readonly_values=True)
-    return {name: value for name, value in values.items() if isinstance(value, int | float)}
-
-
 def boxed(root: GraphModule, graph: Graph) -> Callable[[list[Any]], Any]:
     """A graph as a function that empties its argument list, so inputs can be freed early."""
     graph.set_codegen(_BoxedCodeGen())

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from dynamo_xla.compat import aten, dynamo
 from dynamo_xla.errors import GraphBreakError
-from dynamo_xla.graph import freezing, placements, trace_cache
+from dynamo_xla.graph import freezing, placements
 from dynamo_xla.graph.freezing import Boxed
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.origin import Cause, Input, Interruption
@@ -34,20 +34,11 @@ class Compiler:
         self.function = code and (code.co_filename, code.co_firstlineno, code.co_name)
         self.failed_guard = failed_guard
         self._by_placeholder: dict[str, Input] = {}
-        self._trace_key: str | None = None
         #: The graph without AOTAutograd's wrapper, where that would only add to each call's cost.
         self._shortcut: Callable[..., Any] | None = None
         self._has_fallbacks = False
 
     def compile(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        self._trace_key = trace_cache.key_for(module, example_inputs)
-        if self._trace_key and (trace := trace_cache.load(self._trace_key)):
-            placeholders = trace.module.graph.find_nodes(op="placeholder")
-            for node, each in zip(placeholders, self.inputs, strict=True):
-                node.meta["input"] = each
-            self._compile_inference(trace.module, trace.written)
-        if self._shortcut is not None:
-            return self._shortcut
         run = dynamo.aot_compile(
             module,
             example_inputs,
@@ -61,15 +52,7 @@ class Compiler:
     def _inference(self, module: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
         self._name_inputs(module)
         recompute.duplicate_checkpointed(module.graph)
-        written, entry = dynamo.make_plain(module, len(self.inputs)), None
-        if self._trace_key and written is not None and not dynamo.tracing_added_guards():
-            entry = trace_cache.serialised(trace_cache.Trace(module, written))
-        run = self._compile_inference(module, written)
-        if self._trace_key and entry and self._shortcut:
-            trace_cache.store(self._trace_key, entry)
-        return run
-
-    def _compile_inference(self, module: GraphModule, written: Sequence[int] | None) -> Boxed:
+        written = dynamo.make_plain(module, len(self.inputs))
         freeze = self.options.freeze
         run = freezing.compile_frozen(module, self._compile) if freeze else self._compile(module)
         if written is not None and not self._has_fallbacks:  # the wrapper ends autocast for those

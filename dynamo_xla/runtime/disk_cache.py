@@ -1,4 +1,4 @@
-"""Executables and traces on disk. An entry is machine code, so the folder must be private."""
+"""Executables on disk. An entry is machine code, so the folder must be private."""
 
 import contextlib
 import functools
@@ -21,8 +21,8 @@ from dynamo_xla.notices import warn_once
 from dynamo_xla.runtime import settings
 
 _MAGIC = b"dynamo-xla executable 1\n"
-#: The kinds of entry, by their files' suffix.
-EXECUTABLE, TRACE, _PARTIAL = ".xla", ".xla-trace", ".partial"
+#: The kinds of file, by suffix. Release 0.1 wrote traces, which are only ever removed.
+EXECUTABLE, _TRACE, _PARTIAL = ".xla", ".xla-trace", ".partial"
 _DIGEST_BYTES = 32
 _DEFAULT_MEGABYTES = 2048
 _ABANDONED_SECONDS = 3600
@@ -96,12 +96,12 @@ def _digest(key: str, body: bytes) -> bytes:
     return hashlib.sha256(key.encode() + body).digest()
 
 
-def load(key: str, kind: str = EXECUTABLE) -> tuple[Any, bytes] | None:
+def load(key: str) -> tuple[Any, bytes] | None:
     """The description and the content, or None if the entry is missing or damaged."""
     directory = _usable_folder()
     if directory is None:
         return None
-    path = directory / f"{key}{kind}"
+    path = directory / f"{key}{EXECUTABLE}"
     try:
         with path.open("rb") as file:
             if not _is_private(os.fstat(file.fileno())) or file.read(len(_MAGIC)) != _MAGIC:
@@ -117,7 +117,7 @@ def load(key: str, kind: str = EXECUTABLE) -> tuple[Any, bytes] | None:
     return json.loads(description), content
 
 
-def store(key: str, description: Any, content: bytes, kind: str = EXECUTABLE) -> None:
+def store(key: str, description: Any, content: bytes) -> None:
     directory = _usable_folder()
     if directory is None:
         return
@@ -127,7 +127,7 @@ def store(key: str, description: Any, content: bytes, kind: str = EXECUTABLE) ->
         descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=directory)
         with os.fdopen(descriptor, "wb") as file:
             file.write(_MAGIC + _digest(key, body) + body)
-        os.replace(partial, directory / f"{key}{kind}")
+        os.replace(partial, directory / f"{key}{EXECUTABLE}")
         _headroom[directory] = _headroom.get(directory, 0) - len(body)
         if _headroom[directory] < 0:
             _evict(directory)
@@ -148,7 +148,7 @@ def entries(*kinds: str) -> list[tuple[Path, os.stat_result]]:
 
 
 def _evict(directory: Path) -> None:
-    stored, limit = entries(EXECUTABLE, TRACE), limit_bytes()
+    stored, limit = entries(EXECUTABLE, _TRACE), limit_bytes()
     total = sum(status.st_size for _, status in stored)
     for path, status in stored:
         if total > limit:
@@ -164,6 +164,6 @@ def _evict(directory: Path) -> None:
 def clear() -> int:
     """Returns the number of executables that were removed."""
     stored = entries(EXECUTABLE)
-    for path, _ in stored + entries(TRACE, _PARTIAL):
+    for path, _ in stored + entries(_TRACE, _PARTIAL):
         path.unlink(missing_ok=True)
     return len(stored)
