@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dynamo_xla.compat import aten as tree
-from dynamo_xla.compat import training as compat
+from dynamo_xla.compat import capturing, pytree
 from dynamo_xla.notices import warn_once
 from dynamo_xla.source import positional_names
 from dynamo_xla.step import compiled
@@ -51,7 +50,7 @@ def bucketed(
         if module is None:
             raise TypeError("in_place=True needs a module, whose forward it replaces.")
         settings = compiled.runner_of(fn)
-        compat.undo_module_compile(module)
+        capturing.undo_module_compile(module)
         fn = module.forward
         plain = compiled.uncompiled(fn)
         if plain is fn:
@@ -117,7 +116,7 @@ class _Buckets:
         padding = {name: pair for name, pair in padding.items() if pair[0] != pair[1]}
         if not padding:
             return result
-        found, structure = tree.tree_flatten_with_path(result)
+        found, structure = pytree.tree_flatten_with_path(result)
         leaves = [leaf for _, leaf in found]
         if self.output_dims is not None:
             cuts = [self.output_dims.get(_last_key(path), {}) for path, _ in found]
@@ -128,7 +127,7 @@ class _Buckets:
                 tuple(getattr(leaf, "ndim", None) for leaf in leaves),
             )
             cuts = self._learned.get(kind) or self._learn(kind, leaves, padding, args, kwargs)
-        return tree.tree_unflatten(
+        return pytree.tree_unflatten(
             [_cut(*each, padding) for each in zip(leaves, cuts, strict=True)], structure
         )
 
@@ -154,7 +153,7 @@ class _Buckets:
             widths[2 * (value.dim() - 1 - dim % value.dim()) + 1] = padded - size
         value = F.pad(value, widths, value=self.pad_values.get(name, 0))
         for dim in axes:  # one traced graph then serves every bucket
-            compat.prefer_dynamic(value, dim % value.dim())
+            capturing.prefer_dynamic(value, dim % value.dim())
         return value
 
     def _bucket(self, axis: str, size: int, name: str) -> int:
@@ -172,7 +171,7 @@ class _Buckets:
         """Sizes alone cannot tell a padded dimension from a width that happens to be equal."""
         with self._leaving_no_trace():
             state = torch.get_rng_state()
-            reference = tree.tree_leaves(self.plain(*args, **kwargs))
+            reference = pytree.tree_leaves(self.plain(*args, **kwargs))
             is_random = not torch.equal(state, torch.get_rng_state())
         axis_of = {pair: name for name, pair in padding.items()}
         cuts: list[dict[int, str]] = [{} for _ in leaves]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from dynamo_xla.compat import training as compat
+from dynamo_xla.compat import capturing
 from dynamo_xla.lowering.ops import collectives
 from dynamo_xla.runtime import compiler_options, placement
 
@@ -61,7 +61,7 @@ def init_distributed(*, timeout: int = 120) -> None:
     collectives.world = collectives.World(
         jax.sharding.Mesh(np.array(by_rank), (collectives.AXIS,)), group.group_name
     )
-    compat.make_broadcast_traceable()
+    capturing.make_broadcast_traceable()
 
 
 def _agreed_port(host: str, rank: int) -> int:

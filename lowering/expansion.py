@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from dynamo_xla.compat import aten as compat
+from dynamo_xla.compat import modes, operators, pytree
 from dynamo_xla.lowering import registry
 from dynamo_xla.lowering.nodes import is_view, view_root
 
@@ -29,7 +29,7 @@ class TensorSpec:
     dtype: torch.dtype
 
 
-class Recorder(compat.TorchDispatchMode):
+class Recorder(modes.TorchDispatchMode):
     """Writes the ops that run under it into a functional graph.
 
     Unlike `make_fx` it patches nothing global, so other threads can keep running models.
@@ -59,13 +59,13 @@ class Recorder(compat.TorchDispatchMode):
         kwargs = kwargs or {}
         if op.namespace == "prim":
             return op(*args, **kwargs)
-        node_args, node_kwargs = compat.tree_map(self.node_of, (args, kwargs))
-        if not compat.is_mutable(op):
+        node_args, node_kwargs = pytree.tree_map(self.node_of, (args, kwargs))
+        if not operators.is_mutable(op):
             result = op(*args, **kwargs)
             target = aten.clone.default if op is aten.lift_fresh.default else op
             self._bind(result, self.graph.call_function(target, node_args, node_kwargs))
             return result
-        functional, written = compat.out_of_place(op), node_args[0]
+        functional, written = operators.out_of_place(op), node_args[0]
         aliased = is_view(written) or any(
             is_view(node) and view_root(node) is written for _, node in self._nodes.values()
         )
@@ -86,7 +86,7 @@ class Recorder(compat.TorchDispatchMode):
 
 def expand(op: Any, args: Any, kwargs: Any) -> Graph:
     """The graph takes the `TensorSpec` leaves of the arguments, in order."""
-    leaves, structure = compat.tree_flatten((args, kwargs))
+    leaves, structure = pytree.tree_flatten((args, kwargs))
     # `repr` tells 1 from 1.0 and True, and 0.0 from -0.0.
     return _expand(op, tuple(leaves), structure, repr(leaves), torch.get_default_dtype())
 
@@ -106,7 +106,7 @@ def _expand(op: Any, leaves: tuple[Any, ...], structure: Any, *_key: Any) -> Gra
     if decomposition is None:
         raise NotExpandable("it has no rule")
     recorder = Recorder()
-    with compat.plain_torch(), compat.fake_mode():
+    with modes.plain_torch(), modes.fake_mode():
         fakes = [
             recorder.placeholder(torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu"))
             if isinstance(leaf, TensorSpec)
@@ -115,7 +115,7 @@ def _expand(op: Any, leaves: tuple[Any, ...], structure: Any, *_key: Any) -> Gra
             else leaf
             for leaf in leaves
         ]
-        args, kwargs = compat.tree_unflatten(fakes, structure)
+        args, kwargs = pytree.tree_unflatten(fakes, structure)
         try:
             with recorder:
                 result = decomposition(*args, **kwargs)
@@ -125,7 +125,7 @@ def _expand(op: Any, leaves: tuple[Any, ...], structure: Any, *_key: Any) -> Gra
             raise NotExpandable(f"its decomposition declines these inputs: {first_line}") from error
     if result is NotImplemented:
         raise NotExpandable("its decomposition declines these inputs")
-    recorder.graph.output(compat.tree_map(recorder.node_of, result))
+    recorder.graph.output(pytree.tree_map(recorder.node_of, result))
     for node in reversed(recorder.graph.nodes):
         if node.op == "call_function" and not node.users and node.meta["val"] is not None:
             recorder.graph.erase_node(node)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import torch
 
-from dynamo_xla.compat import aten as compat
+from dynamo_xla.compat import operators
 from dynamo_xla.lowering import context, nodes, registry
 from dynamo_xla.lowering.registry import Function, Rule
 
@@ -18,13 +18,13 @@ def register_lowering(op: Any) -> Callable[[Function], Function]:
     It takes the op's arguments, with arrays for tensors, and returns arrays of the op's shapes
     and dtypes. It replaces any built-in rule, in graphs that are compiled from now on.
     """
-    overloads = compat.overloads_of(op)
-    if not all(isinstance(overload, compat.OpOverload) for overload in overloads):
+    overloads = operators.overloads_of(op)
+    if not all(isinstance(overload, operators.OpOverload) for overload in overloads):
         raise TypeError(
             f"register_lowering takes an operator, such as torch.ops.aten.sin.default or the "
             f"result of torch.library.custom_op, not {op!r}."
         )
-    if all(map(compat.is_mutable, overloads)):
+    if all(map(operators.is_mutable, overloads)):
         raise ValueError(
             f"{op} writes to its inputs. Give the rule to an op that returns a result."
         )
@@ -60,7 +60,7 @@ def _has_fixed_result(op: Any) -> bool:
     """Its random rules ignore torch's seed, and XLA cannot give shapes that depend on data."""
     tags = torch.Tag
     unfit = {tags.nondeterministic_seeded, tags.dynamic_output_shape, tags.data_dependent_output}
-    return compat.is_functional_kernel(op) and not unfit & set(op.tags)
+    return operators.is_functional_kernel(op) and not unfit & set(op.tags)
 
 
 def _with_eager_dtypes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

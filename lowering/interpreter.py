@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import torch
 from torch.fx import Graph, Node
 
-from dynamo_xla.compat import aten as compat
+from dynamo_xla.compat import pytree, symints
 from dynamo_xla.dtypes import TO_NUMPY, TO_TORCH, numpy_copy
 from dynamo_xla.errors import LoweringError
 from dynamo_xla.lowering import context, expansion, nodes, registry, support, symbolic
@@ -54,11 +54,11 @@ def _constant(value: Any) -> Any:
 
 def _learn_sizes(example: Any, value: Any, sizes: dict[Any, Any]) -> None:
     if isinstance(example, torch.SymInt) and not isinstance(value, jax.Array):
-        sizes[compat.symbolic_expr(example)] = value
+        sizes[symints.symbolic_expr(example)] = value
     elif isinstance(example, torch.Tensor) and value is not None:
         for size, actual in zip(example.shape, value.shape, strict=True):
             if isinstance(size, torch.SymInt):
-                sizes[compat.symbolic_expr(size)] = actual
+                sizes[symints.symbolic_expr(size)] = actual
 
 
 def _run_located(node: Node) -> Any:
@@ -107,7 +107,7 @@ def _run_node(node: Node) -> Any:
 
 def _is_empty(example: torch.Tensor) -> bool:
     sizes = context.current().sizes
-    exprs = [compat.symbolic_expr(s) for s in example.shape if isinstance(s, torch.SymInt)]
+    exprs = [symints.symbolic_expr(s) for s in example.shape if isinstance(s, torch.SymInt)]
     return all(symbolic.can_evaluate(e, sizes) for e in exprs) and 0 in context.result_shape()
 
 
@@ -122,7 +122,7 @@ def _run_plumbing(node: Node, args: Any, kwargs: Any) -> Any:
     example = node.meta.get("val")
     if isinstance(example, torch.SymInt) and not any(isinstance(a, jax.Array) for a in args):
         sizes = context.current().sizes
-        if symbolic.can_evaluate(compat.symbolic_expr(example), sizes):
+        if symbolic.can_evaluate(symints.symbolic_expr(example), sizes):
             return symbolic.size_value(example, sizes)
     if support.is_size_query(node):
         return symbolic.size_value(example, context.current().sizes)
@@ -138,7 +138,7 @@ def _run_expansion(op: Any, args: Any, kwargs: Any) -> Any:
         arrays.append(value)
         return expansion.TensorSpec(value.shape, TO_TORCH[value.dtype])
 
-    args, kwargs = compat.tree_map(described, expansion.plain_containers((args, kwargs)))
+    args, kwargs = pytree.tree_map(described, expansion.plain_containers((args, kwargs)))
     return run_graph(expansion.expand(op, args, kwargs), arrays)
 
 
@@ -155,7 +155,7 @@ def _cast_like(result: Any, example: Any) -> Any:
 def _require_shape(result: Any, example: torch.Tensor) -> None:
     sizes = context.current().sizes
     expected = tuple(
-        sizes.get(compat.symbolic_expr(size), "?") if isinstance(size, torch.SymInt) else size
+        sizes.get(symints.symbolic_expr(size), "?") if isinstance(size, torch.SymInt) else size
         for size in example.shape
     )
     if len(expected) != result.ndim or any(

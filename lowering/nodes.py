@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from dynamo_xla.compat import aten as compat
+from dynamo_xla.compat import operators
 from dynamo_xla.source import SourceLine, user_line
 
 aten = torch.ops.aten
@@ -28,7 +28,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def named_arguments(node: Node) -> dict[str, Any]:
-    return compat.by_name(node.target, node.args, node.kwargs)
+    return operators.by_name(node.target, node.args, node.kwargs)
 
 
 def argument(node: Node, name: str, default: Any = None) -> Any:
@@ -38,11 +38,13 @@ def argument(node: Node, name: str, default: Any = None) -> Any:
 
 def op_name(node: Node) -> str:
     target: Any = node.target
-    if target is compat.with_effects:
+    if target is operators.with_effects:
         target = node.args[1]
-    elif isinstance(target, compat.HigherOrderOperator) and "auto_functionalized" in target.name():
+    elif (
+        isinstance(target, operators.HigherOrderOperator) and "auto_functionalized" in target.name()
+    ):
         target = node.args[0]
-    if isinstance(target, compat.OpOverload):
+    if isinstance(target, operators.OpOverload):
         return str(target)
     return str(getattr(target, "__name__", target))
 
@@ -55,7 +57,7 @@ def is_view(node: Node) -> bool:
     if is_getitem(node):
         return is_view(source_of(node))
     target = node.target
-    return isinstance(target, compat.OpOverload) and (
+    return isinstance(target, operators.OpOverload) and (
         target is aten._unsafe_view.default or (target.is_view and target.namespace == "aten")
     )
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from dynamo_xla.compat import aten as compat
+from dynamo_xla.compat import modes, symints
 from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.lowering import context, nodes
 
@@ -87,9 +87,9 @@ def common_dtype() -> np.dtype:
         value = nodes.example(arg)
         if isinstance(value, torch.Tensor):
             return torch.empty((1,) * min(value.dim(), 1), dtype=value.dtype, device="meta")
-        return compat.size_hint(value)
+        return symints.size_hint(value)
 
-    with compat.plain_torch():
+    with modes.plain_torch():
         return TO_NUMPY[torch.result_type(*map(stand_in, context.current().node.args[:2]))]
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch.fx import Node
 
-from dynamo_xla.compat import aten as compat
+from dynamo_xla.compat import operators
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 ALL_SCALARS = ("*",)
@@ -34,8 +34,9 @@ def _overloads(ops: Iterable[Any]) -> list[Any]:
     return [
         overload
         for op in ops
-        for overload in compat.overloads_of(op)
-        if not isinstance(op, compat.OpOverloadPacket) or compat.is_functional_kernel(overload)
+        for overload in operators.overloads_of(op)
+        if not isinstance(op, operators.OpOverloadPacket)
+        or operators.is_functional_kernel(overload)
     ]
 
 
@@ -94,4 +95,4 @@ def own_decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 def decomposition_for(op: Any) -> Callable[..., Any] | None:
-    return _decompositions.get(op) or compat.torch_decomposition(op)
+    return _decompositions.get(op) or operators.torch_decomposition(op)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from dynamo_xla.compat import aten as compat
+from dynamo_xla.compat import operators, symints
 from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.lowering import expansion, nodes, registry
 
@@ -31,7 +31,7 @@ def refusal(node: Node, _expanding: tuple[Any, ...] = ()) -> str | None:
         return READS_VALUE
     if torch.Tag.dynamic_output_shape in tags or node.meta.get("unbacked_bindings"):
         return SHAPE_FROM_DATA
-    if registry.decomposition_for(node.target) is None or compat.is_mutable(node.target):
+    if registry.decomposition_for(node.target) is None or operators.is_mutable(node.target):
         return "it has no rule"
     if _expanding.count(node.target) > 1 or len(_expanding) > _MAX_EXPANSION_DEPTH:
         return "it has no rule"
@@ -78,7 +78,7 @@ def is_size_query(node: Node) -> bool:
 
 
 def is_size_arithmetic(node: Node) -> bool:
-    if isinstance(node.target, compat.OpOverload | compat.HigherOrderOperator):
+    if isinstance(node.target, operators.OpOverload | operators.HigherOrderOperator):
         return node.target in _SIZE_ASSERTIONS
     return all(nodes.is_number(arg) for arg in node.all_input_nodes) and nodes.is_number(node)
 
@@ -90,7 +90,7 @@ def draws_random_numbers(node: Node) -> bool:
         return False
     # Attention and dropout carry the tag even when they drop nothing.
     arguments = nodes.named_arguments(node)
-    if "dropout_p" in compat.argument_names(node.target):
+    if "dropout_p" in operators.argument_names(node.target):
         return bool(arguments.get("dropout_p"))
     return arguments.get("train") is not False
 
@@ -100,7 +100,7 @@ def accepts_runtime_scalar(node: Node, scalar: Node) -> bool:
     rule = registry.rule_for(node.target)
     if rule is None or not rule.runtime:
         return False
-    if not isinstance(node.target, compat.OpOverload):
+    if not isinstance(node.target, operators.OpOverload):
         return rule.runtime == registry.ALL_SCALARS
     return all(
         rule.runtime == registry.ALL_SCALARS or name in rule.runtime
@@ -113,8 +113,8 @@ def _trial_expansion(node: Node) -> Graph:
     def hinted(arg: Node) -> Any:
         value = nodes.example(arg)
         if isinstance(value, torch.Tensor):
-            return expansion.TensorSpec(tuple(map(compat.size_hint, value.shape)), value.dtype)
-        return compat.size_hint(value)
+            return expansion.TensorSpec(tuple(map(symints.size_hint, value.shape)), value.dtype)
+        return symints.size_hint(value)
 
     args, kwargs = expansion.plain_containers(torch.fx.map_arg((node.args, node.kwargs), hinted))
     return expansion.expand(node.target, args, kwargs)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import torch
 
-from dynamo_xla.compat import aten as compat
+from dynamo_xla.compat import symints
 from dynamo_xla.lowering.nodes import SYMBOLIC, tensors_in
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -36,7 +36,7 @@ def evaluate(expr: Any, known: Mapping[Any, Any]) -> Any:
 
 
 def size_value(size: Any, known: Mapping[Any, Any]) -> Any:
-    return evaluate(compat.symbolic_expr(size), known) if isinstance(size, torch.SymInt) else size
+    return evaluate(symints.symbolic_expr(size), known) if isinstance(size, torch.SymInt) else size
 
 
 def can_evaluate(expr: Any, known: Mapping[Any, Any]) -> bool:
@@ -46,7 +46,7 @@ def can_evaluate(expr: Any, known: Mapping[Any, Any]) -> bool:
 
 
 def symbols_of(number: Any) -> set[Any]:
-    return compat.symbolic_expr(number).free_symbols if isinstance(number, SYMBOLIC) else set()
+    return symints.symbolic_expr(number).free_symbols if isinstance(number, SYMBOLIC) else set()
 
 
 def shape_symbols(value: Any) -> set[Any]:

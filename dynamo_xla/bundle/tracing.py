@@ -13,8 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 from dynamo_xla.bundle import manifest as format_
-from dynamo_xla.compat import aten as compat
-from dynamo_xla.compat import pjrt
+from dynamo_xla.compat import operators, pjrt, pytree
 from dynamo_xla.dtypes import TO_NUMPY, name_of
 from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.layout import Layout
@@ -100,7 +99,7 @@ def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence
 
     arguments, input_names = _encode_arguments(module, args, kwargs)
     position = {id(node): index for index, node in reversed(list(enumerate(outputs)))}
-    result = compat.tree_unflatten(returned, program.call_spec.out_spec)
+    result = pytree.tree_unflatten(returned, program.call_spec.out_spec)
     result_tree = format_.encode_tree(result, lambda leaf: position.get(id(leaf)))
     graph_nodes = list(graph.nodes)
     description = {
@@ -128,7 +127,7 @@ def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence
 
 def _decompositions() -> dict[Any, Any]:
     """Ops without a rule are decomposed ahead here, because their sizes may be symbolic."""
-    table = torch.export.default_decompositions().materialize() | compat.torch_decompositions()
+    table = torch.export.default_decompositions().materialize() | operators.torch_decompositions()
     table |= registry.own_decompositions()
     return {op: function for op, function in table.items() if registry.rule_for(op) is None}
 
@@ -179,7 +178,7 @@ def _encode_arguments(module: nn.Module, args: Any, kwargs: Any) -> tuple[list[A
     named = {**dict(zip(positional, args, strict=False)), **kwargs}
     counter, names = itertools.count(), []
     for name, value in named.items():
-        count = len(nodes.tensors_in(compat.tree_leaves(value)))
+        count = len(nodes.tensors_in(pytree.tree_leaves(value)))
         names += [name] if isinstance(value, Tensor) else [f"{name}_{i}" for i in range(count)]
 
     def number(leaf: Any) -> int | None:

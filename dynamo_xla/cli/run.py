@@ -10,7 +10,7 @@ import torch
 
 from dynamo_xla import metrics
 from dynamo_xla.cli.common import load_module, progress
-from dynamo_xla.compat.aten import tree_leaves
+from dynamo_xla.compat.pytree import tree_leaves
 from dynamo_xla.debug.accuracy import excess_error
 from dynamo_xla.step.compiled import compile
 

@@ -7,7 +7,7 @@ from unittest import mock
 
 import jax
 
-from dynamo_xla.compat import aten
+from dynamo_xla.compat import operators
 
 
 def jax_rules() -> Iterator[tuple[Any, Callable[..., Any]]]:
@@ -27,6 +27,6 @@ def jax_rules() -> Iterator[tuple[Any, Callable[..., Any]]]:
         ) from error
     for target, entry in ops_registry.all_aten_ops.items():
         if entry.is_jax_function and not entry.needs_env:
-            for op in aten.overloads_of(target):
-                if isinstance(op, aten.OpOverload):
+            for op in operators.overloads_of(target):
+                if isinstance(op, operators.OpOverload):
                     yield op, entry.func

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from dynamo_xla.compat import aten, pjrt
+from dynamo_xla.compat import modes, pjrt
 from dynamo_xla.debug import accuracy
 from dynamo_xla.debug.flops import count_flops
 from dynamo_xla.debug.report import Divergence, EagerReport, Explanation, GraphReport
@@ -72,7 +72,7 @@ class _Collector:
             return
         self.pieces[segment, executable.key] = _describe(segment, executable, args)
         if self._check and self.divergence is None:
-            with watch.listening(None), aten.plain_torch():
+            with watch.listening(None), modes.plain_torch():
                 self.divergence = accuracy.first_divergence(segment, args)
 
     def interrupted(self, interruption: Interruption) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dynamo_xla.compat import aten as compat
+from dynamo_xla.compat import modes, operators, pytree
 from dynamo_xla.step.discovery import Reach
 
 
-class Rollback(compat.TorchDispatchMode):
+class Rollback(modes.TorchDispatchMode):
     """Saves each tensor before its first write: eager ones here, XLA's through `save`."""
 
     supports_higher_order_operators = True
@@ -25,15 +25,15 @@ class Rollback(compat.TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if compat.is_mutable(op):
-            named = compat.by_name(op, args, kwargs or {})
+        if operators.is_mutable(op):
+            named = operators.by_name(op, args, kwargs or {})
             self.save(
-                compat.tree_leaves([named.get(name) for name in compat.written_arguments(op)])
+                pytree.tree_leaves([named.get(name) for name in operators.written_arguments(op)])
             )
         return op(*args, **(kwargs or {}))
 
     def save(self, tensors: Iterable[Any]) -> None:
-        with compat.plain_torch():
+        with modes.plain_torch():
             for tensor in tensors:
                 if isinstance(tensor, Tensor) and id(tensor) not in self._saved:
                     self._saved[id(tensor)] = tensor, tensor.detach().clone()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from dynamo_xla.compat import aten as compat
+from dynamo_xla.compat import modes, operators, pytree
 from dynamo_xla.lowering import nodes
 
 aten = torch.ops.aten
@@ -27,17 +27,17 @@ class Slot:
 
 def graph_of(op: Any, functional: Any, positional: int, template: Any, inputs: list[Any]) -> Graph:
     """`template` holds the op's arguments by name, with a `Slot` for each of `inputs`."""
-    graph, targets = Graph(), compat.written_arguments(op)
-    with compat.plain_torch(), compat.fake_mode():
+    graph, targets = Graph(), operators.written_arguments(op)
+    with modes.plain_torch(), modes.fake_mode():
         placeholders = [_placeholder(graph, index, value) for index, value in enumerate(inputs)]
-        named = compat.tree_map(
+        named = pytree.tree_map(
             lambda x: placeholders[x.index] if isinstance(x, Slot) else x, template
         )
         args, kwargs = tuple(named.values())[:positional], dict(list(named.items())[positional:])
         read = {name: value for name, value in kwargs.items() if name not in targets}
         call = graph.call_function(functional, args, read)
         call.meta["val"] = functional(*nodes.example(args), **nodes.example(read))
-        written = compat.tree_leaves([named[name] for name in targets])
+        written = pytree.tree_leaves([named[name] for name in targets])
         if written:  # torch's own checks: casts, broadcasting, the size of `out=`
             shapes = [nodes.example(node).shape for node in written]
             op(*nodes.example(args), **nodes.example(kwargs))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dynamo_xla.compat import aten as compat
+from dynamo_xla.compat import modes, operators
 from dynamo_xla.eager.plans import run_op
 from dynamo_xla.graph import watch
 from dynamo_xla.lowering import registry
@@ -22,7 +22,7 @@ _LEFT_TO_TORCH = {
 }
 
 
-class _XlaMode(compat.TorchDispatchMode):
+class _XlaMode(modes.TorchDispatchMode):
     supports_higher_order_operators = True
 
     @classmethod
@@ -35,9 +35,9 @@ class _XlaMode(compat.TorchDispatchMode):
         kwargs = kwargs or {}
         if not {Tensor, torch.nn.Parameter}.issuperset(types):
             return NotImplemented  # a tensor subclass first turns the op into plain ones
-        if not _thread.enabled or not isinstance(op, compat.OpOverload):
+        if not _thread.enabled or not isinstance(op, operators.OpOverload):
             return op(*args, **kwargs)
-        if op.namespace == "aten" and compat.is_composite(op) and not registry.rule_for(op):
+        if op.namespace == "aten" and operators.is_composite(op) and not registry.rule_for(op):
             with self:  # under inference_mode these arrive whole, and may return views
                 return op.decompose(*args, **kwargs)
         if _computes_nothing(op):
@@ -67,7 +67,7 @@ def _switch(enable: bool) -> None:
     if enable and _thread.mode is None:
         _thread.mode = _XlaMode().__enter__()
     # Under another dispatch mode ours cannot leave the stack, so it stays and passes ops on.
-    elif not enable and _thread.mode is not None and compat.innermost_mode() is _thread.mode:
+    elif not enable and _thread.mode is not None and modes.innermost_mode() is _thread.mode:
         _thread.mode.__exit__(None, None, None)
         _thread.mode = None
 

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule
 
-from dynamo_xla.compat import aten as compat
-from dynamo_xla.compat import dynamo
+from dynamo_xla.compat import dynamo, operators
 from dynamo_xla.eager.graphs import Slot, graph_of
 from dynamo_xla.graph import interruptions, placements, watch
 from dynamo_xla.graph.history import History
@@ -39,7 +38,7 @@ def run_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     runtime = (
         rule.runtime if rule else registry.ALL_SCALARS * op.name().startswith("aten::_foreach")
     )
-    named = compat.by_name(op, args, kwargs)
+    named = operators.by_name(op, args, kwargs)
     inputs: list[Any] = []
     template = {
         name: _template(value, inputs, _is_runtime(op, name, runtime))
@@ -95,9 +94,9 @@ def _functional_form(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         # Its schema does not say that it writes the running statistics.
         has_statistics = args[3] is not None
         return aten._native_batch_norm_legit_functional.default if has_statistics else op
-    if not compat.is_mutable(op):
+    if not operators.is_mutable(op):
         return op
-    return compat.out_of_place(op) or compat.without_out(op)
+    return operators.out_of_place(op) or operators.without_out(op)
 
 
 def _plan(op: Any, functional: Any, positional: int, template: Any, inputs: list[Any]) -> Plan:

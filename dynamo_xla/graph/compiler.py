@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from dynamo_xla.compat import aten, dynamo
+from dynamo_xla.compat import dynamo, modes
 from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.graph import freezing, placements
 from dynamo_xla.graph.freezing import Boxed
@@ -125,9 +125,9 @@ def _outside_modes(run: Boxed) -> Boxed:
     """Eager mode must not take a compiled function's views and fallbacks for ops of its own."""
 
     def run_graph(args: list[Any]) -> Any:
-        if not aten.has_dispatch_modes():
+        if not modes.has_dispatch_modes():
             return run(args)
-        with aten.no_dispatch_modes():
+        with modes.no_dispatch_modes():
             return run(args)
 
     return run_graph

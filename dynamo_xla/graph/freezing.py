@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from dynamo_xla.compat import aten as compat
-from dynamo_xla.compat import dynamo
+from dynamo_xla.compat import dynamo, modes, operators
 from dynamo_xla.graph.origin import Input
 from dynamo_xla.lowering import nodes, support
 from dynamo_xla.lowering.passes import repacking
@@ -27,7 +26,7 @@ def compile_frozen(module: GraphModule, compile_graph: Callable[[GraphModule], B
         for node in placeholders
         if getattr(node.meta.get("input"), "is_weight", False)
         and isinstance(nodes.example(node), Tensor)
-        and not any(compat.is_mutable(user.target) for user in node.users)
+        and not any(operators.is_mutable(user.target) for user in node.users)
     }
     repacking.repack(graph, _foldable(graph, weights))
     foldable = _foldable(graph, weights)
@@ -64,7 +63,7 @@ def _is_pure(node: Node) -> bool:
         return True
     return (
         getattr(node.target, "namespace", None) == "aten"
-        and not compat.is_mutable(node.target)
+        and not operators.is_mutable(node.target)
         and not support.draws_random_numbers(node)
         and not node.meta.get("unbacked_bindings")
         # An output must be the caller's own memory.
@@ -118,7 +117,7 @@ class _Recipe:
         key = self._key, sources[0].storage_offset(), sources[0].stride()
         if copies.get(key, (None,))[0] != stamps:
             copies.pop(key, None)
-            with compat.plain_torch():
+            with modes.plain_torch():
                 copies[key] = stamps, self._compute(sources)
         return copies[key][1]
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from dynamo_xla.compat import aten as compat
+from dynamo_xla.compat import operators, symints
 from dynamo_xla.graph import interruptions, watch
 from dynamo_xla.graph.origin import Interruption
 from dynamo_xla.graph.segment import Segment
@@ -94,7 +94,7 @@ class _Partitioner:
             if not isinstance(example, nodes.SYMBOLIC):
                 self.on_host[node] = self.plan.host.call_function(operator.pos, (example,))
                 return
-            expr = compat.symbolic_expr(example)
+            expr = symints.symbolic_expr(example)
             if symbolic.can_evaluate(expr, self.sizes):
                 known = {e: held for e, held in self.sizes.items() if expr.has(e)}
                 self.on_host[node] = self.plan.host.call_function(
@@ -106,7 +106,7 @@ class _Partitioner:
         self.emit(node)
 
     def fall_back(self, node: Node, interruption: Interruption) -> None:
-        if self.updates or compat.is_mutable(node.target) or self.needs_open_segment(node):
+        if self.updates or operators.is_mutable(node.target) or self.needs_open_segment(node):
             self.close_segment(interruption)
         self.plan.fallbacks.append(interruption)
         self.plan.host.call_function(_announcer(interruption))
@@ -132,7 +132,7 @@ class _Partitioner:
             self.host_value(arg)
         copy = self.on_host[node] = self.plan.host.node_copy(node, self.on_host.__getitem__)
         if isinstance(example := node.meta.get("val"), torch.SymInt):
-            self.sizes.setdefault(compat.symbolic_expr(example), copy)
+            self.sizes.setdefault(symints.symbolic_expr(example), copy)
         return copy
 
     def close_segment(self, ended_by: Interruption | None) -> None:
@@ -146,7 +146,7 @@ class _Partitioner:
         static = [node for node in numbers if node not in scalars]
         # Sizes that shape an intermediate, but that no input's shape shows.
         shown = {
-            compat.symbolic_expr(size)
+            symints.symbolic_expr(size)
             for node in tensors
             for size in nodes.example(node).shape
             if isinstance(size, torch.SymInt)

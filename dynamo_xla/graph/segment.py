@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from dynamo_xla.compat import aten as compat
-from dynamo_xla.compat import dynamo
+from dynamo_xla.compat import dynamo, symints
 from dynamo_xla.dtypes import name_of
 from dynamo_xla.graph import watch
 from dynamo_xla.graph.fingerprint import fingerprint
@@ -175,7 +174,7 @@ class Segment:
 
 
 def _hinted(sizes: Sequence[Any]) -> list[int]:
-    return [compat.size_hint(size) for size in sizes]
+    return [symints.size_hint(size) for size in sizes]
 
 
 def _traced_layout(example: Tensor) -> Layout:
@@ -184,7 +183,7 @@ def _traced_layout(example: Tensor) -> Layout:
 
 def _strides(example: Tensor, shape: Sequence[int], sizes: dict[Any, Any]) -> tuple[int, ...]:
     strides = example.stride()
-    exprs = [compat.symbolic_expr(s) for s in strides if isinstance(s, torch.SymInt)]
+    exprs = [symints.symbolic_expr(s) for s in strides if isinstance(s, torch.SymInt)]
     if all(symbolic.can_evaluate(expr, sizes) for expr in exprs):
         return tuple(symbolic.size_value(stride, sizes) for stride in strides)
     return dense_strides(shape, memory_order(_hinted(strides), _hinted(example.shape)))

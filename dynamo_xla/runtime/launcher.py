@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dynamo_xla.compat import pjrt
-from dynamo_xla.compat import storage as compat
+from dynamo_xla.compat import pjrt, storages
 from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.layout import Layout, dense_strides
 from dynamo_xla.notices import warn_once
@@ -54,8 +53,8 @@ def with_strides(stored: Tensor, output: Output, layout: Layout) -> Tensor:
 
 
 def _to_tensor(array: jax.Array) -> Tensor:
-    tensor = compat.from_dlpack_capsule(pjrt.to_dlpack_capsule(array))
-    return tensor if compat.make_resizable(tensor.untyped_storage()) else tensor.clone()
+    tensor = storages.from_dlpack_capsule(pjrt.to_dlpack_capsule(array))
+    return tensor if storages.make_resizable(tensor.untyped_storage()) else tensor.clone()
 
 
 def _tensor_maker(output: Output) -> Callable[[jax.Array], Tensor]:
@@ -216,7 +215,7 @@ class Launcher:
         for tensor in lost:
             storage = tensor.untyped_storage()
             blank = torch.full((storage.nbytes(),), 0xFF, dtype=torch.uint8, device="cpu")
-            compat.swap_memory(storage, blank.untyped_storage())
+            storages.swap_memory(storage, blank.untyped_storage())
         if lost:
             error.add_note(
                 f"{len(lost)} tensors were being updated in place and now hold NaN or -1. "

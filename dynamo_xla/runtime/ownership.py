@@ -12,7 +12,7 @@ from types import FrameType
 
 import torch
 
-from dynamo_xla.compat import storage as compat
+from dynamo_xla.compat import storages
 
 
 def movable(tensors: Sequence[torch.Tensor], *, thorough: bool) -> list[torch.Tensor]:
@@ -26,7 +26,7 @@ def movable(tensors: Sequence[torch.Tensor], *, thorough: bool) -> list[torch.Te
         ours = storage.resizable() or (checkpoints is not None and storage in checkpoints)
         if not ours or storage.is_shared():
             continue
-        if compat.tensors_on(storage) == 1 and not _may_be_exported(tensor, views=0):
+        if storages.tensors_on(storage) == 1 and not _may_be_exported(tensor, views=0):
             alone.append(tensor)
         elif thorough:
             viewed.append(tensor)
@@ -36,7 +36,7 @@ def movable(tensors: Sequence[torch.Tensor], *, thorough: bool) -> list[torch.Te
 
 def _may_be_exported(tensor: torch.Tensor, views: int) -> bool:
     """DLPack holds a tensor from C++, as a view holds its base. It refuses ones that need grad."""
-    return not tensor.requires_grad and compat.cpp_holders(tensor) > views
+    return not tensor.requires_grad and storages.cpp_holders(tensor) > views
 
 
 def _exported_storages(tensors: Sequence[torch.Tensor]) -> set[int]:
@@ -46,7 +46,7 @@ def _exported_storages(tensors: Sequence[torch.Tensor]) -> set[int]:
     aliases = tuple(
         each for each in gc.get_objects() if type(each) in plain and _storage_id(each) in wanted
     )
-    views = Counter(id(compat.view_base(alias)) for alias in aliases)
+    views = Counter(id(storages.view_base(alias)) for alias in aliases)
     visible = set(_ids_in_running_frames(inspect.currentframe()))
     for holder in gc.get_referrers(*aliases):
         if holder is not aliases and type(holder) not in plain:
@@ -55,7 +55,7 @@ def _exported_storages(tensors: Sequence[torch.Tensor]) -> set[int]:
         _storage_id(alias)
         for alias in aliases
         if _may_be_exported(alias, views[id(alias)])
-        or not (id(alias) in visible or compat.cpp_holders(alias))
+        or not (id(alias) in visible or storages.cpp_holders(alias))
     }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import torch
 
-from dynamo_xla.compat import storage as compat
+from dynamo_xla.compat import storages
 from dynamo_xla.runtime import ownership
 from dynamo_xla.runtime.aliases import ALIGNMENT, Aliases
 
@@ -53,7 +53,7 @@ def realign(tensor: torch.Tensor) -> None:
         return
     other = torch.UntypedStorage(nbytes, device="cpu")
     ctypes.memmove(other.data_ptr(), address, nbytes)
-    compat.swap_memory(storage, other)
+    storages.swap_memory(storage, other)
     if mapped:
         _drop_pages(address, nbytes)
 
@@ -88,8 +88,8 @@ def point_at(tensor: torch.Tensor, array: jax.Array) -> Any:
     previous = getattr(storage, _OWNER, None)
     other = None
     if address != storage.data_ptr():
-        other = compat.storage_at(address, storage.nbytes())
-        compat.make_resizable(other)
-        compat.swap_memory(storage, other)
+        other = storages.storage_at(address, storage.nbytes())
+        storages.make_resizable(other)
+        storages.swap_memory(storage, other)
     setattr(storage, _OWNER, (array, address, array.shape, tensor.dtype))
     return other, previous

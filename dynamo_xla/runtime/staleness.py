@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dynamo_xla.compat import storage as compat
+from dynamo_xla.compat import storages
 
 _COPIES = "_xla_copies"
 
@@ -30,7 +30,7 @@ def _attach(tensor: Tensor) -> _Copies:
 
 def stamp(tensor: Tensor) -> tuple[int, int, int]:
     """Changes with every write that torch's version counter sees, and at `refresh`."""
-    return copies_of(tensor).serial, tensor.storage_offset(), compat.version(tensor)  # type: ignore[return-value]
+    return copies_of(tensor).serial, tensor.storage_offset(), storages.version(tensor)  # type: ignore[return-value]
 
 
 def refresh(model: Any) -> None:

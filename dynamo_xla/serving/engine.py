@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dynamo_xla.compat import training as compat
-from dynamo_xla.compat.aten import tree_flatten_with_path
+from dynamo_xla.compat import capturing
+from dynamo_xla.compat.pytree import tree_flatten_with_path
 from dynamo_xla.models.model import Model, ModelError
 from dynamo_xla.serving.settings import RequestError, Settings
 from dynamo_xla.step.compiled import compile, expecting_many_shapes
@@ -118,7 +118,7 @@ class Engine:
         if function is self._compiled and self._marks_sizes:
             for name, spec in self.inputs.items():
                 for dim in (d for d, size in enumerate(spec.shape) if size in (BATCH, LENGTH)):
-                    compat.prefer_dynamic(inputs[name], dim)
+                    capturing.prefer_dynamic(inputs[name], dim)
         with torch.no_grad():
             result = function(**{**self._model.inputs, **inputs})
         if isinstance(result, Tensor):

@@ -10,8 +10,7 @@ import torch
 from torch.fx import GraphModule
 
 from dynamo_xla import backend
-from dynamo_xla.compat import aten, dynamo
-from dynamo_xla.compat import training as compat
+from dynamo_xla.compat import capturing, dynamo, pytree
 from dynamo_xla.graph import interruptions
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.origin import Cause, Interruption
@@ -42,7 +41,7 @@ class Capture:
         self.history, self.whole_step = history, whole_step
         self.backend = _Backend(options, history, whole_step, positional_names(function))
         self._patches = [
-            compat.dynamo_settings(whole_step=whole_step, full_graph=options.full_graph)
+            capturing.dynamo_settings(whole_step=whole_step, full_graph=options.full_graph)
         ]
         if whole_step:
             dynamo.keep_none_constant_clean()
@@ -80,7 +79,7 @@ class Capture:
         sources = [f"L['args'][{i}]" for i, value in enumerate(args) if type(value) is int]
         sources += [f"L['kwargs'][{key!r}]" for key, value in kwargs.items() if type(value) is int]
         return (
-            [compat.dynamic_inputs(",".join(f"{re.escape(s)}$" for s in sources))]
+            [capturing.dynamic_inputs(",".join(f"{re.escape(s)}$" for s in sources))]
             if sources
             else []
         )
@@ -122,7 +121,7 @@ class _Backend:
 
         def run_counted(*args: Any) -> Any:
             # A traced backward() would skip these hooks without a word.
-            if leaves and any(compat.has_gradient_hooks(args[index]) for index in leaves):
+            if leaves and any(capturing.has_gradient_hooks(args[index]) for index in leaves):
                 raise cannot_capture(
                     "a parameter has a gradient hook",
                     "Remove the hook, and change `.grad` after backward() instead.",
@@ -151,12 +150,12 @@ def _raise(reason: str, fix: str) -> None:
 
 @torch.compiler.assume_constant_result
 def _backward_has_run() -> bool:
-    return compat.traced_a_backward()
+    return capturing.traced_a_backward()
 
 
 @torch.compiler.assume_constant_result
 def _prepare_trace() -> bool:
-    compat.keep_parameters_as_inputs()
+    capturing.keep_parameters_as_inputs()
     return True
 
 
@@ -170,6 +169,6 @@ def _with_detached_results(function: Any) -> Callable[..., Any]:
     def step(*args: Any, **kwargs: Any) -> Any:
         _prepare_trace()
         results = function(*args, **kwargs)
-        return aten.tree_map(_detached, results) if _backward_has_run() else results
+        return pytree.tree_map(_detached, results) if _backward_has_run() else results
 
-    return compat.with_own_code(step, f"step_{next(_serial_numbers)}")
+    return capturing.with_own_code(step, f"step_{next(_serial_numbers)}")

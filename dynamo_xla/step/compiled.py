@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dynamo_xla.compat import training as compat
+from dynamo_xla.compat import capturing
 from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.graph import watch
 from dynamo_xla.graph.history import History
@@ -91,7 +91,7 @@ def uncompiled(function: Any) -> Any:
     """What `torch.compile` or `dynamo_xla.compile` wrapped."""
     runner = runner_of(function)
     if runner is None:
-        return compat.uncompiled(function)
+        return capturing.uncompiled(function)
     if inspect.ismethod(function):
         return runner.function.__get__(function.__self__)
     return runner.function

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from dynamo_xla.compat import aten
-from dynamo_xla.compat import training as compat
+from dynamo_xla.compat import capturing, modes
 from dynamo_xla.step import stock
 from dynamo_xla.step.update import update_in_place
 
@@ -32,7 +31,7 @@ class StandIn:
 
     def finish(self, optimizer: optim.Optimizer) -> None:
         if self.stepped:
-            compat.mark_stepped(optimizer)
+            capturing.mark_stepped(optimizer)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for group in self.groups:
@@ -56,7 +55,7 @@ def _plain_twin(optimizer: optim.Optimizer) -> Any:
     """The optimizer's methods on a class that Dynamo gives no special treatment."""
     own = [cls for cls in reversed(type(optimizer).__mro__) if cls not in (optim.Optimizer, object)]
     members = {k: v for cls in own for k, v in vars(cls).items() if not k.startswith("__")}
-    members["step"] = compat.without_step_hooks(type(optimizer).step)
+    members["step"] = capturing.without_step_hooks(type(optimizer).step)
     return type(type(optimizer).__name__, (), members)()
 
 
@@ -92,7 +91,7 @@ class StockStandIn(StandIn):
     def _load_numbers(self, index: int, group: stock.Group) -> None:
         values = [float(value) for value in self.stock.values(group)]
         if index == len(self.numbers) or values != self._loaded[index]:
-            with aten.plain_torch():
+            with modes.plain_torch():
                 self.numbers[index : index + 1] = [
                     torch.tensor(values, dtype=torch.float64, device="cpu")
                 ]
@@ -106,7 +105,7 @@ class StockStandIn(StandIn):
         present = {key: value for key, value in state.items() if value is not None}
         for key in keys:
             if key not in present and key not in made:
-                with aten.plain_torch():
+                with modes.plain_torch():
                     made[key] = stock.initial_state(key, p, group)
         if self.kind == "SGD" and "step" in keys:
             # SGD counts no steps. This count only tells the first from the rest.
@@ -145,7 +144,7 @@ class StockStandIn(StandIn):
 
     @torch.compiler.assume_constant_result
     def _was_written(self, group: int) -> bool:
-        return compat.was_written_in_trace(self.groups[group])
+        return capturing.was_written_in_trace(self.groups[group])
 
     def _traced_numbers(self, group: stock.Group) -> Tensor:
         """For a function that sets its own learning rate."""
@@ -173,10 +172,12 @@ def obstacle(optimizer: optim.Optimizer) -> str | None:
     name = type(optimizer).__name__
     if isinstance(optimizer, optim.LBFGS):
         return "LBFGS reads the loss to decide how often to evaluate it"
-    if compat.has_step_hooks(optimizer):
+    if capturing.has_step_hooks(optimizer):
         return f"{name} has step hooks"
     own_step = vars(optimizer).get("step")
-    if "zero_grad" in vars(optimizer) or not (own_step is None or compat.is_schedulers(own_step)):
+    if "zero_grad" in vars(optimizer) or not (
+        own_step is None or capturing.is_schedulers(own_step)
+    ):
         return f"{name}'s step or zero_grad has been replaced on the instance"
     if inspect.unwrap(type(optimizer).zero_grad) is not inspect.unwrap(optim.Optimizer.zero_grad):
         return f"{name} has a zero_grad of its own"

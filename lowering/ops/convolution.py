@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dynamo_xla.compat import aten as compat
+from dynamo_xla.compat import symints
 from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops import winograd
 from dynamo_xla.lowering.ops.common import aten, per_dim, where_wanted, window_shifts
@@ -111,7 +111,7 @@ def _by_columns(x: Array, weight: Array, window: Window, pixels: int) -> Array:
 def _is_spatial_first() -> bool:
     """Whether the weight is stored with its kernel outside its channels, as frozen ones are."""
     weight = nodes.argument(context.current().node, "weight")
-    return compat.size_hint(weight.stride(-1)) > compat.size_hint(weight.stride(1))
+    return symints.size_hint(weight.stride(-1)) > symints.size_hint(weight.stride(1))
 
 
 def _cuts_patches(kernel: Sequence[int], window: Window) -> bool:

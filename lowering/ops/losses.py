@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from dynamo_xla.compat import aten as compat
+from dynamo_xla.compat import operators
 from dynamo_xla.lowering.ops.common import aten, checked_index
 from dynamo_xla.lowering.ops.indexing import take
 from dynamo_xla.lowering.ops.reductions import vector_norm
@@ -64,7 +64,7 @@ def binary_cross_entropy(x: torch.Tensor, target: torch.Tensor, *options: Any) -
     for name, values in (("input", x), ("target", target)):
         in_range = ((values >= 0) & (values <= 1)).all()
         aten._assert_async.msg(in_range, f"all elements of {name} should be between 0 and 1")
-    unchecked: Any = compat.torch_decomposition(aten.binary_cross_entropy.default)
+    unchecked: Any = operators.torch_decomposition(aten.binary_cross_entropy.default)
     return unchecked(x, target, *options)
 
 

@@ -11,7 +11,7 @@ import torch
 from jax import Array, lax
 from torch.fx import Node
 
-from dynamo_xla.compat import aten as compat
+from dynamo_xla.compat import symints
 from dynamo_xla.layout import Layout
 from dynamo_xla.lowering import context, nodes, symbolic
 from dynamo_xla.lowering.ops.common import aten, checked_index, input_gradient, prims, wrap_dim
@@ -203,7 +203,7 @@ def view_dtype(x: Array, dtype: torch.dtype) -> Array:
 
 def _storage_layout(owner: torch.Tensor) -> Layout:
     """How the tensor that owns some memory lays out its elements."""
-    shape, strides = ([*map(compat.size_hint, sizes)] for sizes in (owner.shape, owner.stride()))
+    shape, strides = ([*map(symints.size_hint, sizes)] for sizes in (owner.shape, owner.stride()))
     return Layout.strided(owner.dtype, shape, strides)
 
 
@@ -214,7 +214,7 @@ def _refuses_strided(node: Node) -> str | None:
     fills_storage = (
         layout.dense
         and not layout.expanded
-        and compat.size_hint(owner.untyped_storage().nbytes()) == layout.nbytes
+        and symints.size_hint(owner.untyped_storage().nbytes()) == layout.nbytes
     )
     plain = nodes.example(viewed).dtype == owner.dtype and not nodes.example(viewed).is_conj()
     return None if fills_storage and plain else "it reads memory outside its input tensor"

@@ -2,12 +2,12 @@
 
 from torch.fx import Graph
 
-from dynamo_xla.compat import aten as compat
+from dynamo_xla.compat import operators
 from dynamo_xla.lowering import registry
 
 
 def unwrap_checks(graph: Graph) -> None:
-    for node in list(graph.find_nodes(op="call_function", target=compat.with_effects)):
+    for node in list(graph.find_nodes(op="call_function", target=operators.with_effects)):
         token, op, *args = node.args
         rule = registry.rule_for(op)
         if rule is None or rule.external or any(user.args[1] and user.users for user in node.users):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from dynamo_xla.compat import aten as compat
+from dynamo_xla.compat import operators
 from dynamo_xla.lowering import nodes
 
 aten = torch.ops.aten
@@ -19,7 +19,7 @@ def unroll_foreach(graph: Graph) -> None:
         if packet is None or not packet.__name__.startswith(_PREFIX):
             continue
         name = packet.__name__.removeprefix(_PREFIX)
-        if compat.is_mutable(node.target) or not all(map(nodes.is_getitem, node.users)):
+        if operators.is_mutable(node.target) or not all(map(nodes.is_getitem, node.users)):
             continue
         calls = {user: _call_for(name, node, user.args[1]) for user in node.users}
         if None in calls.values():
@@ -45,8 +45,10 @@ def _call_for(name: str, node: Node, index: Any) -> tuple[Any, tuple[Any, ...], 
     if name == "norm" and len(args) > 2:
         kwargs["dtype"] = args.pop()
     packet = getattr(aten, _RENAMED.get(name, name), None)
-    for op in compat.overloads_of(packet) if packet is not None else ():
-        if compat.is_functional_kernel(op) and compat.fits(op, [*map(_is_tensor, args)], kwargs):
+    for op in operators.overloads_of(packet) if packet is not None else ():
+        if operators.is_functional_kernel(op) and operators.fits(
+            op, [*map(_is_tensor, args)], kwargs
+        ):
             return op, tuple(args), kwargs
     return None
 

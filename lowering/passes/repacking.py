@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from dynamo_xla.compat import aten as compat
+from dynamo_xla.compat import symints
 from dynamo_xla.lowering import nodes
 from dynamo_xla.lowering.ops.convolution import Window, has_few_pixels
 from dynamo_xla.lowering.ops.matmul import has_few_rows
@@ -30,7 +30,7 @@ def repack(graph: Graph, frozen: set[Node]) -> None:
     for target, position in ((aten.addmm.default, 2), (aten.mm.default, 1)):
         for node in list(graph.find_nodes(op="call_function", target=target)):
             weight: Any = node.args[position]
-            is_streamed = has_few_rows(compat.size_hint(nodes.example(node).shape[0]))
+            is_streamed = has_few_rows(symints.size_hint(nodes.example(node).shape[0]))
             if is_streamed and weight in frozen and nodes.example(weight).is_contiguous():
                 node.update_arg(position, _derived(node, _by_outputs, weight))
 
@@ -41,7 +41,7 @@ def _repack_kernel(convolution: Node) -> None:
     outputs, inputs, *kernel = weight.shape
     if inputs == 1 or set(kernel) == {1} or kernel == list(convolution.args[3]):  # type: ignore[arg-type]
         return
-    pixels = compat.size_hint(nodes.example(convolution).numel()) // outputs
+    pixels = symints.size_hint(nodes.example(convolution).numel()) // outputs
     by_columns = convolution.args[8] == 1 and has_few_pixels(pixels, outputs)
     layout = _channels_last if by_columns else _spatial_first
     if Window.of(weight, *convolution.args[3:]).suits_winograd(pixels, weight):

@@ -1,8 +1,7 @@
-"""Operators, their schemas, fake tensors and torch's decompositions."""
+"""Operators, their schemas and torch's decompositions."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,34 +15,10 @@ import torch._refs.nn.functional
 import torch._refs.special
 from torch._higher_order_ops import effects as _effects
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils import _python_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import (
-    tree_flatten,
-    tree_flatten_with_path,
-    tree_leaves,
-    tree_map,
-    tree_unflatten,
-)
 
-__all__ = [
-    "FakeTensorMode",
-    "HigherOrderOperator",
-    "OpOverload",
-    "OpOverloadPacket",
-    "TorchDispatchMode",
-    "tree_flatten",
-    "tree_flatten_with_path",
-    "tree_leaves",
-    "tree_map",
-    "tree_unflatten",
-]
+__all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
 
 with_effects = _effects.with_effects
-has_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
-innermost_mode = _python_dispatch._get_current_dispatch_mode
-no_dispatch_modes = _python_dispatch._disable_current_modes
 
 
 def overloads_of(op: Any) -> list[Any]:
@@ -115,41 +90,6 @@ def torch_decompositions() -> dict[Any, Callable[..., Any]]:
 
 def is_composite(op: OpOverload) -> bool:
     return op._can_decompose()
-
-
-def symbolic_expr(value: Any) -> Any:
-    """The sympy expression of a SymInt, SymFloat or SymBool."""
-    return value.node.expr
-
-
-def size_hint(size: Any, unknown: int = 8) -> Any:
-    """The value that a symbolic number had when it was traced. Adds no guard."""
-    if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
-        return size
-    node = size.node
-    if node.hint is not None:
-        return node.hint
-    expr = node.expr.xreplace(node.shape_env.backed_var_to_val)
-    return node.pytype(expr.xreplace(dict.fromkeys(expr.free_symbols, unknown)))
-
-
-@contextlib.contextmanager
-def plain_torch() -> Iterator[None]:
-    """Leave every mode that the caller is in: dispatch, function, autocast, grad, functorch."""
-    with (
-        no_dispatch_modes(),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableFuncTorch(),
-        torch._C._DisableAutocast(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-    ):
-        yield
-
-
-def fake_mode() -> FakeTensorMode:
-    # Without a meta kernel an op would run for real, on zeros.
-    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
 def fits(op: OpOverload, are_tensors: list[bool], keywords: Any) -> bool:
