@@ -13,15 +13,15 @@ if TYPE_CHECKING:
     from dynamo_xla.buckets import bucketed
     from dynamo_xla.bundle.reading import load
     from dynamo_xla.bundle.writing import export
-    from dynamo_xla.debug.explanation import explain
-    from dynamo_xla.distributed import init_distributed
+    from dynamo_xla.diagnostics.explanation import explain
     from dynamo_xla.eager.mode import eager_mode
-    from dynamo_xla.generation import compile_generation
-    from dynamo_xla.graph.watch import allow_execution
+    from dynamo_xla.frontend.distributed import init_distributed
+    from dynamo_xla.graph.events import allow_execution
+    from dynamo_xla.integrations.generation import compile_generation
     from dynamo_xla.lowering.external import register_lowering, use_torch_xla2
     from dynamo_xla.runtime.executor import sync
     from dynamo_xla.runtime.staleness import refresh
-    from dynamo_xla.step.compiled import compile
+    from dynamo_xla.training.compiled import compile
 
 __all__ = [
     "GraphBreakError",
@@ -45,14 +45,14 @@ __all__ = [
 
 # Loaded on first use, so that importing the package loads neither torch nor JAX.
 _HOMES = {
-    "allow_execution": "graph.watch",
+    "allow_execution": "graph.events",
     "bucketed": "buckets",
-    "compile": "step.compiled",
-    "compile_generation": "generation",
+    "compile": "training.compiled",
+    "compile_generation": "integrations.generation",
     "eager_mode": "eager.mode",
-    "explain": "debug.explanation",
+    "explain": "diagnostics.explanation",
     "export": "bundle.writing",
-    "init_distributed": "distributed",
+    "init_distributed": "frontend.distributed",
     "load": "bundle.reading",
     "refresh": "runtime.staleness",
     "register_lowering": "lowering.external",

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from dynamo_xla.compat import capturing, pytree
 from dynamo_xla.notices import warn_once
-from dynamo_xla.source import positional_names
-from dynamo_xla.step import compiled
+from dynamo_xla.training import compiled
+from dynamo_xla.user_code import positional_names
 
 #: For each tensor's name: which of its dimensions are padded, and what each is called.
 Dims = Mapping[str, Mapping[int, str]]

@@ -2,7 +2,7 @@
 
 import dataclasses as _dataclasses
 
-from dynamo_xla.runtime import counters as _counters
+from dynamo_xla import counters as _counters
 from dynamo_xla.runtime import executor as _executor
 
 __all__ = ["report", "reset", "snapshot"]

@@ -17,7 +17,7 @@ from dynamo_xla.errors import LoweringError
 from dynamo_xla.lowering import context, expansion, nodes, registry, support, symbolic
 from dynamo_xla.lowering.passes import exactness, reuse
 from dynamo_xla.lowering.promotion import cast
-from dynamo_xla.source import SourceLine
+from dynamo_xla.user_code import SourceLine
 
 aten = torch.ops.aten
 _DRAWS_PER_OP = 1 << 20

@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from dynamo_xla.compat import operators
-from dynamo_xla.source import SourceLine, user_line
+from dynamo_xla.user_code import SourceLine, user_line
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -10,7 +10,7 @@ import torch
 import dynamo_xla
 from dynamo_xla import metrics
 from dynamo_xla.cli import main
-from dynamo_xla.runtime import disk_cache as cache
+from dynamo_xla.compiling import disk_cache as cache
 from tests.helpers import ROOT, assert_close, check, on_xla, run_python, xla
 
 
@@ -88,7 +88,7 @@ def test_the_least_recently_used_entries_go_at_the_size_limit(disk_cache, monkey
 
 def test_processes_share_the_folder(disk_cache):
     code = (
-        "from dynamo_xla.runtime import disk_cache as c\n"
+        "from dynamo_xla.compiling import disk_cache as c\n"
         "for i in range(300):\n"
         "    c.store('k', i, bytes([i % 256]) * 50000)\n"
         "    number, data = c.load('k')\n"

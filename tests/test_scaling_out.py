@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import dynamo_xla
-from dynamo_xla.graph import placements
-from dynamo_xla.runtime import compiler_options, placement
+from dynamo_xla.compiling import xla_options
+from dynamo_xla.graph import placement
 from tests.helpers import ROOT, assert_close, on_xla, run_python, xla
 
 
@@ -61,7 +61,7 @@ def test_init_distributed_needs_torchrun():
 
 
 def test_cpu_tuning_stays_off_other_platforms():
-    assert not any("cpu" in name for name in compiler_options.wanted("gpu"))
+    assert not any("cpu" in name for name in xla_options.wanted("gpu"))
 
 
 def check_a_training_step(device):
@@ -88,7 +88,7 @@ def check_a_training_step(device):
 
 def test_the_dlpack_route_that_gpus_use_works_on_cpu_tensors(monkeypatch):
     through_dlpack = placement.OnDevice(jax.devices("cpu")[0], holds_tensors=True)
-    monkeypatch.setattr(placements, "for_cpu_tensors", lambda options: through_dlpack)
+    monkeypatch.setattr(sharding, "for_cpu_tensors", lambda options: through_dlpack)
     check_a_training_step("cpu")
 
 

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from dynamo_xla.bundle import manifest as format_
 from dynamo_xla.dtypes import name_of
-from dynamo_xla.graph import placements
+from dynamo_xla.executable import DataError, Description, Output, Signature, Source
+from dynamo_xla.frontend.options import Options
+from dynamo_xla.graph import sharding
+from dynamo_xla.graph.placement import AnyLauncher
 from dynamo_xla.layout import Layout, dense_strides
-from dynamo_xla.options import Options
 from dynamo_xla.runtime import executor as executors
-from dynamo_xla.runtime.executable import DataError, Description, Output, Signature, Source
-from dynamo_xla.runtime.placement import AnyLauncher
 
 
 def load(path: str | os.PathLike[str], *, device: str | None = None) -> "Bundle":
@@ -37,7 +37,7 @@ class Bundle:
         stored = load_file(files["weights"])
         with torch.inference_mode(False):
             self._weights = [stored[name].clone() for name in manifest["weights"]]  # now aligned
-        self._placement = placements.for_cpu_tensors(Options(device=device))
+        self._placement = sharding.for_cpu_tensors(Options(device=device))
         if (platform := self._placement.executor.platform) not in manifest["platforms"]:
             raise format_.BundleError(
                 f"The bundle {folder} is for {', '.join(manifest['platforms'])}, not {platform}. "

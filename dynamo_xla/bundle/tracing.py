@@ -20,7 +20,7 @@ from dynamo_xla.layout import Layout
 from dynamo_xla.lowering import nodes, registry, support, symbolic
 from dynamo_xla.lowering.passes import normalise
 from dynamo_xla.lowering.program import Program
-from dynamo_xla.source import positional_names
+from dynamo_xla.user_code import positional_names
 
 _WRITES = (
     OutputKind.BUFFER_MUTATION,

@@ -15,7 +15,7 @@ from torch import nn
 
 from dynamo_xla.bundle import manifest as format_
 from dynamo_xla.bundle.tracing import Traced, trace
-from dynamo_xla.step.compiled import uncompiled
+from dynamo_xla.training.compiled import uncompiled
 
 _FILES = {"program": ".stablehlo", "weights": ".safetensors"}
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")

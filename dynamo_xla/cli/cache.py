@@ -2,7 +2,7 @@
 
 import argparse
 
-from dynamo_xla.runtime import disk_cache
+from dynamo_xla.compiling import disk_cache
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dynamo_xla.compat import modes, operators
 from dynamo_xla.eager.plans import run_op
-from dynamo_xla.graph import watch
+from dynamo_xla.graph import events
 from dynamo_xla.lowering import registry
 
 aten = torch.ops.aten
@@ -80,7 +80,7 @@ class eager_mode:
 
     def __init__(self, enable: bool = True) -> None:
         self._before = _thread.enabled
-        watch.debug_level()
+        events.debug_level()
         _switch(enable)
 
     def __enter__(self) -> None:

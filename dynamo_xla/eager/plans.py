@@ -12,15 +12,15 @@ from torch.fx import Graph, GraphModule
 
 from dynamo_xla.compat import dynamo, operators
 from dynamo_xla.eager.graphs import Slot, graph_of
-from dynamo_xla.graph import interruptions, placements, watch
+from dynamo_xla.frontend.options import Options
+from dynamo_xla.graph import events, interruptions, sharding
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.origin import Cause, Interruption
+from dynamo_xla.graph.inputs import Cause, Interruption
 from dynamo_xla.graph.partition import Piece, partition
 from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering import registry, support
 from dynamo_xla.lowering.passes import normalise
-from dynamo_xla.options import Options
-from dynamo_xla.source import calling_frames
+from dynamo_xla.user_code import calling_frames
 
 aten = torch.ops.aten
 
@@ -56,7 +56,7 @@ def run_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             _plans.popitem(last=False)
     if isinstance(plan, Interruption):
         results = op(*args, **kwargs)
-        watch.interrupted(plan if plan.op in _located else _with_line(plan))
+        events.interrupted(plan if plan.op in _located else _with_line(plan))
         return results
     return plan(inputs)
 
@@ -128,7 +128,7 @@ def _plan(op: Any, functional: Any, positional: int, template: Any, inputs: list
             and (reason := support.refusal(node))
         ):
             return in_torch(reason)
-    history, place = History(str(op), quiet=True), placements.chooser(Options())
+    history, place = History(str(op), quiet=True), sharding.chooser(Options())
 
     def make_segment(piece: Piece, ended_by: Interruption | None) -> Segment:
         return Segment(*piece, place(piece.graph), history, str(op), Cause.EAGER_OP)

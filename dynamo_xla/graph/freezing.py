@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from dynamo_xla.compat import dynamo, modes, operators
-from dynamo_xla.graph.origin import Input
+from dynamo_xla.graph.inputs import Input
 from dynamo_xla.lowering import nodes, support
 from dynamo_xla.lowering.passes import repacking
 from dynamo_xla.runtime import staleness

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from torch.fx import Node
 
-from dynamo_xla.graph.origin import Cause, Interruption
+from dynamo_xla.graph.inputs import Cause, Interruption
 from dynamo_xla.lowering import nodes, support
-from dynamo_xla.source import SourceLine, user_frames
+from dynamo_xla.user_code import SourceLine, user_frames
 
 _READ = "it needs a tensor's value before the function has run"
 _RETURN_IT = "Return the tensor and read it outside the function."

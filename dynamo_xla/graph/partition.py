@@ -14,8 +14,8 @@ import torch
 from torch.fx import Graph, Node
 
 from dynamo_xla.compat import operators, symints
-from dynamo_xla.graph import interruptions, watch
-from dynamo_xla.graph.origin import Interruption
+from dynamo_xla.graph import events, interruptions
+from dynamo_xla.graph.inputs import Interruption
 from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering import nodes, support, symbolic
 
@@ -261,7 +261,7 @@ def _named(run: Callable[..., Any]) -> Callable[..., Any]:
 
 def _announcer(interruption: Interruption) -> Callable[[], None]:
     def count_fallback() -> None:
-        watch.interrupted(interruption)
+        events.interrupted(interruption)
 
     return count_fallback
 

@@ -11,16 +11,16 @@ from torch.fx import Graph, Node
 
 from dynamo_xla.compat import dynamo, symints
 from dynamo_xla.dtypes import name_of
-from dynamo_xla.graph import watch
+from dynamo_xla.executable import DataError, Description, Output, Signature, Source
+from dynamo_xla.graph import events
 from dynamo_xla.graph.fingerprint import fingerprint
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.origin import Cause, Input, Interruption
+from dynamo_xla.graph.inputs import Cause, Input, Interruption
+from dynamo_xla.graph.placement import AnyLauncher, Placement
 from dynamo_xla.layout import Layout, dense_strides, memory_order
 from dynamo_xla.lowering import nodes, registry, support, symbolic
 from dynamo_xla.lowering.program import Program
 from dynamo_xla.runtime import executor as executors
-from dynamo_xla.runtime.executable import DataError, Description, Output, Signature, Source
-from dynamo_xla.runtime.placement import AnyLauncher, Placement
 
 _FORKED = Interruption(
     Cause.FALLBACK,
@@ -62,15 +62,15 @@ class Segment:
 
     def run(self, tensors: list[Tensor], scalars: list[Any], static: list[Any]) -> list[Tensor]:
         if executors.forked:
-            watch.interrupted(_FORKED)
+            events.interrupted(_FORKED)
             return self.run_in_eager(tensors, scalars, static)
         key: Hashable = None
         if self.varying or static:
             varying = [tensors[index] for index in self.varying]
             key = (*[(t.shape, t.stride(), t.is_conj(), t.is_neg()) for t in varying], *static)
         launcher = self._launchers.get(key) or self._fill(key, tensors, scalars, static)
-        if watch.active:
-            watch.executing(self, launcher.executable, (tensors, scalars, static))
+        if events.active:
+            events.executing(self, launcher.executable, (tensors, scalars, static))
         try:
             if not dynamo.is_profiling():
                 return launcher(tensors, scalars)
@@ -96,7 +96,7 @@ class Segment:
             is_new = not self.history.has_seen(variant)
             change = self.history.record(self.place, variant, inputs, guard, is_forward and is_new)
             if is_new:
-                watch.compiled(self, executable, change)
+                events.compiled(self, executable, change)
             return launcher
 
         return self.placement.executor.cached(self._launchers, key, build)

@@ -14,11 +14,12 @@ from typing import Any, Protocol, TypeVar
 import jax
 import torch
 
+from dynamo_xla import environment
 from dynamo_xla.compat import pjrt
-from dynamo_xla.runtime import compiler_options, disk_cache, settings
-from dynamo_xla.runtime.aliases import DeviceData
-from dynamo_xla.runtime.counters import Counters
-from dynamo_xla.runtime.executable import Description, Executable, Source
+from dynamo_xla.compiling import disk_cache, xla_options
+from dynamo_xla.counters import Counters
+from dynamo_xla.executable import Description, Executable, Source
+from dynamo_xla.runtime.memory.aliases import DeviceData
 
 _DEFAULT_MAX_EXECUTABLES = 512
 
@@ -71,7 +72,9 @@ class Executor:
             return entry
 
     def _evict(self) -> None:
-        limit = settings.integer(_DEFAULT_MAX_EXECUTABLES, "DYNAMO_XLA_MAX_EXECUTABLES", minimum=1)
+        limit = environment.integer(
+            _DEFAULT_MAX_EXECUTABLES, "DYNAMO_XLA_MAX_EXECUTABLES", minimum=1
+        )
         entries = [(shelf, key) for shelf in self._shelves for key in shelf]
         if len(entries) > limit:
             entries.sort(key=lambda entry: entry[0][entry[1]].last_used)
@@ -119,7 +122,7 @@ class Executor:
         if identity is None:
             lowered = self.lower(source, shardings)
             identity = lowered.as_text(), source.describe()
-        options = compiler_options.wanted(self.device.platform)
+        options = xla_options.wanted(self.device.platform)
         machine = self.device.device_kind, self.device.id, self._matmul_precision(), _cpu_threads
         key = disk_cache.key_for(identity, source.signature, options, machine, shardings)
         if shardings is None and (found := self._load(key)):
@@ -145,7 +148,7 @@ class Executor:
     def _run_xla(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         started = time.perf_counter()
         with pjrt.own_jax_settings():
-            compiled = lowered.compile(compiler_options.accepted(self.device))
+            compiled = lowered.compile(xla_options.accepted(self.device))
         self.counters.compiles += 1
         self.counters.compile_seconds += time.perf_counter() - started
         return compiled
@@ -213,7 +216,7 @@ def torch_sized_thread_pool() -> Iterator[None]:
     global _cpu_threads
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     given = "PJRT_NPROC" in os.environ
-    _cpu_threads = settings.integer(min(torch.get_num_threads(), cores or 1), "PJRT_NPROC")
+    _cpu_threads = environment.integer(min(torch.get_num_threads(), cores or 1), "PJRT_NPROC")
     os.environ.setdefault("PJRT_NPROC", str(_cpu_threads))
     try:
         yield

@@ -15,12 +15,13 @@ from torch import Tensor
 
 from dynamo_xla.compat import pjrt, storages
 from dynamo_xla.dtypes import TO_NUMPY
+from dynamo_xla.executable import DataError, Executable, Output, Signature
 from dynamo_xla.layout import Layout, dense_strides
 from dynamo_xla.notices import warn_once
-from dynamo_xla.runtime import interrupts, relocation
-from dynamo_xla.runtime.aliases import NeedsCopy
-from dynamo_xla.runtime.executable import DataError, Executable, Output, Signature
+from dynamo_xla.runtime import signals
 from dynamo_xla.runtime.executor import Executor
+from dynamo_xla.runtime.memory import moves
+from dynamo_xla.runtime.memory.aliases import NeedsCopy
 
 _address = Tensor.data_ptr
 _WARN_FROM_BYTES = 1 << 20
@@ -131,8 +132,8 @@ class Launcher:
 
     def _bind_with_copies(self, tensors: Sequence[Tensor]) -> list[Any]:
         with self.executor.state_lock:
-            for tensor in relocation.worth_moving([*filter(relocation.is_misaligned, tensors)]):
-                relocation.realign(tensor)
+            for tensor in moves.worth_moving([*filter(moves.is_misaligned, tensors)]):
+                moves.realign(tensor)
             arrays = []
             for index, tensor in enumerate(tensors):
                 try:
@@ -155,9 +156,9 @@ class Launcher:
     def _run_with_updates(self, tensors: Sequence[Tensor], arrays: list[Any]) -> list[jax.Array]:
         """XLA updates in place only what it owns, so updated storages move into its buffers."""
         updated = self.signature.updated
-        with self.executor.state_lock, interrupts.held_from_first_update():
+        with self.executor.state_lock, signals.held_from_first_update():
             in_place = self._bind_updated(tensors, arrays)
-            interrupts.updating()
+            signals.updating()
             keeper: list[Any] = []
             _unfinished[id(keeper)] = keeper
             try:
@@ -168,7 +169,7 @@ class Launcher:
                 raise
             for index, array in zip(updated, results, strict=False):
                 if index in in_place:
-                    relocation.point_at(tensors[index], array)
+                    moves.point_at(tensors[index], array)
                 else:
                     self._copy_back(index, tensors[index], array)
             del _unfinished[id(keeper)]
@@ -179,7 +180,7 @@ class Launcher:
         overlapping = _sharing_storage(tensors, self.signature.updated)
         for index in self.signature.updated:
             layout = layouts[index]
-            arrays[index] = relocation.owner_of(tensors[index], layout.stored_shape, layout.dtype)
+            arrays[index] = moves.owner_of(tensors[index], layout.stored_shape, layout.dtype)
             if arrays[index] is None or index in overlapping:
                 foreign.append(index)
         in_place = set(self.signature.updated)
@@ -190,13 +191,13 @@ class Launcher:
             for i in foreign
             if i not in overlapping and _fills_storage(tensors[i], layouts[i])
         ]
-        moving = set(map(id, relocation.worth_moving(whole)))
+        moving = set(map(id, moves.worth_moving(whole)))
         for index in foreign:
             tensor, layout = tensors[index], layouts[index]
             if id(tensor) in moving:
                 self.executor.counters.bytes_copied += layout.nbytes
-                self.executor.retire(relocation.hand_to_xla(tensor, self._aliases[index]))
-                arrays[index] = relocation.owner_of(tensor, layout.stored_shape, layout.dtype)
+                self.executor.retire(moves.hand_to_xla(tensor, self._aliases[index]))
+                arrays[index] = moves.owner_of(tensor, layout.stored_shape, layout.dtype)
             else:
                 arrays[index] = self._copy_in(index, tensor)
                 in_place.remove(index)

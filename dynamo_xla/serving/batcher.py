@@ -6,7 +6,7 @@ import threading
 import time
 from dataclasses import dataclass, field
 
-from dynamo_xla.runtime.executable import DataError
+from dynamo_xla.executable import DataError
 from dynamo_xla.serving.engine import Engine, Tensors, Work
 from dynamo_xla.serving.settings import RequestError
 from dynamo_xla.serving.telemetry import Telemetry

@@ -10,16 +10,16 @@ import torch
 from torch import optim
 
 from dynamo_xla.compat import dynamo
-from dynamo_xla.graph import watch
+from dynamo_xla.frontend.options import Options
+from dynamo_xla.graph import events
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.placements import STATE_SUFFIX
+from dynamo_xla.graph.sharding import STATE_SUFFIX
 from dynamo_xla.notices import warn_once
-from dynamo_xla.options import Options
-from dynamo_xla.runtime import interrupts
-from dynamo_xla.step import stand_ins
-from dynamo_xla.step.capture import Capture, NotCaptured, cannot_capture
-from dynamo_xla.step.discovery import Reach
-from dynamo_xla.step.stand_ins import StandIn, StockStandIn
+from dynamo_xla.runtime import signals
+from dynamo_xla.training import stand_ins
+from dynamo_xla.training.capture import Capture, NotCaptured, cannot_capture
+from dynamo_xla.training.discovery import Reach
+from dynamo_xla.training.stand_ins import StandIn, StockStandIn
 
 Pairs = Sequence[tuple[optim.Optimizer, StandIn]]
 
@@ -55,7 +55,7 @@ class TrainingStep:
         for optimizer, _ in pairs:
             if obstacle := stand_ins.obstacle(optimizer):
                 raise cannot_capture(obstacle, "Call optimizer.step() outside the function.")
-        with interrupts.held_from_first_update(), contextlib.ExitStack() as stack:
+        with signals.held_from_first_update(), contextlib.ExitStack() as stack:
             self.whole.backend.weight_names = functools.partial(_weight_names, reach, pairs)
             stack.callback(setattr, self.whole.backend, "weight_names", dict)
             for optimizer, stand_in in pairs:
@@ -67,8 +67,8 @@ class TrainingStep:
 
     def _explain(self, failure: NotCaptured) -> None:
         interruption = failure.interruption
-        watch.check_allowed(interruption)
-        watch.tell_listener(interruption)
+        events.check_allowed(interruption)
+        events.tell_listener(interruption)
         warn_once(
             ("split step", id(self), interruption.reason),
             f"{self.history.name} runs as several graphs, because {interruption}. "
@@ -101,7 +101,7 @@ class TrainingStep:
         if any(grad is not None and grad.is_sparse for grad in grads):
             stock_step()
             return loss
-        with interrupts.held_from_first_update():
+        with signals.held_from_first_update():
             stand_in.prepare(optimizer)
             try:
                 self.update((stand_in,), {})

@@ -8,18 +8,18 @@ from typing import Any
 import jax
 
 from dynamo_xla.compat import modes, pjrt
-from dynamo_xla.debug import accuracy
-from dynamo_xla.debug.flops import count_flops
-from dynamo_xla.debug.report import Divergence, EagerReport, Explanation, GraphReport
-from dynamo_xla.debug.rollback import Rollback, rolled_back
+from dynamo_xla.diagnostics import accuracy
+from dynamo_xla.diagnostics.flops import count_flops
+from dynamo_xla.diagnostics.report import Divergence, EagerReport, Explanation, GraphReport
+from dynamo_xla.diagnostics.rollback import Rollback, rolled_back
 from dynamo_xla.errors import XlaWarning
-from dynamo_xla.graph import watch
-from dynamo_xla.graph.origin import Interruption
+from dynamo_xla.executable import Executable
+from dynamo_xla.frontend.options import Options
+from dynamo_xla.graph import events
+from dynamo_xla.graph.inputs import Interruption
 from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering import nodes, support
-from dynamo_xla.options import Options
-from dynamo_xla.runtime.executable import Executable
-from dynamo_xla.step import compiled, discovery
+from dynamo_xla.training import compiled, discovery
 
 
 def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Explanation:
@@ -39,12 +39,12 @@ def explain_call(
     runner = compiled.Runner(plain, options, given.history.name if given else None, None)
     with (
         rolled_back(discovery.reach_of(plain, [*args, *kwargs.values()])) as rollback,
-        watch.allow_execution(True),
+        events.allow_execution(True),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore", XlaWarning)
         collector = _Collector(rollback, check)
-        with watch.listening(collector):
+        with events.listening(collector):
             runner.call(args, kwargs)
     pieces = list(collector.pieces.values())
     eager = [piece for piece in pieces if isinstance(piece, EagerReport)]
@@ -72,7 +72,7 @@ class _Collector:
             return
         self.pieces[segment, executable.key] = _describe(segment, executable, args)
         if self._check and self.divergence is None:
-            with watch.listening(None), modes.plain_torch():
+            with events.listening(None), modes.plain_torch():
                 self.divergence = accuracy.first_divergence(segment, args)
 
     def interrupted(self, interruption: Interruption) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dynamo_xla.step import compiled
+from dynamo_xla.training import compiled
 
 _SMALLEST_PROMPT = 16
 _SMALLEST_CACHE = 128

@@ -11,7 +11,7 @@ import numpy as np
 
 from dynamo_xla.compat import pjrt
 from dynamo_xla.dtypes import TO_NUMPY
-from dynamo_xla.runtime.executable import SCALAR_DTYPES
+from dynamo_xla.executable import SCALAR_DTYPES
 
 ALIGNMENT = 64
 _MAX_ALIASES_PER_SHAPE = 4096

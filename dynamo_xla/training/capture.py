@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from dynamo_xla import backend
 from dynamo_xla.compat import capturing, dynamo, pytree
+from dynamo_xla.frontend import entry
+from dynamo_xla.frontend.options import Options
 from dynamo_xla.graph import interruptions
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.origin import Cause, Interruption
-from dynamo_xla.options import Options
-from dynamo_xla.source import positional_names
+from dynamo_xla.graph.inputs import Cause, Interruption
+from dynamo_xla.user_code import positional_names
 
 _serial_numbers = itertools.count()
 _ARGUMENT = r"L\['(args|kwargs)'\]\[([^\]]+)\]"
@@ -109,7 +109,7 @@ class _Backend:
         if self.whole_step and any(p.requires_grad for p in module.parameters()):
             reason = "Dynamo made a parameter a constant, which backward() would miss"
             return lambda *args: _raise(reason, "Do not mark parameters as static.")
-        run = backend.compile_graph(
+        run = entry.compile_graph(
             module, example_inputs, self.options, self.history, self.weight_names(), self._renamed
         )
         leaves = [

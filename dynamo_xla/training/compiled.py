@@ -11,14 +11,14 @@ from torch import nn
 
 from dynamo_xla.compat import capturing
 from dynamo_xla.errors import GraphBreakError
-from dynamo_xla.graph import watch
+from dynamo_xla.frontend.options import Options
+from dynamo_xla.graph import events
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.origin import Cause, Interruption
-from dynamo_xla.options import Options
-from dynamo_xla.source import SourceLine
-from dynamo_xla.step import discovery
-from dynamo_xla.step.capture import Capture, NotCaptured
-from dynamo_xla.step.training import TrainingStep
+from dynamo_xla.graph.inputs import Cause, Interruption
+from dynamo_xla.training import discovery
+from dynamo_xla.training.capture import Capture, NotCaptured
+from dynamo_xla.training.step import TrainingStep
+from dynamo_xla.user_code import SourceLine
 
 
 def compile(
@@ -116,7 +116,7 @@ class Runner:
         except NotCaptured as failure:
             raise GraphBreakError(failure.interruption.message(self.history.name)) from None
         if self.history.calls == calls:
-            watch.interrupted(self._skipped())
+            events.interrupted(self._skipped())
         return results
 
     def _dispatch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -9,8 +9,8 @@ import jax
 import torch
 
 from dynamo_xla.compat import storages
-from dynamo_xla.runtime import ownership
-from dynamo_xla.runtime.aliases import ALIGNMENT, Aliases
+from dynamo_xla.runtime.memory import ownership
+from dynamo_xla.runtime.memory.aliases import ALIGNMENT, Aliases
 
 #: On a storage: the XLA array that owns its memory. It lives exactly as long as the storage.
 _OWNER = "_xla_owner"

@@ -11,9 +11,9 @@ from torch.fx import GraphModule
 
 from dynamo_xla.compat import dynamo
 from dynamo_xla.errors import GraphBreakError
-from dynamo_xla.graph import interruptions, watch
-from dynamo_xla.graph.origin import Interruption, readable
-from dynamo_xla.source import resumed_line, user_line
+from dynamo_xla.graph import events, interruptions
+from dynamo_xla.graph.inputs import Interruption, readable
+from dynamo_xla.user_code import resumed_line, user_line
 
 #: Breaks that ended a graph, by `id`. The others came before a function's first tensor op.
 _claimed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -37,12 +37,12 @@ class Breaks:
             if full_graph and fallbacks:
                 raise GraphBreakError(fallbacks[0].message(name))
             if before is not None:
-                watch.interrupted(before)
+                events.interrupted(before)
             if after is None:
                 return run(*args)
-            watch.check_allowed(after)
+            events.check_allowed(after)
             results = run(*args)
-            watch.interrupted(after, counted=self.after_is_own)
+            events.interrupted(after, counted=self.after_is_own)
             return results
 
         return dynamo.untraced(run_between_breaks)

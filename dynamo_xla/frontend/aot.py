@@ -10,14 +10,14 @@ from torch.fx import GraphModule
 
 from dynamo_xla.compat import dynamo, modes
 from dynamo_xla.errors import GraphBreakError
-from dynamo_xla.graph import freezing, placements
+from dynamo_xla.frontend.options import Options
+from dynamo_xla.graph import freezing, sharding
 from dynamo_xla.graph.freezing import Boxed
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.origin import Cause, Input, Interruption
+from dynamo_xla.graph.inputs import Cause, Input, Interruption
 from dynamo_xla.graph.partition import Piece, partition
 from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering.passes import normalise, recompute
-from dynamo_xla.options import Options
 
 
 class Compiler:
@@ -85,7 +85,7 @@ class Compiler:
         part = "backward" if is_backward else ""
         name = f"{self.history.name} ({part})" if part else self.history.name
         numbers = iter(range(len(module.graph.nodes)))
-        place = placements.chooser(self.options)
+        place = sharding.chooser(self.options)
 
         def make_segment(piece: Piece, ended_by: Interruption | None) -> Segment:
             ended_by = ended_by or (None if is_backward else self.ended_by)

@@ -17,8 +17,8 @@ import jaxlib.version
 import platformdirs
 import torch
 
+from dynamo_xla import environment
 from dynamo_xla.notices import warn_once
-from dynamo_xla.runtime import settings
 
 _MAGIC = b"dynamo-xla executable 1\n"
 #: The kinds of file, by suffix. Release 0.1 wrote traces, which are only ever removed.
@@ -37,7 +37,7 @@ def folder() -> Path:
 
 
 def limit_bytes() -> int:
-    return settings.integer(_DEFAULT_MEGABYTES, "DYNAMO_XLA_CACHE_SIZE_MB") * 2**20
+    return environment.integer(_DEFAULT_MEGABYTES, "DYNAMO_XLA_CACHE_SIZE_MB") * 2**20
 
 
 def key_for(*parts: object) -> str:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, optim
 
 from dynamo_xla.compat import capturing, modes
-from dynamo_xla.step import stock
-from dynamo_xla.step.update import update_in_place
+from dynamo_xla.training import stock
+from dynamo_xla.training.update import update_in_place
 
 
 class StandIn:

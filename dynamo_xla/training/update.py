@@ -14,7 +14,7 @@ from dynamo_xla.dtypes import numpy_copy, tensor_copy
 from dynamo_xla.lowering import context
 from dynamo_xla.lowering.promotion import widened
 from dynamo_xla.lowering.registry import lowers
-from dynamo_xla.step import stock
+from dynamo_xla.training import stock
 
 
 def _apply(xp: Any, recipe: str, numbers: Any, grad: Any, old: Sequence[Any]) -> Any:

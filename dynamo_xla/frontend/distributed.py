@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 
 from dynamo_xla.compat import capturing
+from dynamo_xla.compiling import xla_options
+from dynamo_xla.graph import placement
 from dynamo_xla.lowering.ops import collectives
-from dynamo_xla.runtime import compiler_options, placement
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -54,7 +55,7 @@ def init_distributed(*, timeout: int = 120) -> None:
         shutdown_timeout_seconds=timeout,
         coordinator_bind_address=address,
     )
-    compiler_options.set_collective_timeout(timeout)
+    xla_options.set_collective_timeout(timeout)
     devices = placement.find_device("cuda" if on_gpu else "cpu").client.devices()
     by_rank = [next(d for d in devices if d.process_index == each) for each in range(size)]
     group: Any = dist.group.WORLD

@@ -4,7 +4,7 @@ import enum
 import re
 from dataclasses import dataclass
 
-from dynamo_xla.source import SourceLine
+from dynamo_xla.user_code import SourceLine
 
 
 class Cause(enum.StrEnum):

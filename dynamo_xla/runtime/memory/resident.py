@@ -11,9 +11,9 @@ from torch import Tensor
 
 from dynamo_xla.compat import pjrt
 from dynamo_xla.dtypes import TO_NUMPY, numpy_copy, tensor_copy
+from dynamo_xla.executable import SCALAR_DTYPES, Executable, Signature
 from dynamo_xla.layout import Layout
-from dynamo_xla.runtime import interrupts, staleness
-from dynamo_xla.runtime.executable import SCALAR_DTYPES, Executable, Signature
+from dynamo_xla.runtime import signals, staleness
 from dynamo_xla.runtime.executor import Executor
 from dynamo_xla.runtime.launcher import draw_seed, raise_if_failed, result_types, with_strides
 
@@ -56,7 +56,7 @@ class CopyingLauncher:
         self.last_used, started = next(executor.clock), time.perf_counter()
         executor.in_flight.append(None)
         try:
-            with jax.enable_x64(True), executor.state_lock, interrupts.held_from_first_update():
+            with jax.enable_x64(True), executor.state_lock, signals.held_from_first_update():
                 return self._run(
                     tensors, [*scalars, draw_seed()] if self.signature.random else scalars
                 )
@@ -74,7 +74,7 @@ class CopyingLauncher:
         description, updated = self.executable.description, self.signature.updated
         if description.checks:
             raise_if_failed(self.executable, *np.asarray(results[-1]).tolist())
-        interrupts.updating()
+        signals.updating()
         for index, array in zip(updated, results, strict=False):
             self.write_back(index, tensors[index], array)
         return [

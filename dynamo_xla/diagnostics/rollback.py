@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dynamo_xla.compat import modes, operators, pytree
-from dynamo_xla.step.discovery import Reach
+from dynamo_xla.training.discovery import Reach
 
 
 class Rollback(modes.TorchDispatchMode):

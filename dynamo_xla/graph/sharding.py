@@ -7,10 +7,10 @@ from typing import Any
 
 from torch.fx import Graph
 
+from dynamo_xla.frontend.options import Options
+from dynamo_xla.graph import placement
 from dynamo_xla.lowering import nodes
 from dynamo_xla.lowering.ops import collectives
-from dynamo_xla.options import Options
-from dynamo_xla.runtime import placement
 
 #: Ends the name of an optimizer's state, after the name of its parameter.
 STATE_SUFFIX = " (optimizer state)"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from dynamo_xla.debug.report import Divergence
+from dynamo_xla.diagnostics.report import Divergence
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering import nodes, support

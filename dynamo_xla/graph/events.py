@@ -7,12 +7,12 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
+from dynamo_xla import counters, environment
 from dynamo_xla.errors import GraphBreakError
-from dynamo_xla.graph.origin import Cause, Interruption
+from dynamo_xla.executable import Executable
+from dynamo_xla.graph.inputs import Cause, Interruption
 from dynamo_xla.notices import warn_once
-from dynamo_xla.runtime import counters, settings
-from dynamo_xla.runtime.executable import Executable
-from dynamo_xla.source import calling_frames
+from dynamo_xla.user_code import calling_frames
 
 if TYPE_CHECKING:
     from dynamo_xla.graph.segment import Segment
@@ -65,7 +65,7 @@ def listening(listener: Listener | None) -> contextlib.AbstractContextManager[No
 
 
 def debug_level() -> int:
-    level = settings.integer(0, "DYNAMO_XLA_DEBUG_LEVEL", "PT_XLA_DEBUG_LEVEL")
+    level = environment.integer(0, "DYNAMO_XLA_DEBUG_LEVEL", "PT_XLA_DEBUG_LEVEL")
     if (level >= 2) != (_LOGGING in active):
         (active.append if level >= 2 else active.remove)(_LOGGING)
     return level

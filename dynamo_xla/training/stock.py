@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from dynamo_xla.step import formulas
+from dynamo_xla.training import formulas
 
 Group = Mapping[str, Any]
 FLAGS = ("maximize", "nesterov", "decoupled_weight_decay")

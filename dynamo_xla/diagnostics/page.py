@@ -2,7 +2,7 @@
 
 from html import escape
 
-from dynamo_xla.debug.report import EagerReport, Explanation, GraphReport
+from dynamo_xla.diagnostics.report import EagerReport, Explanation, GraphReport
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem;

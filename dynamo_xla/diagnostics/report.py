@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dynamo_xla.source import SourceLine
+from dynamo_xla.user_code import SourceLine
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,6 @@ class Explanation:
 
     def to_html(self) -> str:
         """One self-contained page that draws the XLA and eager pieces in order."""
-        from dynamo_xla.debug.page import render
+        from dynamo_xla.diagnostics.page import render
 
         return render(self)

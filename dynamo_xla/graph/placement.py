@@ -9,12 +9,12 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dynamo_xla.compat import pjrt
+from dynamo_xla.executable import Executable, Source
 from dynamo_xla.layout import Layout
 from dynamo_xla.runtime import executor as executors
-from dynamo_xla.runtime.executable import Executable, Source
 from dynamo_xla.runtime.executor import Executor
 from dynamo_xla.runtime.launcher import Launcher
-from dynamo_xla.runtime.transfer import CopyingLauncher, DlpackLauncher
+from dynamo_xla.runtime.memory.resident import CopyingLauncher, DlpackLauncher
 
 _PLUGINS = {"cuda": '"jax[cuda13]"', "rocm": '"jax[rocm7-local]"', "tpu": '"jax[tpu]"'}
 

@@ -10,16 +10,17 @@ from torch.fx import GraphModule
 
 from dynamo_xla.compat import dynamo
 from dynamo_xla.errors import GraphBreakError
-from dynamo_xla.graph import breaks, interruptions, placements, watch
-from dynamo_xla.graph.compiler import Compiler, refuse
+from dynamo_xla.frontend import graph_breaks
+from dynamo_xla.frontend.aot import Compiler, refuse
+from dynamo_xla.frontend.options import Options
+from dynamo_xla.graph import events, interruptions, sharding
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.origin import Cause, Input, Interruption
+from dynamo_xla.graph.inputs import Cause, Input, Interruption
 from dynamo_xla.lowering import nodes, support
 from dynamo_xla.lowering.passes.recurrent import scan_recurrent_layers
-from dynamo_xla.options import Options
 from dynamo_xla.runtime import executor as executors
-from dynamo_xla.runtime import ownership, relocation
-from dynamo_xla.source import original_name, resumed_line
+from dynamo_xla.runtime.memory import moves, ownership
+from dynamo_xla.user_code import original_name, resumed_line
 
 _histories: weakref.WeakKeyDictionary[types.CodeType, History] = weakref.WeakKeyDictionary()
 
@@ -50,9 +51,9 @@ def compile_graph(
     rename: Callable[[str], str] = str,
 ) -> Callable[..., Any]:
     """`weight_names`, by `id`, and `rename` improve on Dynamo's names for the graph's inputs."""
-    watch.debug_level()
+    events.debug_level()
     code = dynamo.traced_code()
-    found = breaks.around(module, code)
+    found = graph_breaks.around(module, code)
     if options.full_graph and (reads := dynamo.value_reads(module)):
         read = interruptions.from_op("item", support.READS_VALUE, nodes.line_of(reads[0]))
         return lambda *args: refuse(read, history.name, [*args])
@@ -67,11 +68,11 @@ def compile_graph(
         )
     ]
     if found.after is None and code is not None and resumed_line(code.co_name) is None:
-        placements.require_matches(options, inputs)  # a piece of a function sees only some names
+        sharding.require_matches(options, inputs)  # a piece of a function sees only some names
     _realign([x for x, each in zip(example_inputs, inputs, strict=True) if each.is_weight])
     scan_recurrent_layers(module)
     compiler = Compiler(
-        options, history, inputs, code, found.after, breaks.why_recompiled(code, rename)
+        options, history, inputs, code, found.after, graph_breaks.why_recompiled(code, rename)
     )
     try:
         run = compiler.compile(module, example_inputs)
@@ -91,7 +92,7 @@ def _in_eager(module: GraphModule, error: Any, name: str, full_graph: bool) -> C
     def run_in_eager(*args: Any) -> Any:
         if full_graph:
             raise GraphBreakError(interruption.message(name))
-        watch.interrupted(interruption)
+        events.interrupted(interruption)
         return module(*args)
 
     return dynamo.untraced(run_in_eager)
@@ -101,8 +102,8 @@ def _realign(weights: Sequence[Any]) -> None:
     """Now is the best time: autograd does not hold the weights yet."""
     plain = [w for w in weights if type(w) in (torch.Tensor, torch.nn.Parameter)]
     dense = [w for w in plain if w.is_cpu and w.layout == torch.strided and not w.is_quantized]
-    misaligned = [w for w in dense if relocation.is_misaligned(w)]
+    misaligned = [w for w in dense if moves.is_misaligned(w)]
     if misaligned and not executors.forked:
         with executors.for_device(None).state_lock:
             for weight in ownership.movable(misaligned, thorough=True):
-                relocation.realign(weight)
+                moves.realign(weight)

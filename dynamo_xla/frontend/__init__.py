@@ -1,0 +1,1 @@
+"""From Dynamo's graphs to ours: options, AOTAutograd and graph breaks."""

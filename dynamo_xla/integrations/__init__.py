@@ -1,0 +1,1 @@
+"""All that knows the names of other libraries."""
