@@ -10,16 +10,16 @@ from dynamo_xla.errors import GraphBreakError, LoweringError, XlaWarning
 
 if TYPE_CHECKING:
     from dynamo_xla import metrics
-    from dynamo_xla.buckets import bucketed
     from dynamo_xla.bundle.reading import load
     from dynamo_xla.bundle.writing import export
-    from dynamo_xla.diagnostics.explanation import explain
+    from dynamo_xla.diagnostics.explaining import explain
+    from dynamo_xla.diagnostics.permission import allow_execution
     from dynamo_xla.eager.mode import eager_mode
     from dynamo_xla.frontend.distributed import init_distributed
-    from dynamo_xla.graph.events import allow_execution
+    from dynamo_xla.integrations.buckets import bucketed
     from dynamo_xla.integrations.generation import compile_generation
     from dynamo_xla.lowering.external import register_lowering, use_torch_xla2
-    from dynamo_xla.runtime.executor import sync
+    from dynamo_xla.runtime.in_flight import sync
     from dynamo_xla.runtime.staleness import refresh
     from dynamo_xla.training.compiled import compile
 
@@ -45,18 +45,18 @@ __all__ = [
 
 # Loaded on first use, so that importing the package loads neither torch nor JAX.
 _HOMES = {
-    "allow_execution": "graph.events",
-    "bucketed": "buckets",
+    "allow_execution": "diagnostics.permission",
+    "bucketed": "integrations.buckets",
     "compile": "training.compiled",
     "compile_generation": "integrations.generation",
     "eager_mode": "eager.mode",
-    "explain": "diagnostics.explanation",
+    "explain": "diagnostics.explaining",
     "export": "bundle.writing",
     "init_distributed": "frontend.distributed",
     "load": "bundle.reading",
     "refresh": "runtime.staleness",
     "register_lowering": "lowering.external",
-    "sync": "runtime.executor",
+    "sync": "runtime.in_flight",
     "use_torch_xla2": "lowering.external",
 }
 
@@ -66,6 +66,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("dynamo_xla.metrics")
     if name not in _HOMES:
         raise AttributeError(f"module 'dynamo_xla' has no attribute {name!r}")
+    importlib.import_module("dynamo_xla.diagnostics.debug_log")  # it listens from its import on
     value = globals()[name] = getattr(importlib.import_module(f"dynamo_xla.{_HOMES[name]}"), name)
     return value
 

@@ -1,4 +1,4 @@
-"""What each executor counts."""
+"""What ran where, over all devices."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -22,5 +22,4 @@ class Counters:
     execute_seconds: float = 0.0
 
 
-#: For work that reaches no executor.
-eager = Counters()
+total = Counters()

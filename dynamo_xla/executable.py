@@ -1,11 +1,10 @@
 """A compiled program, and the facts about it that must survive in the disk cache."""
 
 import dataclasses
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 import torch
 
@@ -61,7 +60,7 @@ class Description:
     outputs: Sequence[Output]
     #: By failure code, from 1: the exception's name, its message, and the op's position.
     checks: Sequence[tuple[str, str, int]]
-    #: A hash of the StableHLO, which the executor fills in.
+    #: A hash of the StableHLO, which the compiler fills in.
     program: str = ""
 
     def to_json(self) -> Any:
@@ -74,22 +73,6 @@ class Description:
             [*map(tuple, data["checks"])],
             data["program"],
         )
-
-
-@dataclass(frozen=True)
-class Source:
-    """A program that has yet to be lowered."""
-
-    name: str
-    signature: Signature
-    function: Callable[..., Sequence[jax.Array]]
-    #: Valid once `function` has been traced.
-    describe: Callable[[], Description]
-    #: Determines the program. None if only its StableHLO does.
-    identity: Callable[[], object | None]
-    input_names: Sequence[str] = ()
-    #: Executables of the same function, by `Description.program`.
-    siblings: MutableMapping[str, "Executable"] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True)

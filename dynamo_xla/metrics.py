@@ -1,35 +1,22 @@
 """What ran where, summed over all devices."""
 
+import copy as _copy
 import dataclasses as _dataclasses
 
 from dynamo_xla import counters as _counters
-from dynamo_xla.runtime import executor as _executor
 
 __all__ = ["report", "reset", "snapshot"]
-
-_FIELDS = [field.name for field in _dataclasses.fields(_counters.Counters)]
-
-
-def _all_counters() -> list[_counters.Counters]:
-    return [_counters.eager, *(each.counters for each in _executor.started())]
 
 
 def snapshot() -> _counters.Counters:
     """A copy of the counts since the last `reset()`."""
-    total = _counters.Counters()
-    for counters in _all_counters():
-        for name in _FIELDS:
-            value = getattr(counters, name)
-            value = value.copy() if name == "fallbacks" else value  # other threads may be counting
-            setattr(total, name, getattr(total, name) + value)
-    return total
+    return _dataclasses.replace(_counters.total, fallbacks=_copy.copy(_counters.total.fallbacks))
 
 
 def reset() -> None:
-    for counters in _all_counters():
-        fresh = _counters.Counters()
-        for name in _FIELDS:
-            setattr(counters, name, getattr(fresh, name))
+    fresh = _counters.Counters()
+    for field in _dataclasses.fields(fresh):
+        setattr(_counters.total, field.name, getattr(fresh, field.name))
 
 
 def report() -> str:

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
+from dynamo_xla.compat.wording import original_name
+
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
-_RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_(\d+)")
 _INTERNAL_FOLDERS = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(__file__) + os.sep,
@@ -59,17 +60,6 @@ def user_line(stack_trace: str | None) -> SourceLine | None:
         for file, line, name in _FRAME.findall(stack_trace or "")
     )
     return frames[-1] if frames else None
-
-
-def original_name(function: str) -> str:
-    """Dynamo renames the rest of a function after a graph break."""
-    resumed = _RESUMED.fullmatch(function)
-    return original_name(resumed[1]) if resumed else function
-
-
-def resumed_line(function: str) -> int | None:
-    resumed = _RESUMED.fullmatch(function)
-    return int(resumed[2]) if resumed else None
 
 
 def positional_names(function: Any) -> list[str]:

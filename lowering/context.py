@@ -1,6 +1,9 @@
 """What a rule may ask while it runs: its result's type, a random key, a data check."""
 
 import contextlib
+import functools
+import inspect
+import typing
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,9 +16,12 @@ import torch
 from jax import Array
 from torch.fx import Graph, Node
 
+from dynamo_xla.compat import meta
 from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.lowering import symbolic
 from dynamo_xla.lowering.nodes import tensors_in
+from dynamo_xla.lowering.registry import Function
+from dynamo_xla.lowering.target import Target
 
 _GOLDEN_RATIO_64 = 0x9E3779B97F4A7C15
 
@@ -34,7 +40,7 @@ class Trace:
     """The state of one graph's lowering."""
 
     graph: Graph
-    platform: str
+    target: Target
     #: Whether XLA will split the program over a mesh.
     partitioned: bool = False
     seed: Array | None = None
@@ -67,12 +73,23 @@ def tracing(trace: Trace) -> Iterator[Trace]:
         _current.reset(token)
 
 
-def on_cpu() -> bool:
-    return current().platform == "cpu"
+def building_block(portable: Function) -> Function:
+    """Mark a function that rules share, and that a target may replace with a form of its own."""
+
+    @functools.wraps(portable)
+    def block(*args: Any, **kwargs: Any) -> Any:
+        return current().target.replacements.get(block, portable)(*args, **kwargs)
+
+    return typing.cast(Function, block)
+
+
+def portable_form(block: Function) -> Function:
+    """For a replacement that covers only some cases."""
+    return inspect.unwrap(block)
 
 
 def result_example(index: int = 0) -> torch.Tensor:
-    return tensors_in(current().node.meta["val"])[index]
+    return tensors_in(current().node.meta[meta.EXAMPLE])[index]
 
 
 def result_dtype(index: int = 0) -> np.dtype:

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from dynamo_xla.compat import modes, operators, pytree
-from dynamo_xla.lowering import registry
-from dynamo_xla.lowering.nodes import is_view, view_root
+from dynamo_xla.compat import meta, modes, operators, pytree
+from dynamo_xla.lowering import nodes, registry
 
 aten = torch.ops.aten
 
@@ -49,7 +48,7 @@ class Recorder(modes.TorchDispatchMode):
             return value
         if id(value) not in self._nodes:
             constant = self.graph.create_node("get_attr", "constant")
-            constant.meta["attribute"] = value
+            constant.meta[nodes.ATTRIBUTE] = value
             self._bind(value, constant)
         return self._nodes[id(value)][1]
 
@@ -66,8 +65,9 @@ class Recorder(modes.TorchDispatchMode):
             self._bind(result, self.graph.call_function(target, node_args, node_kwargs))
             return result
         functional, written = operators.out_of_place(op), node_args[0]
-        aliased = is_view(written) or any(
-            is_view(node) and view_root(node) is written for _, node in self._nodes.values()
+        aliased = nodes.is_view(written) or any(
+            nodes.is_view(node) and nodes.view_root(node) is written
+            for _, node in self._nodes.values()
         )
         if functional is None or aliased or written.op == "placeholder":
             raise NotExpandable(f"its decomposition writes in place with {op}")
@@ -75,7 +75,7 @@ class Recorder(modes.TorchDispatchMode):
         return args[0]
 
     def _bind(self, value: Any, node: Node) -> None:
-        node.meta["val"] = value
+        node.meta[meta.EXAMPLE] = value
         if isinstance(value, torch.Tensor):
             self._nodes[id(value)] = value, node
         elif isinstance(value, list | tuple):
@@ -126,7 +126,6 @@ def _expand(op: Any, leaves: tuple[Any, ...], structure: Any, *_key: Any) -> Gra
     if result is NotImplemented:
         raise NotExpandable("its decomposition declines these inputs")
     recorder.graph.output(pytree.tree_map(recorder.node_of, result))
-    for node in reversed(recorder.graph.nodes):
-        if node.op == "call_function" and not node.users and node.meta["val"] is not None:
-            recorder.graph.erase_node(node)
+    # An op with no result is a check.
+    nodes.remove_unused(recorder.graph, lambda node: nodes.example(node) is not None)
     return recorder.graph

@@ -1,5 +1,6 @@
 """Running an ATen graph on JAX arrays, one rule per node."""
 
+import dataclasses
 import functools
 import math
 import types
@@ -15,7 +16,6 @@ from dynamo_xla.compat import pytree, symints
 from dynamo_xla.dtypes import TO_NUMPY, TO_TORCH, numpy_copy
 from dynamo_xla.errors import LoweringError
 from dynamo_xla.lowering import context, expansion, nodes, registry, support, symbolic
-from dynamo_xla.lowering.passes import exactness, reuse
 from dynamo_xla.lowering.promotion import cast
 from dynamo_xla.user_code import SourceLine
 
@@ -26,26 +26,31 @@ _DRAWS_PER_OP = 1 << 20
 def run_graph(graph: Graph, inputs: Sequence[Any], *, top_level: bool = False) -> Any:
     trace = context.current()
     outer = trace.node, trace.values
-    values: dict[Node, Any] = {}
-    trace.values = values
-    remaining = iter(inputs)
+    interpreter = _OnArrays(graph, top_level)
+    trace.values = interpreter.env
     try:
-        for position, node in enumerate(graph.nodes):
-            if node.op == "output":
-                return torch.fx.map_arg(node.args[0], values.__getitem__)
-            if node.op == "placeholder":
-                values[node] = next(remaining)
-            elif node.op == "get_attr":
-                values[node] = _constant(nodes.attribute(node))
-            elif top_level:
-                trace.position = position
-                trace.draw = node.meta.get("random_site", position) * _DRAWS_PER_OP
-                values[node] = _run_located(node)
-            else:
-                values[node] = _run_node(node)
-            _learn_sizes(node.meta.get("val"), values[node], trace.sizes)
+        return interpreter.run(*inputs, initial_env=trace.values, enable_io_processing=False)
     finally:
         trace.node, trace.values = outer
+
+
+class _OnArrays(nodes.GraphInterpreter):
+    def __init__(self, graph: Graph, top_level: bool) -> None:
+        super().__init__(graph)
+        self._positions = {node: index for index, node in enumerate(graph.nodes) if top_level}
+
+    def run_node(self, node: Node) -> Any:
+        trace = context.current()
+        if node.op != "call_function":
+            value = _constant(super().run_node(node))
+        elif (position := self._positions.get(node)) is not None:
+            trace.position = position
+            trace.draw = node.meta.get(nodes.RANDOM_SITE, position) * _DRAWS_PER_OP
+            value = _run_located(node)
+        else:
+            value = _run_node(node)
+        _learn_sizes(nodes.example(node), value, trace.sizes)
+        return value
 
 
 def _constant(value: Any) -> Any:
@@ -93,7 +98,7 @@ def _run_node(node: Node) -> Any:
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), trace.values.__getitem__)
     if not support.is_tensor_op(node):
         return _run_plumbing(node, args, kwargs)
-    example = node.meta.get("val")
+    example = nodes.example(node)
     rule = registry.rule_for(node.target)
     if rule is not None and rule.external:
         return _checked(rule.function(*args, **kwargs), example)
@@ -101,8 +106,14 @@ def _run_node(node: Node) -> Any:
         return jnp.zeros(context.result_shape(), TO_NUMPY[example.dtype])
     if rule is None:
         return _cast_like(_run_expansion(node.target, args, kwargs), example)
-    args = exactness.shield_operands(node, args)
-    return reuse.stored_once(node, _cast_like(rule.function(*args, **kwargs), example))
+    function = trace.target.replacements.get(node.target, rule.function)
+    return apply_rule(node, dataclasses.replace(rule, function=function), args, kwargs)
+
+
+@context.building_block
+def apply_rule(node: Node, rule: registry.Rule, args: Any, kwargs: Any) -> Any:
+    """A target's passes over the operands and results of every rule go around this."""
+    return _cast_like(rule.function(*args, **kwargs), nodes.example(node))
 
 
 def _is_empty(example: torch.Tensor) -> bool:
@@ -119,7 +130,7 @@ def _run_plumbing(node: Node, args: Any, kwargs: Any) -> Any:
         return math.prod(args[0].shape)
     if nodes.is_getitem(node):
         return args[0][args[1]]
-    example = node.meta.get("val")
+    example = nodes.example(node)
     if isinstance(example, torch.SymInt) and not any(isinstance(a, jax.Array) for a in args):
         sizes = context.current().sizes
         if symbolic.can_evaluate(symints.symbolic_expr(example), sizes):

@@ -1,22 +1,35 @@
 """Questions about the nodes of an ATen graph."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from dynamo_xla.compat import operators
+from dynamo_xla.compat import meta, operators
 from dynamo_xla.user_code import SourceLine, user_line
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
+# This package's own keys in `Node.meta`. Those of torch are in `compat/meta.py`.
+#: The constant or subgraph of a `get_attr` node in a graph that no module owns.
+ATTRIBUTE = "xla_attribute"
+#: On a placeholder: the input as the user knows it.
+INPUT = "xla_input"
+#: On a number's placeholder: it is a run-time input, although it is not symbolic.
+RUNTIME = "xla_runtime"
+#: Ops with the same site draw the same random numbers.
+RANDOM_SITE = "xla_random_site"
+_NO_MODULE = torch.nn.Module()
+
 
 def example(arg: Any) -> Any:
     """The fake tensor or symbolic number that an argument had when it was traced."""
-    return torch.fx.map_arg(arg, lambda node: node.meta.get("val")) if arg is not None else None
+    return (
+        torch.fx.map_arg(arg, lambda node: node.meta.get(meta.EXAMPLE)) if arg is not None else None
+    )
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -76,13 +89,13 @@ def view_root(node: Node) -> Node:
 
 
 def is_number(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
+    return isinstance(node.meta.get(meta.EXAMPLE), (*SYMBOLIC, int, float))
 
 
 def attribute(node: Node) -> Any:
     """The constant or subgraph behind a `get_attr` node."""
-    if "attribute" in node.meta:
-        return node.meta["attribute"]
+    if ATTRIBUTE in node.meta:
+        return node.meta[ATTRIBUTE]
     return operator.attrgetter(str(node.target))(node.graph.owning_module)
 
 
@@ -93,4 +106,23 @@ def subgraphs(node: Node) -> Iterator[GraphModule]:
 
 
 def line_of(node: Node) -> SourceLine | None:
-    return user_line(node.meta.get("stack_trace"))
+    return user_line(node.meta.get(meta.STACK_TRACE))
+
+
+def is_weight(node: Node) -> bool:
+    return getattr(node.meta.get(INPUT), "is_weight", False)
+
+
+def remove_unused(graph: torch.fx.Graph, may_go: Callable[[Node], bool]) -> None:
+    graph.eliminate_dead_code(lambda node: node.op != "call_function" or not may_go(node))
+
+
+class GraphInterpreter(torch.fx.Interpreter):
+    """Runs a graph that no module owns. Afterwards `env` holds the value of every node."""
+
+    def __init__(self, graph: torch.fx.Graph) -> None:
+        super().__init__(_NO_MODULE, garbage_collect_values=False, graph=graph)
+        self.extra_traceback = False
+
+    def run_node(self, node: Node) -> Any:
+        return attribute(node) if node.op == "get_attr" else super().run_node(node)

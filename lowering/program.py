@@ -5,8 +5,9 @@ Out: the updated inputs, the outputs, and `[code, value]` if the graph checks it
 An updated input keeps its old value when a check fails.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,10 +16,20 @@ from torch.fx import Graph, Node
 
 from dynamo_xla.layout import Layout, inverse
 from dynamo_xla.lowering import context, interpreter, row_writes
-from dynamo_xla.lowering.ops import collectives
+from dynamo_xla.lowering.ops import collectives, views
+from dynamo_xla.lowering.target import Target
 
 
-@dataclass
+@dataclass(frozen=True)
+class Results:
+    arrays: Sequence[Array]
+    checks: Sequence[context.Check]
+    output_shapes: Sequence[tuple[int, ...]]
+    #: Values of the graph's symbolic sizes, by sympy expression.
+    sizes: Mapping[Any, Any]
+
+
+@dataclass(frozen=True)
 class Program:
     """A graph for one concrete signature, as a JAX function of dense arrays.
 
@@ -33,50 +44,48 @@ class Program:
     #: Only their order and expanded dimensions count; the sizes may be those of another call.
     outputs: Sequence[Layout]
     random: bool
-    platform: str
+    target: Target
     partitioned: bool = False
-    checks: list[context.Check] = field(default_factory=list)
-    sizes: dict[Any, Any] = field(default_factory=dict)
-    output_shapes: list[tuple[int, ...]] = field(default_factory=list)
+    #: Failure codes count on from these.
+    earlier_checks: Sequence[context.Check] = ()
 
-    def __call__(self, *arrays: Array) -> Sequence[Array]:
-        results = None
-        if writes := row_writes.candidates(self.graph, self.updated):
-            results = row_writes.with_checks_first(
-                lambda ok, *inputs: self._run(inputs, dict.fromkeys(writes, ok)),
-                arrays,
-                lambda: bool(self.checks),
-            )
-        return results or self._run(arrays, {})
+    def __call__(self, *arrays: Array) -> Results:
+        writes = row_writes.candidates(self.graph, self.updated)
+        traced: list[Results] = []
 
-    def _run(self, arrays: Sequence[Array], conditions: dict[Node, Array]) -> Sequence[Array]:
+        def run_conditionally(ok: Array, *inputs: Array) -> Sequence[Array]:
+            traced.append(self._run(inputs, dict.fromkeys(writes, ok)))
+            return traced[0].arrays
+
+        results = writes and row_writes.with_checks_first(
+            run_conditionally, arrays, lambda: len(traced[0].checks) > len(self.earlier_checks)
+        )
+        return dataclasses.replace(traced[0], arrays=results) if results else self._run(arrays, {})
+
+    def _run(self, arrays: Sequence[Array], conditions: dict[Node, Array]) -> Results:
         seed = arrays[-1] if self.random else None
         scalars = arrays[len(self.inputs) : len(arrays) - self.random]
-        with context.tracing(
-            context.Trace(self.graph, self.platform, self.partitioned, seed, conditions)
-        ) as trace:
+        trace = context.Trace(self.graph, self.target, self.partitioned, seed, conditions)
+        trace.checks += self.earlier_checks
+        with context.tracing(trace):
             tensors = [_logical(*pair) for pair in zip(arrays, self.inputs, strict=False)]
             inputs = [*tensors, *scalars, *self.static]
             results = interpreter.run_graph(self.graph, inputs, top_level=True)
-            if trace.failure is not None:
-                trace.failure = collectives.agreed_failure(trace.failure)
+            failure = [] if trace.failure is None else [collectives.agreed_failure(trace.failure)]
             updates = [
-                _stored(_unless_failed(new, tensors[index]), self.inputs[index])
+                _stored(_unless_failed(new, tensors[index], *failure), self.inputs[index])
                 for index, new in zip(self.updated, results, strict=False)
             ]
         outputs = results[len(self.updated) :]
-        self.checks, self.sizes = trace.checks, trace.sizes
-        self.output_shapes = [output.shape for output in outputs]
-        outputs = [_stored(*pair) for pair in zip(outputs, self.outputs, strict=True)]
-        return (*updates, *outputs, *([] if trace.failure is None else [trace.failure]))
+        stored = [_stored(*pair) for pair in zip(outputs, self.outputs, strict=True)]
+        shapes = [output.shape for output in outputs]
+        return Results((*updates, *stored, *failure), trace.checks, shapes, trace.sizes)
 
 
 def _logical(stored: Array, layout: Layout) -> Array:
-    array = lax.transpose(stored, inverse(layout.order))
+    array = views.permuted(stored, inverse(layout.order))
     if layout.expanded:
         array = jnp.broadcast_to(array, layout.shape)
-    elif layout.order == (1, 0):
-        context.note(array, "transpose of", stored)
     return _apply_lazy_bits(array, layout)
 
 
@@ -92,8 +101,7 @@ def _apply_lazy_bits(array: Array, layout: Layout) -> Array:
     return -array if layout.dense and layout.negated else array
 
 
-def _unless_failed(new: Array, old: Array) -> Array:
-    failure = context.current().failure
+def _unless_failed(new: Array, old: Array, failure: Array | None = None) -> Array:
     if failure is None or context.noted(new, "conditional"):
         return new
     return jnp.where(failure[0] == 0, new, old)

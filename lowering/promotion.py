@@ -1,6 +1,5 @@
 """torch's type rules: casts, promotion, and the widening of 16-bit floats."""
 
-import platform
 from typing import Any
 
 import jax
@@ -13,7 +12,6 @@ from dynamo_xla.compat import modes, symints
 from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.lowering import context, nodes
 
-_ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
 Number = bool | int | float | complex
 
 
@@ -51,21 +49,19 @@ def cast(value: Any, dtype: Any) -> Array:
         return value != 0
     if is_complex(value.dtype) and not is_complex(dtype):
         value = value.real
-    if is_float(value.dtype) and is_exact(dtype):
-        value = _truncated(
-            widen(value), np.int32 if dtype in (np.int8, np.int16, np.int32) else np.int64
-        )
-    if (value.dtype, dtype) == (np.float32, jnp.bfloat16) and context.on_cpu():
-        value = lax.reduce_precision(value, 8, 7)  # a fused reduction would skip the conversion
-    return lax.convert_element_type(value, dtype)
+    return convert(value, dtype)
 
 
-def _truncated(x: Array, dtype: Any) -> Array:
-    """XLA saturates. torch leaves it to the processor, and then wraps: -1.0 is 255 in uint8."""
-    if not (_ON_X86 and context.on_cpu()):
-        return x.astype(dtype)
-    smallest = np.iinfo(dtype).min
-    return jnp.where(jnp.abs(x) < -float(smallest), x.astype(dtype), dtype(smallest))
+@context.building_block
+def convert(x: Array, dtype: np.dtype) -> Array:
+    if is_float(x.dtype) and is_exact(dtype):
+        x = widen(x).astype(integer_on_the_way(dtype))
+    return lax.convert_element_type(x, dtype)
+
+
+def integer_on_the_way(dtype: np.dtype) -> Any:
+    """torch takes a float through a wide integer, and then wraps: -1.0 is 255 in uint8."""
+    return np.int32 if dtype in (np.int8, np.int16, np.int32) else np.int64
 
 
 def widen(x: Array) -> Array:

@@ -1,9 +1,11 @@
-"""The op table: one rule per ATen overload."""
+"""The op table: one portable rule per ATen overload. A `Target` may put its own in its place."""
 
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 from torch.fx import Node
 
 from dynamo_xla.compat import operators
@@ -21,6 +23,8 @@ class Rule:
     runtime: tuple[str, ...] = ()
     #: A rule from outside this package: its results are checked, never cast.
     external: bool = False
+    #: Each element of the result depends only on the same element of each broadcast operand.
+    pointwise: bool = False
 
 
 _built_in: dict[Any, Rule] = {}
@@ -29,11 +33,33 @@ _decompositions: dict[Any, Callable[..., Any]] = {}
 _revision = 0
 
 
-def _overloads(ops: Iterable[Any]) -> list[Any]:
+#: The ops that have a rule here, but that this torch lacks.
+skipped: set[str] = set()
+
+
+class OpName:
+    """An op by its path below `torch.ops`. Not every supported torch has every op."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __getattr__(self, part: str) -> "OpName":
+        return OpName(f"{self._path}.{part}")
+
+    def resolved(self) -> list[Any]:
+        try:
+            return [operator.attrgetter(self._path)(torch.ops)]
+        except AttributeError:
+            skipped.add(self._path)
+            return []
+
+
+def overloads(ops: Iterable[Any]) -> list[Any]:
     """A packet stands for its functional overloads; an overload stands for itself."""
+    present = [x for op in ops for x in (op.resolved() if isinstance(op, OpName) else [op])]
     return [
         overload
-        for op in ops
+        for op in present
         for overload in operators.overloads_of(op)
         if not isinstance(op, operators.OpOverloadPacket)
         or operators.is_functional_kernel(overload)
@@ -41,7 +67,7 @@ def _overloads(ops: Iterable[Any]) -> list[Any]:
 
 
 def _add(table: dict[Any, Any], ops: Iterable[Any], entry: Any) -> None:
-    for op in _overloads(ops):
+    for op in overloads(ops):
         if op in _built_in or op in _decompositions:
             raise ValueError(f"{op} already has a rule")
         table[op] = entry
@@ -51,11 +77,12 @@ def lowers(
     *ops: Any,
     refuses: Callable[[Node], str | None] | None = None,
     runtime: tuple[str, ...] = (),
+    pointwise: bool = False,
 ) -> Callable[[Function], Function]:
     """Register a function of JAX arrays, in the op's own signature, as its rule."""
 
     def register(function: Function) -> Function:
-        _add(_built_in, ops, Rule(function, refuses, runtime))
+        _add(_built_in, ops, Rule(function, refuses, runtime, pointwise=pointwise))
         return function
 
     return register
@@ -73,7 +100,7 @@ def decomposes(*ops: Any) -> Callable[[Function], Function]:
 
 def add_external(op: Any, rule: Rule) -> None:
     global _revision
-    _external.update(dict.fromkeys(_overloads([op]), rule))
+    _external.update(dict.fromkeys(overloads([op]), rule))
     _revision += 1
 
 
@@ -88,6 +115,10 @@ def has_external_rules() -> bool:
 
 def rule_for(op: Any) -> Rule | None:
     return _external.get(op) or _built_in.get(op)
+
+
+def built_in_rules() -> dict[Any, Rule]:
+    return dict(_built_in)
 
 
 def own_decompositions() -> dict[Any, Callable[..., Any]]:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.extend
 import numpy as np
 import torch
 from jax import Array
 from torch.fx import Graph, Node
 
+from dynamo_xla.compat import jaxprs
 from dynamo_xla.lowering import nodes
 
 aten = torch.ops.aten
@@ -40,19 +40,10 @@ def with_checks_first(
 ) -> Sequence[Array] | None:
     """Call `run(ok, *arrays)`, whose last result decides `ok`. None if that would be circular."""
     traced = jax.make_jaxpr(run)(np.True_, *arrays)
-    jaxpr, ok = traced.jaxpr, np.True_
+    ok = np.True_
     if has_checks():
-        needed, equations = set(_variables(jaxpr.outvars[-1:])), []
-        for equation in reversed(jaxpr.eqns):
-            if needed.intersection(equation.outvars):
-                equations.append(equation)
-                needed.update(_variables(equation.invars))
-        if jaxpr.invars[0] in needed:
+        last_result, reads = jaxprs.only_last_result(traced)
+        if reads[0]:
             return None
-        checks = jaxpr.replace(eqns=equations[::-1], outvars=jaxpr.outvars[-1:])
-        ok = jax.core.eval_jaxpr(checks, traced.consts, ok, *arrays)[0][0] == 0
-    return jax.core.eval_jaxpr(jaxpr, traced.consts, ok, *arrays)
-
-
-def _variables(atoms: Sequence[Any]) -> list[Any]:
-    return [atom for atom in atoms if isinstance(atom, jax.extend.core.Var)]
+        ok = last_result(ok, *arrays)[0] == 0
+    return jaxprs.as_function(traced)(ok, *arrays)

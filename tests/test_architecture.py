@@ -9,14 +9,16 @@ PACKAGE = ROOT / "dynamo_xla"
 FILES = sorted({*PACKAGE.rglob("*.py"), *(PACKAGE / "lowering").rglob("*.py")})
 #: A part may import itself, and the parts on earlier rows.
 LAYERS = [
-    {"compat", "dtypes", "errors"},
-    {"layout", "notices", "source", "options"},
+    {"counters", "dtypes", "environment", "errors", "layout", "model"},
+    {"compat", "metrics", "notices"},
+    {"devices", "executable", "user_code"},
     {"lowering", "runtime"},
-    {"graph", "metrics"},
-    {"backend", "distributed"},
-    {"step", "eager"},
-    {"buckets", "bundle", "debug", "generation"},
-    {"models"},
+    {"compiling"},
+    {"graph"},
+    {"frontend"},
+    {"training", "eager"},
+    {"bundle", "diagnostics", "integrations"},
+    {"backend", "models"},
     {"serving"},
     {"cli"},
     {"__init__", "__main__"},

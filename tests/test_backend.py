@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import dynamo_xla
 from dynamo_xla import metrics
-from dynamo_xla.runtime import executor
+from dynamo_xla.compiling import memory_cache
 from tests.helpers import assert_close, check, gradients, on_xla, run_python, xla
 
 
@@ -63,7 +63,7 @@ def test_one_graph_serves_many_shapes_from_a_bounded_cache(monkeypatch):
         for rows in (*range(4, 15), 14):
             x = torch.randn(rows, 3)
             assert_close(compiled(x), function(x))
-    assert executor.for_device(None).cached_count() == 4
+    assert memory_cache.count() == 4
 
 
 def test_numbers_that_decide_no_shape_compile_nothing():

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dynamo_xla
-from dynamo_xla.diagnostics.explanation import explain_call
+from dynamo_xla.diagnostics.explaining import explain_call
 from dynamo_xla.lowering import registry
 from tests.helpers import assert_close
 

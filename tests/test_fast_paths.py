@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dynamo_xla
-from dynamo_xla.lowering.ops import winograd
+from dynamo_xla.lowering.targets.cpu import winograd
 from tests.helpers import assert_close, check, on_xla, xla
 
 

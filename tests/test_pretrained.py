@@ -8,7 +8,7 @@ import transformers as hf
 from sklearn.datasets import load_sample_image
 
 import dynamo_xla
-from dynamo_xla.models.huggingface import without_cache
+from dynamo_xla.integrations.huggingface import without_cache
 from tests.helpers import assert_close, on_xla, pretrained, xla
 from tests.serving_helpers import serve
 

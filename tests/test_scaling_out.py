@@ -5,14 +5,14 @@ import socket
 import subprocess
 import sys
 
-import jax
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import dynamo_xla
-from dynamo_xla.compiling import xla_options
+from dynamo_xla import devices
+from dynamo_xla.frontend import choosing
 from dynamo_xla.graph import placement
 from tests.helpers import ROOT, assert_close, on_xla, run_python, xla
 
@@ -60,10 +60,6 @@ def test_init_distributed_needs_torchrun():
         dynamo_xla.init_distributed()
 
 
-def test_cpu_tuning_stays_off_other_platforms():
-    assert not any("cpu" in name for name in xla_options.wanted("gpu"))
-
-
 def check_a_training_step(device):
     def step(model, optimizer, x, y):
         optimizer.zero_grad()
@@ -87,8 +83,8 @@ def check_a_training_step(device):
 
 
 def test_the_dlpack_route_that_gpus_use_works_on_cpu_tensors(monkeypatch):
-    through_dlpack = placement.OnDevice(jax.devices("cpu")[0], holds_tensors=True)
-    monkeypatch.setattr(sharding, "for_cpu_tensors", lambda options: through_dlpack)
+    through_dlpack = placement.OnDevice(devices.named("cpu"), holds_tensors=True)
+    monkeypatch.setattr(choosing, "for_cpu_tensors", lambda options: through_dlpack)
     check_a_training_step("cpu")
 
 

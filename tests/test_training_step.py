@@ -243,13 +243,13 @@ def test_a_data_error_leaves_everything_as_before(steps_before):
 
 def test_ctrl_c_during_the_execution_leaves_wholly_new_state(monkeypatch):
     eager, ours, step = setup(), setup(), dynamo_xla.compile(plain, full_graph=True)
-    run_into = pjrt.Runner.run_into
+    run = pjrt.Runner.run
 
     def interrupted(*args):
         os.kill(os.getpid(), signal.SIGINT)
-        return run_into(*args)
+        return run(*args)
 
-    monkeypatch.setattr(pjrt.Runner, "run_into", interrupted)
+    monkeypatch.setattr(pjrt.Runner, "run", interrupted)
     with pytest.raises(KeyboardInterrupt):
         step(*ours, *batch(0))
     plain(*eager, *batch(0))

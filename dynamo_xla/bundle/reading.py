@@ -10,14 +10,16 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from dynamo_xla import devices
 from dynamo_xla.bundle import manifest as format_
+from dynamo_xla.compiling.memory_cache import Shelf
+from dynamo_xla.compiling.source import Source
 from dynamo_xla.dtypes import name_of
-from dynamo_xla.executable import DataError, Description, Output, Signature, Source
+from dynamo_xla.executable import DataError, Description, Output, Signature
+from dynamo_xla.frontend import choosing
 from dynamo_xla.frontend.options import Options
-from dynamo_xla.graph import sharding
-from dynamo_xla.graph.placement import AnyLauncher
 from dynamo_xla.layout import Layout, dense_strides
-from dynamo_xla.runtime import executor as executors
+from dynamo_xla.runtime.launcher import Launcher
 
 
 def load(path: str | os.PathLike[str], *, device: str | None = None) -> "Bundle":
@@ -37,23 +39,23 @@ class Bundle:
         stored = load_file(files["weights"])
         with torch.inference_mode(False):
             self._weights = [stored[name].clone() for name in manifest["weights"]]  # now aligned
-        self._placement = sharding.for_cpu_tensors(Options(device=device))
-        if (platform := self._placement.executor.platform) not in manifest["platforms"]:
+        self._placement = choosing.for_cpu_tensors(Options(device=device))
+        if (platform := self._placement.platform) not in manifest["platforms"]:
             raise format_.BundleError(
                 f"The bundle {folder} is for {', '.join(manifest['platforms'])}, not {platform}. "
                 "Pass `device`, or export it again with other `platforms`."
             )
-        self._launchers = executors.Shelf()
+        self._launchers = Shelf()
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if executors.forked:
+        if devices.forked:
             raise RuntimeError("XLA cannot run in a forked child. Use the 'spawn' start method.")
         given = self._tensors(args, kwargs)
         inputs = [tensor.detach().resolve_conj().resolve_neg().contiguous() for tensor in given]
         key = tuple(tensor.shape for tensor in inputs)
-        launcher = self._launchers.get(key) or self._placement.executor.cached(
-            self._launchers, key, lambda: self._compile(inputs)
+        launcher = self._launchers.hit(key) or self._launchers.fill(
+            key, lambda: self._compile(inputs)
         )
         try:
             outputs = launcher([*self._weights, *inputs], ())
@@ -101,26 +103,23 @@ class Bundle:
                     + (f" with {self.manifest['symbols']}." if sizes else ".")
                 )
 
-    def _compile(self, inputs: Sequence[Tensor]) -> AnyLauncher:
+    def _compile(self, inputs: Sequence[Tensor]) -> Launcher:
         self._check_shapes(inputs)
         manifest = self.manifest
         layouts = tuple(Layout.contiguous(t.dtype, t.shape) for t in (*self._weights, *inputs))
         weights = frozenset(range(len(self._weights)))
         signature = Signature(layouts, (), tuple(manifest["updated"]), manifest["random"], weights)
-        shapes: list[tuple[int, ...]] = []
+        checks = [(c["error"], c["message"], i) for i, c in enumerate(manifest["checks"])]
 
-        def function(*arrays: jax.Array) -> Sequence[jax.Array]:
+        def function(*arrays: jax.Array) -> tuple[Sequence[jax.Array], Description]:
             results = self._exported.call(*arrays)
-            shapes[:] = [result.shape for result in results[len(signature.updated) :]]
-            return results
-
-        def describe() -> Description:
+            shapes = [result.shape for result in results[len(signature.updated) :]]
             outputs = [
                 Output(output["dtype"], shape, dense_strides(shape, range(len(shape))))
                 for output, shape in zip(manifest["outputs"], shapes, strict=False)
             ]
-            checks = [(c["error"], c["message"], i) for i, c in enumerate(manifest["checks"])]
-            return Description(outputs, checks)
+            return results, Description(outputs, checks)
 
-        source = Source(self._name, signature, function, describe, lambda: manifest["sha256"])
-        return self._placement.launcher(source)
+        return self._placement.launcher(
+            Source(self._name, signature, function, lambda: manifest["sha256"])
+        )

@@ -1,8 +1,9 @@
 """From a module to a `jax.export` program, through `torch.export` and the op table."""
 
+import functools
 import inspect
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,8 @@ from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.layout import Layout
 from dynamo_xla.lowering import nodes, registry, support, symbolic
 from dynamo_xla.lowering.passes import normalise
-from dynamo_xla.lowering.program import Program
+from dynamo_xla.lowering.program import Program, Results
+from dynamo_xla.lowering.targets import target_for
 from dynamo_xla.user_code import positional_names
 
 _WRITES = (
@@ -85,17 +87,10 @@ def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence
     random = any(map(support.draws_random_numbers, graph.nodes))
     updated = [index for index, _ in writes]
     dense = [Layout.contiguous(t.dtype, [1] * t.dim()) for t in nodes.example(outputs)]
-    platform = platforms[0] if len(platforms) == 1 else "several"
-    function = Program(graph, layouts, (), updated, dense, random, platform)
+    program_for = functools.partial(Program, graph, layouts, (), updated, dense, random)
     types = [jax.ShapeDtypeStruct(layout.shape, TO_NUMPY[layout.dtype]) for layout in layouts]
     types += [jax.ShapeDtypeStruct((), TO_NUMPY[torch.int64])] * random
-    # Without this, accelerators would multiply float32 with fewer bits.
-    with (
-        pjrt.own_jax_settings(),
-        jax.default_matmul_precision(None if platform == "cpu" else "highest"),
-    ):
-        jitted = jax.jit(lambda *arrays: function(*arrays), keep_unused=True)
-        exported = jax.export.export(jitted, platforms=platforms)(*types)
+    exported, lowered = _exported(program_for, types, platforms)
 
     arguments, input_names = _encode_arguments(module, args, kwargs)
     position = {id(node): index for index, node in reversed(list(enumerate(outputs)))}
@@ -110,7 +105,7 @@ def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence
             for name, layout in zip(input_names, layouts[len(weights) :], strict=True)
         ],
         "outputs": [
-            _tensor_type(d.dtype, s) for d, s in zip(dense, function.output_shapes, strict=True)
+            _tensor_type(d.dtype, s) for d, s in zip(dense, lowered.output_shapes, strict=True)
         ],
         "symbols": symbols,
         "arguments": arguments,
@@ -119,10 +114,35 @@ def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence
         "random": random,
         "checks": [
             {"error": c.error, "message": c.message, "op": nodes.op_name(graph_nodes[c.node])}
-            for c in function.checks
+            for c in lowered.checks
         ],
     }
     return Traced(exported, weights, description)
+
+
+def _exported(
+    program_for: Callable[..., Program], types: Sequence[Any], platforms: Sequence[str]
+) -> tuple[jax.export.Exported, Results]:
+    """Each platform gets the program of its own target. Also returns the results of the last."""
+    results: list[Results] = []
+
+    def run_on(platform: str, *arrays: jax.Array) -> Sequence[jax.Array]:
+        target = target_for(platform)
+        program = program_for(target, earlier_checks=results[-1].checks if results else ())
+        # Without this, accelerators would multiply float32 with fewer bits.
+        with jax.default_matmul_precision("highest" if target.has_tf32 else None):
+            results.append(program(*arrays))
+        return results[-1].arrays
+
+    def function(*arrays: jax.Array) -> Sequence[jax.Array]:
+        if len(platforms) == 1:
+            return run_on(platforms[0], *arrays)
+        branches = {platform: functools.partial(run_on, platform) for platform in platforms}
+        return jax.lax.platform_dependent(*arrays, **branches)
+
+    with pjrt.own_jax_settings():
+        jitted = jax.jit(function, keep_unused=True)
+        return jax.export.export(jitted, platforms=platforms)(*types), results[-1]
 
 
 def _decompositions() -> dict[Any, Any]:

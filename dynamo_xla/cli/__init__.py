@@ -11,7 +11,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
     # Imported only now, so that --help and usage errors do not wait for torch.
     from dynamo_xla.errors import GraphBreakError, LoweringError
-    from dynamo_xla.models.model import ModelError
+    from dynamo_xla.model import ModelError
 
     try:
         return importlib.import_module(f"dynamo_xla.cli.{arguments.command}").main(arguments)

@@ -8,8 +8,9 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from torch import nn
 
+from dynamo_xla.diagnostics import debug_log  # noqa: F401  # it listens from its import on
+from dynamo_xla.model import Model, ModelError
 from dynamo_xla.models.loader import load_model
-from dynamo_xla.models.model import Model, ModelError
 
 
 @contextlib.contextmanager

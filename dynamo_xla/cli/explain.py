@@ -5,7 +5,7 @@ import argparse
 import torch
 
 from dynamo_xla.cli.common import load_module, progress
-from dynamo_xla.diagnostics.explanation import explain_call
+from dynamo_xla.diagnostics.explaining import explain_call
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -8,7 +8,7 @@ import torch
 from dynamo_xla.bundle.writing import export
 from dynamo_xla.cli.common import load_module, progress
 from dynamo_xla.compat import dynamo
-from dynamo_xla.models.model import Model, ModelError
+from dynamo_xla.model import Model, ModelError
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -3,8 +3,9 @@
 import argparse
 import os
 
+from dynamo_xla.diagnostics import debug_log  # noqa: F401  # it listens from its import on
+from dynamo_xla.model import ModelError
 from dynamo_xla.models.loader import load_model
-from dynamo_xla.models.model import ModelError
 
 
 def main(arguments: argparse.Namespace) -> int:

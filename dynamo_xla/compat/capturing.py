@@ -1,37 +1,21 @@
-"""What capturing a training step needs from torch's optimizers, autograd and Dynamo."""
+"""What capturing a training step needs from autograd and Dynamo."""
 
+import contextlib
 import logging
+import re
 import types
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 import torch._dynamo
 from torch._dynamo.symbolic_convert import tls as _translation
-from torch.optim import optimizer as _optimizer
+from torch._dynamo.variables import ConstantVariable, TensorVariable
+from torch._dynamo.variables import builder as _builder
+from torch._dynamo.variables import optimizer as _optimizer
 
-
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _optimizer._global_optimizer_pre_hooks
-        or _optimizer._global_optimizer_post_hooks
-    )
-
-
-def without_step_hooks(step: Any) -> Callable[..., Any]:
-    return step.__wrapped__ if getattr(step, "hooked", False) else step
-
-
-def is_schedulers(step: Any) -> bool:
-    return hasattr(step, "_wrapped_by_lr_sched")
-
-
-def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
-    """Schedulers warn if they step before this is set."""
-    optimizer._opt_called = True  # type: ignore[attr-defined]
+from dynamo_xla.compat.frames import compile_lock
+from dynamo_xla.compat.patching import do_nothing, replaced
 
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
@@ -43,11 +27,17 @@ def _current_output() -> Any:
     return translator and translator.output
 
 
-def was_written_in_trace(container: object) -> bool:
-    """Whether the code that Dynamo has traced so far changed this dict."""
+def was_read_in_trace(container: object) -> bool:
+    """Whether the code that Dynamo has traced so far looked at this dict, list or object."""
     output = _current_output()
-    variable = output.side_effects.id_to_variable.get(id(container)) if output else None
-    return variable is not None and output.side_effects.is_modified(variable)
+    return output is not None and id(container) in output.side_effects.id_to_variable
+
+
+def was_written_in_trace(container: object) -> bool:
+    if not was_read_in_trace(container):
+        return False
+    effects = _current_output().side_effects
+    return effects.is_modified(effects.id_to_variable[id(container)])
 
 
 def traced_a_backward() -> bool:
@@ -55,14 +45,12 @@ def traced_a_backward() -> bool:
     return output is not None and bool(output.autograd_grad_consumed_grad_fns)
 
 
-def dynamo_settings(*, whole_step: bool, full_graph: bool) -> Callable[[], Callable[[], None]]:
-    """A quick function that applies settings on this thread, and returns one that undoes them."""
-    config = torch._dynamo.config
+def dynamo_settings(*, whole_step: bool, full_graph: bool) -> dict[str, Any]:
     # transformers adds these to every logger.
     once = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
     settings = {
         "allow_rnn": True,
-        "ignore_logging_functions": config.ignore_logging_functions | once,
+        "ignore_logging_functions": torch._dynamo.config.ignore_logging_functions | once,
     }
     if whole_step:
         settings["trace_autograd_ops"] = True
@@ -70,13 +58,14 @@ def dynamo_settings(*, whole_step: bool, full_graph: bool) -> Callable[[], Calla
         settings["skip_fwd_side_effects_in_bwd_under_checkpoint"] = True
     if full_graph:
         settings["trace_numpy"] = False  # `.numpy()` would be traced instead of refused
-    return config._make_closure_patcher(**settings)  # type: ignore[attr-defined]
+    return settings
 
 
-def dynamic_inputs(pattern: str) -> Callable[[], Callable[[], None]]:
-    """Like `dynamo_settings`: ints whose source matches are symbolic from the first call."""
+def symbolic_from_the_start(expressions: Iterable[str]) -> contextlib.AbstractContextManager[Any]:
+    """While tracing within this, ints with these names in Dynamo are never constants."""
     config: Any = torch.compiler.config
-    return config._make_closure_patcher(dynamic_sources=f"{config.dynamic_sources},{pattern}")
+    patterns = [config.dynamic_sources, *(f"{re.escape(each)}$" for each in expressions)]
+    return config.patch(dynamic_sources=",".join(patterns))
 
 
 def uncompiled(function: Any) -> Any:
@@ -86,10 +75,10 @@ def uncompiled(function: Any) -> Any:
     return torch._dynamo.eval_frame.innermost_fn(function)
 
 
-def with_own_code(function: Any, name: str) -> Any:
-    """Dynamo keeps its graphs and its record of changing sizes by code object and name."""
+def with_own_code(function: Any, name: str, namespace: dict[str, Any]) -> Any:
+    """A copy with other globals. Dynamo keeps graphs and changing sizes by code object and name."""
     code = function.__code__.replace(co_name=name)
-    return types.FunctionType(code, function.__globals__, name, None, function.__closure__)
+    return types.FunctionType(code, namespace, name, None, function.__closure__)
 
 
 def make_broadcast_traceable() -> None:
@@ -123,25 +112,42 @@ def prefer_dynamic(tensor: torch.Tensor, dim: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
-def keep_parameters_as_inputs() -> None:
-    """For the rest of the current trace.
+#: The method that looks up a tensor's attribute, by its names in different versions.
+_GET_ATTRIBUTE = ("var_getattr", "getattro_impl", "tp_getattro_impl")
 
-    Touching `optimizer.param_groups` makes Dynamo pin the parameters as graph constants, for
-    good. A traced backward() then finds nothing to differentiate, and silently does nothing.
+
+@contextlib.contextmanager
+def tracing_a_whole_step() -> Iterator[None]:
+    """Keep Dynamo from two mistakes. The caller holds `compile_lock`, so no other trace sees it.
+
+    Touching `optimizer.param_groups` pins the parameters as graph constants, for good. A traced
+    backward() then finds nothing to differentiate, and silently does nothing.
+
+    Reading a `.grad` that was traced as None stamps a source on the one shared None constant.
+    From then on, any None that a compiled function returns may come back as that grad.
     """
-    from torch._dynamo.variables import builder, optimizer
-
-    if (output := _current_output()) is None:
-        return
     mark = torch._dynamo.decorators.mark_static_address
+    name = next((each for each in _GET_ATTRIBUTE if each in vars(TensorVariable)), "var_getattr")
+    look_up = getattr(TensorVariable, name)
 
     def mark_loosely(tensor: torch.Tensor, guard: bool = False) -> None:
         mark(tensor, guard=False)
 
-    for patch in (
-        mock.patch.object(torch._dynamo.decorators, "mark_static_address", mark_loosely),
-        mock.patch.object(optimizer.OptimizerVariable, "_set_capturable"),
-        mock.patch.object(builder, "get_static_address_type", lambda tensor: None),
+    def look_up_cleanly(self: Any, tx: Any, attribute: str) -> Any:
+        result = look_up(self, tx, attribute)
+        if result is ConstantVariable.create(None):
+            result.source = None
+        return result
+
+    with (
+        replaced(torch._dynamo.decorators, "mark_static_address", mark_loosely),
+        replaced(_optimizer.OptimizerVariable, "_set_capturable", do_nothing),
+        replaced(_builder, "get_static_address_type", do_nothing),
+        replaced(TensorVariable, name, look_up_cleanly),
     ):
-        patch.start()
-        output.add_cleanup_hook(patch.stop)
+        yield
+
+
+def can_patch_dynamo() -> bool:
+    with compile_lock, tracing_a_whole_step():
+        return True

@@ -30,15 +30,15 @@ UNTRACEABLE = (_fake.DataDependentOutputException, _fake.DynamicOutputShapeExcep
 config = torch._dynamo.config
 record_function = torch._C._profiler._RecordFunctionFast
 
-Compiler = Callable[[GraphModule, Sequence[Any]], Callable[[list[Any]], Any]]
+AotCallback = Callable[[GraphModule, Sequence[Any]], Callable[[list[Any]], Any]]
 
 
 def aot_compile(
     module: GraphModule,
     inputs: Sequence[Any],
-    forward: Compiler,
-    backward: Compiler,
-    inference: Compiler,
+    forward: AotCallback,
+    backward: AotCallback,
+    inference: AotCallback,
     partition: Callable[..., Any],
 ) -> Callable[..., Any]:
     compile_graph = _aot_autograd(
@@ -151,25 +151,3 @@ def failed_guard(code: types.CodeType) -> str | None:
 
 def is_profiling() -> bool:
     return _profiler._is_profiler_enabled
-
-
-def keep_none_constant_clean() -> None:
-    """Fix a Dynamo bug for the whole process.
-
-    Reading a `.grad` that was traced as None stamps a source on Dynamo's one shared None
-    constant. From then on, any None that a compiled function returns may come back as that grad.
-    """
-    from torch._dynamo.variables import ConstantVariable, TensorVariable
-
-    original = getattr(TensorVariable, "var_getattr", None)
-    if original is None or hasattr(original, "keeps_none_clean"):
-        return
-
-    def var_getattr(self: Any, tx: Any, name: str) -> Any:
-        result = original(self, tx, name)
-        if result is ConstantVariable.create(None):
-            result.source = None
-        return result
-
-    var_getattr.keeps_none_clean = True  # type: ignore[attr-defined]
-    TensorVariable.var_getattr = var_getattr  # type: ignore[method-assign]

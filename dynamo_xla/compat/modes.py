@@ -32,3 +32,7 @@ def plain_torch() -> Iterator[None]:
 def fake_mode() -> FakeTensorMode:
     # Without a meta kernel an op would run for real, on zeros.
     return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def fake_mode_of(example: torch.Tensor) -> FakeTensorMode:
+    return example.fake_mode  # type: ignore[attr-defined]

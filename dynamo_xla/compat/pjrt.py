@@ -13,7 +13,7 @@ from jax._src import source_info_util as _source_info
 from jax._src.interpreters import pxla as _pxla
 from jaxlib import _jax, xla_client
 
-Device = Any
+JaxDevice = Any
 LoadedExecutable = Any
 
 to_dlpack_capsule: Callable[[jax.Array], Any] = _jax.buffer_to_dlpack_managed_tensor
@@ -23,14 +23,14 @@ to_dlpack_capsule: Callable[[jax.Array], Any] = _jax.buffer_to_dlpack_managed_te
 _source_info.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
-def make_cpu_device() -> Device:
+def make_cpu_device() -> JaxDevice:
     """A synchronous CPU client that is separate from the one the user's own JAX code starts."""
     client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
     return client.devices()[0]
 
 
 def array_maker(
-    shape: tuple[int, ...], dtype: np.dtype, device: Device, *, copy: bool
+    shape: tuple[int, ...], dtype: np.dtype, device: JaxDevice, *, copy: bool
 ) -> Callable[[np.ndarray], jax.Array]:
     """A quick `device_put` for one shape. Without `copy`, aligned host memory is shared."""
     aval = _core.ShapedArray(shape, dtype)
@@ -39,6 +39,13 @@ def array_maker(
     mode = semantics.IMMUTABLE_ONLY_DURING_CALL if copy else semantics.ZERO_COPY
     put: Any = _jax.batched_device_put
     return lambda host: put(aval, sharding, [host], [device], True, copy, mode, True)
+
+
+def can_share_host_memory() -> bool:
+    room = np.zeros(128, np.uint8)
+    aligned = room[-room.ctypes.data % 64 :][:64]
+    array = array_maker(aligned.shape, aligned.dtype, make_cpu_device(), copy=False)(aligned)
+    return array.unsafe_buffer_pointer() == aligned.ctypes.data
 
 
 class Runner:
@@ -55,18 +62,12 @@ class Runner:
     def run(self, arrays: list[jax.Array]) -> list[jax.Array]:
         return self._execute(arrays).consume_with_handlers(self._handlers)
 
-    def run_into(self, arrays: list[jax.Array], keeper: list[Any]) -> list[jax.Array]:
-        """Like `run`, but no signal handler can come between a result and its entry in `keeper`."""
-        keeper.extend(map(self._execute, (arrays,)))
-        keeper.extend(map(keeper[-1].consume_with_handlers, (self._handlers,)))
-        return keeper[-1]
-
 
 def serialize(loaded: LoadedExecutable) -> bytes:
     return loaded.client.serialize_executable(loaded)
 
 
-def deserialize(data: bytes, device: Device) -> LoadedExecutable:
+def deserialize(data: bytes, device: JaxDevice) -> LoadedExecutable:
     if b"lapack_" in data:
         from jaxlib.cpu import _lapack
 

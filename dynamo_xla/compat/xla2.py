@@ -3,28 +3,32 @@
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import jax
+import torch
 
 from dynamo_xla.compat import operators
+from dynamo_xla.compat.patching import do_nothing, replaced
 
 
 def jax_rules() -> Iterator[tuple[Any, Callable[..., Any]]]:
+    variables = set(os.environ)
     try:
         # Its import would register a `jax` device with torch, after which Dynamo cannot trace.
         with (
-            mock.patch("torch.utils.rename_privateuse1_backend"),
-            mock.patch("torch.utils.generate_methods_for_privateuse1_backend"),
-            mock.patch("torch._register_device_module"),
-            mock.patch.object(jax.config, "update"),
-            mock.patch.dict(os.environ),
+            replaced(torch.utils, "rename_privateuse1_backend", do_nothing),
+            replaced(torch.utils, "generate_methods_for_privateuse1_backend", do_nothing),
+            replaced(torch, "_register_device_module", do_nothing),
+            replaced(jax.config, "update", do_nothing),
         ):
             from torch_xla2.ops import jaten, ops_registry  # noqa: F401
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"{error}. Install dynamo-xla with its `xla2` extra to use torch-xla2's op table."
         ) from error
+    finally:
+        for added in os.environ.keys() - variables:
+            del os.environ[added]
     for target, entry in ops_registry.all_aten_ops.items():
         if entry.is_jax_function and not entry.needs_env:
             for op in operators.overloads_of(target):

@@ -1,1 +1,1 @@
-"""`explain`: every graph, break and fallback of one call."""
+"""`explain`, the debug log and `allow_execution`. They listen to events; nothing calls them."""

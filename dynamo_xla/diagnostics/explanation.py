@@ -1,110 +1,34 @@
-"""`dynamo_xla.explain`."""
+"""What `explain` returns."""
 
-import dataclasses
-import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
 
-import jax
-
-from dynamo_xla.compat import modes, pjrt
-from dynamo_xla.diagnostics import accuracy
-from dynamo_xla.diagnostics.flops import count_flops
-from dynamo_xla.diagnostics.report import Divergence, EagerReport, Explanation, GraphReport
-from dynamo_xla.diagnostics.rollback import Rollback, rolled_back
-from dynamo_xla.errors import XlaWarning
-from dynamo_xla.executable import Executable
-from dynamo_xla.frontend.options import Options
-from dynamo_xla.graph import events
-from dynamo_xla.graph.inputs import Interruption
-from dynamo_xla.graph.segment import Segment
-from dynamo_xla.lowering import nodes, support
-from dynamo_xla.training import compiled, discovery
+from dynamo_xla.diagnostics import page
+from dynamo_xla.diagnostics.report import Divergence, EagerReport, GraphReport
 
 
-def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Explanation:
-    """Call `fn` once on XLA, and report every graph, break and fallback with its source line.
+@dataclass(frozen=True)
+class Explanation:
+    name: str
+    #: Everything below, in the order in which it first ran.
+    pieces: list[GraphReport | EagerReport]
+    graphs: list[GraphReport]
+    breaks: list[EagerReport]
+    fallbacks: list[EagerReport]
+    #: Whether the accuracy check ran, and what it found.
+    checked: bool = False
+    divergence: Divergence | None = None
 
-    Weights, gradients, optimizer state and the random state are put back afterwards.
-    """
-    return explain_call(fn, args, kwargs, check=False)
+    def summary(self) -> str:
+        counts = (self.graphs, "XLA graph"), (self.breaks, "break"), (self.fallbacks, "fallback")
+        return ", ".join(f"{len(found)} {noun}{'s' * (len(found) != 1)}" for found, noun in counts)
 
+    def verdict(self) -> str:
+        return str(self.divergence or "Every op agrees with eager.") if self.checked else ""
 
-def explain_call(
-    fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, check: bool
-) -> Explanation:
-    """With `check`, also compare every op with eager."""
-    given, plain = compiled.runner_of(fn), compiled.uncompiled(fn)
-    options = dataclasses.replace(given.options, full_graph=False) if given else Options()
-    runner = compiled.Runner(plain, options, given.history.name if given else None, None)
-    with (
-        rolled_back(discovery.reach_of(plain, [*args, *kwargs.values()])) as rollback,
-        events.allow_execution(True),
-        warnings.catch_warnings(),
-    ):
-        warnings.simplefilter("ignore", XlaWarning)
-        collector = _Collector(rollback, check)
-        with events.listening(collector):
-            runner.call(args, kwargs)
-    pieces = list(collector.pieces.values())
-    eager = [piece for piece in pieces if isinstance(piece, EagerReport)]
-    return Explanation(
-        runner.history.name,
-        pieces,
-        graphs=[piece for piece in pieces if isinstance(piece, GraphReport)],
-        breaks=[piece for piece in eager if piece.op is None or piece in collector.breaks],
-        fallbacks=[piece for piece in eager if piece.op is not None],
-        checked=check,
-        divergence=collector.divergence,
-    )
+    def __str__(self) -> str:
+        numbered = [f"{number}. {piece}" for number, piece in enumerate(self.pieces, 1)]
+        return "\n\n".join([f"{self.name}: {self.summary()}", *numbered, self.verdict()]).rstrip()
 
-
-class _Collector:
-    def __init__(self, rollback: Rollback, check: bool) -> None:
-        self._rollback, self._check = rollback, check
-        self.pieces: dict[Any, GraphReport | EagerReport] = {}
-        self.breaks: set[EagerReport] = set()
-        self.divergence: Divergence | None = None
-
-    def executed(self, segment: Segment, executable: Executable, args: Any) -> None:
-        self._rollback.save(args[0][index] for index in segment.updated)
-        if (segment, executable.key) in self.pieces:
-            return
-        self.pieces[segment, executable.key] = _describe(segment, executable, args)
-        if self._check and self.divergence is None:
-            with events.listening(None), modes.plain_torch():
-                self.divergence = accuracy.first_divergence(segment, args)
-
-    def interrupted(self, interruption: Interruption) -> None:
-        report = EagerReport(
-            interruption.reason, interruption.fix, interruption.where, interruption.op
-        )
-        self.pieces.setdefault(report, report)
-        if interruption.is_break:
-            self.breaks.add(report)
-
-
-def _describe(segment: Segment, executable: Executable, args: Any) -> GraphReport:
-    source = segment.source(*args)
-    types = [jax.ShapeDtypeStruct(*kind) for kind in source.signature.argument_types()]
-    with pjrt.own_jax_settings():
-        axes = segment.placement.manual_axes
-        flops = count_flops(jax.make_jaxpr(lambda *a: source.function(*a), axis_env=axes)(*types))
-    ops = [node for node in segment.graph.nodes if support.is_tensor_op(node)]
-    memory = executable.loaded.get_compiled_memory_stats()
-    return GraphReport(
-        name=segment.name,
-        hash=segment.fingerprint[:16],
-        cause=str(segment.cause),
-        where=next(filter(None, map(nodes.line_of, ops)), None),
-        ops=len(ops),
-        inputs=segment.input_count,
-        outputs=segment.output_count,
-        flops=flops,
-        argument_bytes=memory.argument_size_in_bytes,
-        output_bytes=memory.output_size_in_bytes,
-        scratch_bytes=memory.temp_size_in_bytes,
-        aten=segment.graph.python_code("self", verbose=True).src.strip(),
-        stablehlo=segment.placement.lower(source).as_text(debug_info=True),
-        hlo="\n".join(module.to_string() for module in executable.loaded.hlo_modules()),
-    )
+    def to_html(self) -> str:
+        """One self-contained page that draws the XLA and eager pieces in order."""
+        return page.render(self.name, [self.summary(), self.verdict()], self.pieces)

@@ -1,8 +1,9 @@
 """An explanation as an HTML page with no scripts and no outside resources."""
 
+from collections.abc import Sequence
 from html import escape
 
-from dynamo_xla.diagnostics.report import EagerReport, Explanation, GraphReport
+from dynamo_xla.diagnostics.report import EagerReport, GraphReport
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem;
@@ -21,8 +22,10 @@ summary { cursor: pointer }
 """
 
 
-def render(explanation: Explanation) -> str:
-    pieces = list(enumerate(explanation.pieces, 1))
+def render(
+    title: str, findings: Sequence[str], reports: Sequence[GraphReport | EagerReport]
+) -> str:
+    pieces = list(enumerate(reports, 1))
     strip = "".join(
         f'<a class="{_kind(piece)}" href="#piece-{number}">{number}. {_label(piece)}</a>'
         for number, piece in pieces
@@ -32,13 +35,13 @@ def render(explanation: Explanation) -> str:
         f"<h2>{number}. {_label(piece)}</h2>{_source(piece)}{_body(piece)}</section>"
         for number, piece in pieces
     )
-    name = escape(explanation.name)
+    name, paragraphs = escape(title), "".join(f"<p>{escape(text)}</p>" for text in findings)
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>{name}: what runs where</title><style>{_STYLE}</style></head>
-<body><h1>{name}</h1><p>{explanation.summary()}</p><p>{escape(explanation.verdict())}</p>
+<body><h1>{name}</h1>{paragraphs}
 <nav>{strip}</nav>
 {sections}
 </body></html>

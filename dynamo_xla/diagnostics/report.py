@@ -1,4 +1,4 @@
-"""What `explain` returns."""
+"""The parts of an explanation."""
 
 from dataclasses import dataclass
 
@@ -65,33 +65,3 @@ class Divergence:
 
 def _line(where: SourceLine | None) -> str:
     return f"\n  {where}" if where else ""
-
-
-@dataclass(frozen=True)
-class Explanation:
-    name: str
-    #: Everything below, in the order in which it first ran.
-    pieces: list[GraphReport | EagerReport]
-    graphs: list[GraphReport]
-    breaks: list[EagerReport]
-    fallbacks: list[EagerReport]
-    #: Whether the accuracy check ran, and what it found.
-    checked: bool = False
-    divergence: Divergence | None = None
-
-    def summary(self) -> str:
-        counts = (self.graphs, "XLA graph"), (self.breaks, "break"), (self.fallbacks, "fallback")
-        return ", ".join(f"{len(found)} {noun}{'s' * (len(found) != 1)}" for found, noun in counts)
-
-    def verdict(self) -> str:
-        return str(self.divergence or "Every op agrees with eager.") if self.checked else ""
-
-    def __str__(self) -> str:
-        numbered = [f"{number}. {piece}" for number, piece in enumerate(self.pieces, 1)]
-        return "\n\n".join([f"{self.name}: {self.summary()}", *numbered, self.verdict()]).rstrip()
-
-    def to_html(self) -> str:
-        """One self-contained page that draws the XLA and eager pieces in order."""
-        from dynamo_xla.diagnostics.page import render
-
-        return render(self)

@@ -80,7 +80,7 @@ class eager_mode:
 
     def __init__(self, enable: bool = True) -> None:
         self._before = _thread.enabled
-        events.debug_level()
+        events.starting()
         _switch(enable)
 
     def __enter__(self) -> None:

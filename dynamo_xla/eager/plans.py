@@ -12,10 +12,11 @@ from torch.fx import Graph, GraphModule
 
 from dynamo_xla.compat import dynamo, operators
 from dynamo_xla.eager.graphs import Slot, graph_of
+from dynamo_xla.frontend import choosing
 from dynamo_xla.frontend.options import Options
-from dynamo_xla.graph import events, interruptions, sharding
+from dynamo_xla.graph import events, interruptions
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.inputs import Cause, Interruption
+from dynamo_xla.graph.interruptions import Cause, Interruption
 from dynamo_xla.graph.partition import Piece, partition
 from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering import registry, support
@@ -56,7 +57,7 @@ def run_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             _plans.popitem(last=False)
     if isinstance(plan, Interruption):
         results = op(*args, **kwargs)
-        events.interrupted(plan if plan.op in _located else _with_line(plan))
+        events.hand_to_eager(plan if plan.op in _located else _with_line(plan))
         return results
     return plan(inputs)
 
@@ -128,9 +129,10 @@ def _plan(op: Any, functional: Any, positional: int, template: Any, inputs: list
             and (reason := support.refusal(node))
         ):
             return in_torch(reason)
-    history, place = History(str(op), quiet=True), sharding.chooser(Options())
+    history = History(str(op), quiet=True)
 
     def make_segment(piece: Piece, ended_by: Interruption | None) -> Segment:
-        return Segment(*piece, place(piece.graph), history, str(op), Cause.EAGER_OP)
+        placement = choosing.placement_for(piece.graph, Options())
+        return Segment(*piece, placement, history, str(op), Cause.EAGER_OP)
 
     return dynamo.boxed(GraphModule({}, Graph()), partition(graph, make_segment, guarded=True).host)

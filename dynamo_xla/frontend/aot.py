@@ -10,17 +10,20 @@ from torch.fx import GraphModule
 
 from dynamo_xla.compat import dynamo, modes
 from dynamo_xla.errors import GraphBreakError
+from dynamo_xla.frontend import choosing
 from dynamo_xla.frontend.options import Options
-from dynamo_xla.graph import freezing, sharding
+from dynamo_xla.graph import freezing
 from dynamo_xla.graph.freezing import Boxed
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.inputs import Cause, Input, Interruption
+from dynamo_xla.graph.inputs import Input
+from dynamo_xla.graph.interruptions import Cause, Interruption
 from dynamo_xla.graph.partition import Piece, partition
 from dynamo_xla.graph.segment import Segment
+from dynamo_xla.lowering import nodes
 from dynamo_xla.lowering.passes import normalise, recompute
 
 
-class Compiler:
+class AotCompiler:
     def __init__(
         self,
         options: Options,
@@ -53,8 +56,11 @@ class Compiler:
         self._name_inputs(module)
         recompute.duplicate_checkpointed(module.graph)
         written = dynamo.make_plain(module, len(self.inputs))
-        freeze = self.options.freeze
-        run = freezing.compile_frozen(module, self._compile) if freeze else self._compile(module)
+        if self.options.freeze:
+            target = choosing.placement_for(module.graph, self.options).target
+            run = freezing.compile_frozen(module, target, self._compile)
+        else:
+            run = self._compile(module)
         if written is not None and not self._has_fallbacks:  # the wrapper ends autocast for those
             self._shortcut = _unboxed(run, written)
         return run
@@ -71,27 +77,26 @@ class Compiler:
     def _backward(self, module: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
         for node in module.graph.find_nodes(op="placeholder"):
             if node.name in self._by_placeholder:
-                node.meta["input"] = self._by_placeholder[node.name]
+                node.meta[nodes.INPUT] = self._by_placeholder[node.name]
         return self._compile(module, Cause.BACKWARD)
 
     def _name_inputs(self, module: GraphModule) -> None:
         for node in module.graph.find_nodes(op="placeholder"):
             index = dynamo.dynamo_input_index(node)
             if index is not None and index < len(self.inputs):
-                node.meta["input"] = self._by_placeholder[node.name] = self.inputs[index]
+                node.meta[nodes.INPUT] = self._by_placeholder[node.name] = self.inputs[index]
 
     def _compile(self, module: GraphModule, cause: Cause = Cause.END) -> Boxed:
         is_backward = cause is Cause.BACKWARD
         part = "backward" if is_backward else ""
         name = f"{self.history.name} ({part})" if part else self.history.name
         numbers = iter(range(len(module.graph.nodes)))
-        place = sharding.chooser(self.options)
 
         def make_segment(piece: Piece, ended_by: Interruption | None) -> Segment:
             ended_by = ended_by or (None if is_backward else self.ended_by)
             return Segment(
                 *piece,
-                placement=place(piece.graph),
+                placement=choosing.placement_for(piece.graph, self.options),
                 history=self.history,
                 name=name,
                 cause=ended_by.cause if ended_by else cause,
@@ -101,11 +106,11 @@ class Compiler:
             )
 
         normalise(module.graph)
-        plan = partition(module.graph, make_segment, guarded=not is_backward)
-        self._has_fallbacks = bool(plan.fallbacks)
-        if plan.fallbacks and self.options.full_graph:
-            return dynamo.boxed_function(functools.partial(refuse, plan.fallbacks[0], name))
-        return dynamo.boxed_function(_outside_modes(dynamo.boxed(module, plan.host)))
+        parts = partition(module.graph, make_segment, guarded=not is_backward)
+        self._has_fallbacks = bool(parts.fallbacks)
+        if parts.fallbacks and self.options.full_graph:
+            return dynamo.boxed_function(functools.partial(refuse, parts.fallbacks[0], name))
+        return dynamo.boxed_function(_outside_modes(dynamo.boxed(module, parts.host)))
 
 
 def _split_forward_and_backward(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from dynamo_xla import devices
 from dynamo_xla.compat import capturing
 from dynamo_xla.compiling import xla_options
-from dynamo_xla.graph import placement
 from dynamo_xla.lowering.ops import collectives
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -56,8 +56,8 @@ def init_distributed(*, timeout: int = 120) -> None:
         coordinator_bind_address=address,
     )
     xla_options.set_collective_timeout(timeout)
-    devices = placement.find_device("cuda" if on_gpu else "cpu").client.devices()
-    by_rank = [next(d for d in devices if d.process_index == each) for each in range(size)]
+    everyones = devices.named("cuda" if on_gpu else "cpu").in_jax.client.devices()
+    by_rank = [next(d for d in everyones if d.process_index == each) for each in range(size)]
     group: Any = dist.group.WORLD
     collectives.world = collectives.World(
         jax.sharding.Mesh(np.array(by_rank), (collectives.AXIS,)), group.group_name

@@ -8,19 +8,21 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from dynamo_xla.compat import dynamo
+from dynamo_xla import devices
+from dynamo_xla.compat import dynamo, frames
+from dynamo_xla.compat.wording import original_name, resumed_line
 from dynamo_xla.errors import GraphBreakError
-from dynamo_xla.frontend import graph_breaks
-from dynamo_xla.frontend.aot import Compiler, refuse
+from dynamo_xla.frontend import graph_breaks, sharding
+from dynamo_xla.frontend.aot import AotCompiler, refuse
 from dynamo_xla.frontend.options import Options
-from dynamo_xla.graph import events, interruptions, sharding
+from dynamo_xla.frontend.recompile_limit import LimitWatch
+from dynamo_xla.graph import events, interruptions
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.inputs import Cause, Input, Interruption
+from dynamo_xla.graph.inputs import Input
+from dynamo_xla.graph.interruptions import Cause, Interruption
 from dynamo_xla.lowering import nodes, support
 from dynamo_xla.lowering.passes.recurrent import scan_recurrent_layers
-from dynamo_xla.runtime import executor as executors
-from dynamo_xla.runtime.memory import moves, ownership
-from dynamo_xla.user_code import original_name, resumed_line
+from dynamo_xla.runtime.memory import moves
 
 _histories: weakref.WeakKeyDictionary[types.CodeType, History] = weakref.WeakKeyDictionary()
 
@@ -32,7 +34,7 @@ def xla_backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """What `torch.compile(backend="xla")` finds through the package's entry point."""
+    frames.wrap_running_callback(LimitWatch)
     code = dynamo.traced_code()
     history = History(original_name(code.co_name) if code else "graph")
     history = _histories.setdefault(code, history) if code else history
@@ -51,7 +53,7 @@ def compile_graph(
     rename: Callable[[str], str] = str,
 ) -> Callable[..., Any]:
     """`weight_names`, by `id`, and `rename` improve on Dynamo's names for the graph's inputs."""
-    events.debug_level()
+    events.starting()
     code = dynamo.traced_code()
     found = graph_breaks.around(module, code)
     if options.full_graph and (reads := dynamo.value_reads(module)):
@@ -60,7 +62,7 @@ def compile_graph(
     inputs = [
         Input(name, is_weight=True)
         if (name := (weight_names or {}).get(id(example)))
-        else Input.from_source(
+        else Input.from_expression(
             rename(dynamo.input_source(node)), isinstance(example, torch.nn.Parameter)
         )
         for node, example in zip(
@@ -71,7 +73,7 @@ def compile_graph(
         sharding.require_matches(options, inputs)  # a piece of a function sees only some names
     _realign([x for x, each in zip(example_inputs, inputs, strict=True) if each.is_weight])
     scan_recurrent_layers(module)
-    compiler = Compiler(
+    compiler = AotCompiler(
         options, history, inputs, code, found.after, graph_breaks.why_recompiled(code, rename)
     )
     try:
@@ -92,7 +94,7 @@ def _in_eager(module: GraphModule, error: Any, name: str, full_graph: bool) -> C
     def run_in_eager(*args: Any) -> Any:
         if full_graph:
             raise GraphBreakError(interruption.message(name))
-        events.interrupted(interruption)
+        events.hand_to_eager(interruption)
         return module(*args)
 
     return dynamo.untraced(run_in_eager)
@@ -102,8 +104,6 @@ def _realign(weights: Sequence[Any]) -> None:
     """Now is the best time: autograd does not hold the weights yet."""
     plain = [w for w in weights if type(w) in (torch.Tensor, torch.nn.Parameter)]
     dense = [w for w in plain if w.is_cpu and w.layout == torch.strided and not w.is_quantized]
-    misaligned = [w for w in dense if moves.is_misaligned(w)]
-    if misaligned and not executors.forked:
-        with executors.for_device(None).state_lock:
-            for weight in ownership.movable(misaligned, thorough=True):
-                moves.realign(weight)
+    if any(map(moves.is_misaligned, dense)) and not devices.forked:
+        with devices.own_cpu().state_lock:
+            moves.realign(dense, range(len(dense)), own_executions=0)

@@ -1,19 +1,51 @@
 """Dynamo's graph breaks and recompiles, as far as a backend can see them."""
 
 import dataclasses
-import re
+import traceback
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch.fx import GraphModule
 
-from dynamo_xla.compat import dynamo
+from dynamo_xla.compat import dynamo, wording
+from dynamo_xla.compat.wording import BreakKind
 from dynamo_xla.errors import GraphBreakError
-from dynamo_xla.graph import events, interruptions
-from dynamo_xla.graph.inputs import Interruption, readable
-from dynamo_xla.user_code import resumed_line, user_line
+from dynamo_xla.graph import events
+from dynamo_xla.graph.interruptions import FIXED_SHAPE, READ, RETURN_IT, Cause, Interruption
+from dynamo_xla.user_code import user_frames, user_line
+
+#: The cause, the reason and the fix.
+_IN_PLAIN_WORDS = {
+    BreakKind.BRANCH: (
+        Cause.VALUE_READ,
+        f"{READ}, to choose what to do next",
+        "Choose with torch.where or torch.cond, or return the tensor and test it outside.",
+    ),
+    BreakKind.SHAPE: (Cause.FALLBACK, "the shape of a result depends on the data", FIXED_SHAPE),
+    BreakKind.READ: (Cause.VALUE_READ, READ, RETURN_IT),
+    BreakKind.PRINT: (
+        Cause.VALUE_READ,
+        "it prints or formats a value inside the function",
+        "Return the value and print it outside the function.",
+    ),
+    BreakKind.BACKWARD: (
+        Cause.BREAK,
+        "it calls backward(), which torch.compile leaves to eager",
+        "Use dynamo_xla.compile, which captures a whole training step.",
+    ),
+    BreakKind.REQUESTED: (
+        Cause.BREAK,
+        "it asks for a graph break",
+        "Remove the graph_break() call.",
+    ),
+    BreakKind.DISABLED: (
+        Cause.BREAK,
+        "it calls a function that is marked not to be compiled",
+        "Move that call out of the compiled function.",
+    ),
+}
 
 #: Breaks that ended a graph, by `id`. The others came before a function's first tensor op.
 _claimed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -37,12 +69,12 @@ class Breaks:
             if full_graph and fallbacks:
                 raise GraphBreakError(fallbacks[0].message(name))
             if before is not None:
-                events.interrupted(before)
+                events.hand_to_eager(before)
             if after is None:
                 return run(*args)
-            events.check_allowed(after)
+            events.about_to_interrupt(after)
             results = run(*args)
-            events.interrupted(after, counted=self.after_is_own)
+            events.hand_to_eager(after, counted=self.after_is_own)
             return results
 
         return dynamo.untraced(run_between_breaks)
@@ -51,7 +83,7 @@ class Breaks:
 def around(module: GraphModule, code: types.CodeType | None) -> Breaks:
     ending = dynamo.break_ending(module)
     before = None
-    if code is not None and (line := resumed_line(code.co_name)) is not None:
+    if code is not None and (line := wording.resumed_line(code.co_name)) is not None:
         for earlier in reversed(dynamo.breaks_so_far()):
             frames = [(frame.filename, frame.lineno) for frame in earlier.user_stack[:1]]
             if earlier is not ending and frames == [(code.co_filename, line)]:
@@ -59,9 +91,7 @@ def around(module: GraphModule, code: types.CodeType | None) -> Breaks:
                 break
     if ending is not None:
         _claimed[id(ending)] = ending
-    first, last = (
-        b and interruptions.from_dynamo(b.reason, b.user_stack) for b in (before, ending)
-    )
+    first, last = (b and from_dynamo(b.reason, b.user_stack) for b in (before, ending))
     return Breaks(first, last, after_is_own=ending is not None and len(ending.user_stack) <= 1)
 
 
@@ -72,9 +102,20 @@ def why_recompiled(code: types.CodeType | None, rename: Callable[[str], str]) ->
 
 
 def _describe_guard(reason: str) -> str:
-    condition = readable(re.split(r"\s+#|\n", reason.strip())[0])
-    if state := re.match(r"GLOBAL_STATE changed: (.*)", condition):
-        return f"torch's {state[1].strip()} changed"
-    where = user_line(reason)
-    said = condition if "mismatch" in condition else f"`{condition}` no longer holds"
+    said, has_line = wording.guard_in_words(reason)
+    where = user_line(reason) if has_line else None
     return f"{said}, at {where}" if where else said
+
+
+def from_dynamo(message: str, stack: Iterable[traceback.FrameSummary] | None) -> Interruption:
+    frames = user_frames(stack or ())
+    where = frames[-1] if frames else None
+    kind = wording.break_kind(message, where.text if where else "")
+    if kind is None:
+        detail = wording.explanation(message)[:300].rstrip(". ")
+        fix = "Move this line out of the compiled function, or write it with tensor ops."
+        reason = f"Dynamo cannot trace this Python ({detail})"
+        return Interruption(Cause.BREAK, reason, fix, where, is_break=True)
+    cause, reason, fix = _IN_PLAIN_WORDS[kind]
+    op = wording.broken_op(message) if cause is Cause.FALLBACK else None
+    return Interruption(cause, f"{reason} ({op})" if op else reason, fix, where, op, is_break=True)

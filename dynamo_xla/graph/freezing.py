@@ -9,26 +9,30 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from dynamo_xla.compat import dynamo, modes, operators
+from dynamo_xla.compat import dynamo, meta, modes, operators
 from dynamo_xla.graph.inputs import Input
 from dynamo_xla.lowering import nodes, support
-from dynamo_xla.lowering.passes import repacking
+from dynamo_xla.lowering.passes import folding
+from dynamo_xla.lowering.target import Target
 from dynamo_xla.runtime import staleness
 
 Boxed = Callable[[list[Any]], Any]
 
 
-def compile_frozen(module: GraphModule, compile_graph: Callable[[GraphModule], Boxed]) -> Boxed:
+def compile_frozen(
+    module: GraphModule, target: Target, compile_graph: Callable[[GraphModule], Boxed]
+) -> Boxed:
     graph = module.graph
     placeholders = graph.find_nodes(op="placeholder")
     weights = {
         node
         for node in placeholders
-        if getattr(node.meta.get("input"), "is_weight", False)
+        if nodes.is_weight(node)
         and isinstance(nodes.example(node), Tensor)
         and not any(operators.is_mutable(user.target) for user in node.users)
     }
-    repacking.repack(graph, _foldable(graph, weights))
+    for rewrite in (folding.fold_batch_norms, *target.frozen_passes):
+        rewrite(graph, _foldable(graph, weights))
     foldable = _foldable(graph, weights)
     # A view costs nothing in the graph, and would keep its weight alive.
     kept = [node for node in graph.nodes if node in foldable and _is_worth_keeping(node, foldable)]
@@ -36,11 +40,12 @@ def compile_frozen(module: GraphModule, compile_graph: Callable[[GraphModule], B
     for node in kept:
         with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
             stand_in = graph.placeholder(f"frozen_{node.name}")
-        stand_in.meta = {"val": node.meta["val"], "input": Input(stand_in.name, is_weight=True)}
+        stand_in.meta = {
+            meta.EXAMPLE: node.meta[meta.EXAMPLE],
+            nodes.INPUT: Input(stand_in.name, is_weight=True),
+        }
         node.replace_all_uses_with(stand_in)
-    for node in reversed(graph.nodes):
-        if node in foldable and node.op != "placeholder" and not node.users:
-            graph.erase_node(node)
+    nodes.remove_unused(graph, foldable.__contains__)
     run = compile_graph(module)
     return dynamo.boxed_function(_Frozen(recipes, run)) if recipes else run
 
@@ -52,20 +57,20 @@ def _foldable(graph: Graph, weights: set[Node]) -> set[Node]:
         if node.op == "call_function" and inputs and found.issuperset(inputs) and _is_pure(node):
             size = sum(t.numel() for t in nodes.tensors_in(nodes.example(inputs)))
             results = nodes.tensors_in(nodes.example(node))
-            grows = sum(t.numel() for t in results) > size and not repacking.is_repack(node)
+            grows = sum(t.numel() for t in results) > size and not folding.is_derived(node)
             if results and not grows and all(isinstance(t.numel(), int) for t in results):
                 found.add(node)
     return found
 
 
 def _is_pure(node: Node) -> bool:
-    if nodes.is_getitem(node) or repacking.is_repack(node):
+    if nodes.is_getitem(node) or folding.is_derived(node):
         return True
     return (
         getattr(node.target, "namespace", None) == "aten"
         and not operators.is_mutable(node.target)
         and not support.draws_random_numbers(node)
-        and not node.meta.get("unbacked_bindings")
+        and not node.meta.get(meta.DATA_DEPENDENT_SIZES)
         # An output must be the caller's own memory.
         and not _reaches_output(node)
     )
@@ -93,21 +98,27 @@ class _Recipe:
     def __init__(self, result: Node, placeholders: Sequence[Node]) -> None:
         self.sources: list[int] = []
         self._example = nodes.example(result)
-        self._steps: list[tuple[Any, Any, Any]] = []
-        self._add(result, placeholders, {})
-        self._key = repr([(getattr(t, "__name__", None), *rest) for t, *rest in self._steps])
+        self._graph = Graph()
+        self._graph.output(self._copy(result, placeholders, {}))
+        # Names differ between the graphs for different input shapes; these positions do not.
+        order = {node: index for index, node in enumerate(self._graph.nodes)}
+        self._key = repr(
+            [
+                (
+                    nodes.op_name(node),
+                    torch.fx.map_arg((node.args, node.kwargs), lambda n: [order[n]]),
+                )
+                if node.op != "placeholder"
+                else nodes.example(node).shape
+                for node in order
+            ]
+        )
 
-    def _add(self, node: Node, placeholders: Sequence[Node], done: dict[Node, Any]) -> Any:
+    def _copy(self, node: Node, placeholders: Sequence[Node], done: dict[Node, Node]) -> Node:
         if node not in done:
             if node.op == "placeholder":
-                self._steps.append((None, len(self.sources), tuple(nodes.example(node).shape)))
                 self.sources.append(placeholders.index(node))
-            else:
-                arguments = torch.fx.map_arg(
-                    (node.args, node.kwargs), lambda n: self._add(n, placeholders, done)
-                )
-                self._steps.append((node.target, *arguments))
-            done[node] = _Step(len(self._steps) - 1)
+            done[node] = self._graph.node_copy(node, lambda n: self._copy(n, placeholders, done))
         return done[node]
 
     def result(self, args: Sequence[Any]) -> Tensor:
@@ -122,28 +133,12 @@ class _Recipe:
         return copies[key][1]
 
     def _compute(self, sources: Sequence[Tensor]) -> Tensor:
-        values: list[Any] = []
-        for target, args, kwargs in self._steps:
-            if target is None:
-                values.append(sources[args].detach())
-                continue
-            args, kwargs = torch.fx.node.map_aggregate(
-                (args, kwargs), lambda x: values[x.index] if isinstance(x, _Step) else x
-            )
-            values.append(target(*args, **kwargs))
+        value = nodes.GraphInterpreter(self._graph).run(*(source.detach() for source in sources))
         like = self._example
         result = torch.empty_strided(
             like.shape, like.stride(), dtype=like.dtype, device=like.device
         )
-        return result.copy_(values[-1])
-
-
-class _Step:
-    def __init__(self, index: int) -> None:
-        self.index = index
-
-    def __repr__(self) -> str:
-        return f"%{self.index}"
+        return result.copy_(value)
 
 
 class _Frozen:

@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 
 from dynamo_xla.compat import operators, symints
 from dynamo_xla.graph import events, interruptions
-from dynamo_xla.graph.inputs import Interruption
+from dynamo_xla.graph.interruptions import Interruption
 from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering import nodes, support, symbolic
 
@@ -36,13 +36,13 @@ SegmentMaker = Callable[[Piece, Interruption | None], Segment]
 
 
 @dataclass
-class Plan:
+class Partition:
     host: Graph = field(default_factory=Graph)
     segments: list[Segment] = field(default_factory=list)
     fallbacks: list[Interruption] = field(default_factory=list)
 
 
-def partition(graph: Graph, make_segment: SegmentMaker, *, guarded: bool) -> Plan:
+def partition(graph: Graph, make_segment: SegmentMaker, *, guarded: bool) -> Partition:
     """`guarded` says that the graph's static inputs always have their traced sizes and strides."""
     return _Partitioner(graph, make_segment, guarded).run()
 
@@ -50,7 +50,7 @@ def partition(graph: Graph, make_segment: SegmentMaker, *, guarded: bool) -> Pla
 class _Partitioner:
     def __init__(self, graph: Graph, make_segment: SegmentMaker, guarded: bool) -> None:
         self.graph, self.make_segment, self.guarded = graph, make_segment, guarded
-        self.plan = Plan()
+        self.parts = Partition()
         self.order = {node: index for index, node in enumerate(graph.nodes)}
         self.on_host: dict[Node, Node] = {}
         #: Host nodes that hold symbolic sizes, by sympy expression.
@@ -60,7 +60,7 @@ class _Partitioner:
         self.updates: dict[Node, Node] = {}
         self.floating: set[Node] = set()
 
-    def run(self) -> Plan:
+    def run(self) -> Partition:
         for node in self.graph.nodes:
             if node.op == "output":
                 self.close_segment(None)
@@ -69,7 +69,7 @@ class _Partitioner:
                 self.emit(node)
             elif node not in self.on_host and node not in self.members:
                 self.place(node)
-        return self.plan
+        return self.parts
 
     def place(self, node: Node) -> None:
         if node.target is aten._assert_tensor_metadata.default:
@@ -89,15 +89,15 @@ class _Partitioner:
             self.members.update(dict.fromkeys([node, *_items_of(node)]))
 
     def place_plumbing(self, node: Node) -> None:
-        example = node.meta.get("val")
+        example = nodes.example(node)
         if support.is_size_query(node) and self.needs_open_segment(node):
             if not isinstance(example, nodes.SYMBOLIC):
-                self.on_host[node] = self.plan.host.call_function(operator.pos, (example,))
+                self.on_host[node] = self.parts.host.call_function(operator.pos, (example,))
                 return
             expr = symints.symbolic_expr(example)
             if symbolic.can_evaluate(expr, self.sizes):
                 known = {e: held for e, held in self.sizes.items() if expr.has(e)}
-                self.on_host[node] = self.plan.host.call_function(
+                self.on_host[node] = self.parts.host.call_function(
                     _evaluator(expr, known), (*known.values(),)
                 )
                 return
@@ -108,8 +108,8 @@ class _Partitioner:
     def fall_back(self, node: Node, interruption: Interruption) -> None:
         if self.updates or operators.is_mutable(node.target) or self.needs_open_segment(node):
             self.close_segment(interruption)
-        self.plan.fallbacks.append(interruption)
-        self.plan.host.call_function(_announcer(interruption))
+        self.parts.fallbacks.append(interruption)
+        self.parts.host.call_function(_announcer(interruption))
         self.emit(node)
 
     def reads_host_storage(self, node: Node) -> bool:
@@ -130,8 +130,8 @@ class _Partitioner:
     def emit(self, node: Node) -> Node:
         for arg in node.all_input_nodes:
             self.host_value(arg)
-        copy = self.on_host[node] = self.plan.host.node_copy(node, self.on_host.__getitem__)
-        if isinstance(example := node.meta.get("val"), torch.SymInt):
+        copy = self.on_host[node] = self.parts.host.node_copy(node, self.on_host.__getitem__)
+        if isinstance(example := nodes.example(node), torch.SymInt):
             self.sizes.setdefault(symints.symbolic_expr(example), copy)
         return copy
 
@@ -159,13 +159,13 @@ class _Partitioner:
         segment = self.make_segment(
             Piece(graph, len(tensors), len(scalars), updated, varying), ended_by
         )
-        self.plan.segments.append(segment)
+        self.parts.segments.append(segment)
 
         groups = [[self.host_value(node) for node in group] for group in (tensors, scalars, static)]
         groups[2] += hidden
-        call = self.plan.host.call_function(_named(segment.run), tuple(groups))
+        call = self.parts.host.call_function(_named(segment.run), tuple(groups))
         for index, node in enumerate(outputs):
-            self.on_host[node] = self.plan.host.call_function(operator.getitem, (call, index))
+            self.on_host[node] = self.parts.host.call_function(operator.getitem, (call, index))
         for target, write in self.updates.items():
             self.on_host[write] = self.on_host[target]
         self.members, self.updates = {}, {}
@@ -192,7 +192,7 @@ class _Partitioner:
         return self.reads_host_storage(view) or not takes_root
 
     def leaves_segment(self, node: Node) -> bool:
-        is_tensor = isinstance(node.meta.get("val"), torch.Tensor)
+        is_tensor = isinstance(nodes.example(node), torch.Tensor)
         return is_tensor and not _writes_input(node) and self.is_read_outside(node)
 
     def is_read_outside(self, node: Node) -> bool:
@@ -224,7 +224,7 @@ class _Partitioner:
         for node in inputs:
             if node not in copies:  # the body of a branch or a loop
                 copies[node] = graph.create_node("get_attr", node.name)
-                copies[node].meta["attribute"] = nodes.attribute(node)
+                copies[node].meta[nodes.ATTRIBUTE] = nodes.attribute(node)
         for node in body:
             copies[node] = graph.node_copy(node, copies.__getitem__)
             if _writes_input(node):
@@ -247,7 +247,7 @@ def _items_of(node: Node) -> Iterable[Node]:
 def _is_runtime(number: Node, shaping: set[Any], segment: set[Node]) -> bool:
     """A number that decides no shape never becomes part of a cache key."""
     decided_by_shapes = symbolic.symbols_of(nodes.example(number)) <= shaping
-    return (number.meta.get("runtime") or not decided_by_shapes) and all(
+    return (number.meta.get(nodes.RUNTIME) or not decided_by_shapes) and all(
         support.accepts_runtime_scalar(user, number) for user in number.users if user in segment
     )
 
@@ -261,7 +261,7 @@ def _named(run: Callable[..., Any]) -> Callable[..., Any]:
 
 def _announcer(interruption: Interruption) -> Callable[[], None]:
     def count_fallback() -> None:
-        events.interrupted(interruption)
+        events.hand_to_eager(interruption)
 
     return count_fallback
 

@@ -2,25 +2,30 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import jax
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from dynamo_xla.compat import dynamo, symints
+from dynamo_xla import devices
+from dynamo_xla.compat import dynamo, symints, wording
+from dynamo_xla.compiling.memory_cache import Shelf
+from dynamo_xla.compiling.source import Source
 from dynamo_xla.dtypes import name_of
-from dynamo_xla.executable import DataError, Description, Output, Signature, Source
+from dynamo_xla.executable import DataError, Description, Output, Signature
 from dynamo_xla.graph import events
 from dynamo_xla.graph.fingerprint import fingerprint
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.inputs import Cause, Input, Interruption
-from dynamo_xla.graph.placement import AnyLauncher, Placement
+from dynamo_xla.graph.inputs import Input
+from dynamo_xla.graph.interruptions import Cause, Interruption
+from dynamo_xla.graph.placement import Placement
 from dynamo_xla.layout import Layout, dense_strides, memory_order
 from dynamo_xla.lowering import nodes, registry, support, symbolic
 from dynamo_xla.lowering.program import Program
-from dynamo_xla.runtime import executor as executors
+from dynamo_xla.runtime.launcher import Launcher
 
 _FORKED = Interruption(
     Cause.FALLBACK,
@@ -51,7 +56,7 @@ class Segment:
     failed_guard: str | None = None
 
     def __post_init__(self) -> None:
-        self._launchers = executors.Shelf()
+        self._launchers = Shelf()
         self._placeholders = self.graph.find_nodes(op="placeholder")
         self._results: list[Node] = list(self.graph.output_node().args[0])  # type: ignore[arg-type]
         self.input_count, self.output_count = len(self._placeholders), len(self._results)
@@ -61,15 +66,15 @@ class Segment:
         return fingerprint(self.graph)
 
     def run(self, tensors: list[Tensor], scalars: list[Any], static: list[Any]) -> list[Tensor]:
-        if executors.forked:
-            events.interrupted(_FORKED)
+        if devices.forked:
+            events.hand_to_eager(_FORKED)
             return self.run_in_eager(tensors, scalars, static)
         key: Hashable = None
         if self.varying or static:
             varying = [tensors[index] for index in self.varying]
             key = (*[(t.shape, t.stride(), t.is_conj(), t.is_neg()) for t in varying], *static)
-        launcher = self._launchers.get(key) or self._fill(key, tensors, scalars, static)
-        if events.active:
+        launcher = self._launchers.hit(key) or self._fill(key, tensors, scalars, static)
+        if events.executing:
             events.executing(self, launcher.executable, (tensors, scalars, static))
         try:
             if not dynamo.is_profiling():
@@ -80,14 +85,14 @@ class Segment:
             node = list(self.graph.nodes)[error.check[2]]
             raise error.as_eager_error(nodes.op_name(node), nodes.line_of(node)) from None
 
-    def _fill(self, key: Hashable, *args: Any) -> AnyLauncher:
-        def build() -> AnyLauncher:
+    def _fill(self, key: Hashable, *args: Any) -> Launcher:
+        def build() -> Launcher:
             source = self.source(*args)
             values = [*source.signature.inputs, *[None] * self.scalar_count, *args[2]]
             inputs = {
                 self.input(index).name: value
                 for index, value in enumerate(values)
-                if ".size()" not in self.input(index).name and "input" in self._meta(index)
+                if not wording.is_size(self.input(index).name) and nodes.INPUT in self._meta(index)
             }
             launcher = self.placement.launcher(source)
             guard = None if self._launchers else self.failed_guard
@@ -99,13 +104,13 @@ class Segment:
                 events.compiled(self, executable, change)
             return launcher
 
-        return self.placement.executor.cached(self._launchers, key, build)
+        return self._launchers.fill(key, build)
 
     def _meta(self, index: int) -> dict[str, Any]:
         return self._placeholders[index].meta
 
     def input(self, index: int) -> Input:
-        return self._meta(index).get("input") or Input(self._placeholders[index].name)
+        return self._meta(index).get(nodes.INPUT) or Input(self._placeholders[index].name)
 
     def source(self, tensors: Sequence[Tensor], scalars: Sequence[Any], static: Any) -> Source:
         layouts = tuple(map(Layout.of, tensors))
@@ -114,35 +119,30 @@ class Segment:
         signature = Signature(layouts, tuple(map(type, scalars)), self.updated, random, weights)
         examples = [nodes.example(node) for node in self._results[len(self.updated) :]]
         traced = [_traced_layout(example) for example in examples]
-        platform = self.placement.executor.platform
+        target, partitioned = self.placement.target, self.placement.partitioned
         program = Program(
-            self.graph,
-            layouts,
-            static,
-            self.updated,
-            traced,
-            random,
-            platform,
-            self.placement.partitioned,
+            self.graph, layouts, static, self.updated, traced, random, target, partitioned
         )
 
-        def describe() -> Description:
+        def function(*arrays: jax.Array) -> tuple[Sequence[jax.Array], Description]:
+            results = program(*arrays)
             outputs = [
                 Output(
                     name_of(example.dtype),
                     shape,
-                    _strides(example, shape, program.sizes),
+                    _strides(example, shape, results.sizes),
                     str(example.device),
                 )
-                for example, shape in zip(examples, program.output_shapes, strict=True)
+                for example, shape in zip(examples, results.output_shapes, strict=True)
             ]
-            return Description(outputs, [dataclasses.astuple(check) for check in program.checks])
+            return results.arrays, Description(outputs, [*map(dataclasses.astuple, results.checks)])
 
         def identity() -> object | None:
             if registry.has_external_rules():
                 return None  # their code can depend on anything
             return (
                 self.fingerprint,
+                target.name,
                 static,
                 traced,
                 [str(e.device) for e in examples],
@@ -150,9 +150,8 @@ class Segment:
             )
 
         names = tuple(self.input(index).name for index in range(len(tensors)))
-        return Source(
-            self.name, signature, program, describe, identity, names, self.history.executables
-        )
+        source = Source(self.name, signature, function, identity, names, self.history.executables)
+        return self.placement.placed(source)
 
     def run_in_eager(self, tensors: Sequence[Tensor], scalars: Any, static: Any) -> list[Tensor]:
         values = self.eager_values([*tensors, *scalars, *static])
@@ -163,14 +162,9 @@ class Segment:
 
     def eager_values(self, inputs: Sequence[Any]) -> dict[Node, Any]:
         """The value of every node, computed by torch's own kernels."""
-        values = dict(zip(self._placeholders, inputs, strict=True))
-        for node in self.graph.nodes:
-            if node.op == "get_attr":
-                values[node] = nodes.attribute(node)
-            elif node.op == "call_function":
-                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = node.target(*args, **kwargs)
-        return values
+        interpreter = nodes.GraphInterpreter(self.graph)
+        interpreter.run(*inputs)
+        return interpreter.env
 
 
 def _hinted(sizes: Sequence[Any]) -> list[int]:
@@ -181,7 +175,7 @@ def _traced_layout(example: Tensor) -> Layout:
     return Layout.strided(example.dtype, _hinted(example.shape), _hinted(example.stride()))
 
 
-def _strides(example: Tensor, shape: Sequence[int], sizes: dict[Any, Any]) -> tuple[int, ...]:
+def _strides(example: Tensor, shape: Sequence[int], sizes: Mapping[Any, Any]) -> tuple[int, ...]:
     strides = example.stride()
     exprs = [symints.symbolic_expr(s) for s in strides if isinstance(s, torch.SymInt)]
     if all(symbolic.can_evaluate(expr, sizes) for expr in exprs):

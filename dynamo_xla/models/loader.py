@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from dynamo_xla.bundle import manifest, reading
-from dynamo_xla.models import builtin, huggingface
-from dynamo_xla.models.model import Model, ModelError
+from dynamo_xla.integrations import huggingface
+from dynamo_xla.model import Model, ModelError
+from dynamo_xla.models import builtin
 
 
 def load_model(spec: str | None, *, trust_remote_code: bool = False) -> Model:

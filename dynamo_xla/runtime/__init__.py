@@ -1,1 +1,1 @@
-"""Executors, buffers, caches and metrics. Knows nothing of ATen ops."""
+"""Launching: an `Executable` and tensors in, tensors out. Knows nothing of ATen ops."""

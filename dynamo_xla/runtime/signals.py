@@ -1,47 +1,88 @@
-"""Holding Ctrl-C back while state is half-updated."""
+"""Holding signals back while Python's handlers for them would do harm.
 
+A handler runs between any two lines of the main thread. There it may find state half updated, be
+traced by Dynamo as if it were part of the function, or have its exception swallowed by a guard.
+"""
+
+import _signal  # type: ignore[import-not-found]  # as `signal`, without its slow enums
 import contextlib
-import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
-_holding = False
-_installed = False
+from dynamo_xla.compat import dynamo, frames, modes
+
+_NUMBERS = sorted(_signal.valid_signals(), reverse=True)  # Ctrl-C's is then put back nearly last
+_users_handlers: dict[int, Callable[[int, Any], Any]] = {}
+_pending: list[tuple[int, FrameType | None]] = []
+_holding = _compiling = _updated = False
 
 
-@contextlib.contextmanager
-def held_from_first_update() -> Iterator[None]:
-    """Ctrl-C works as usual until `updating()` is called, and then waits for the block's end."""
-    global _holding, _installed
-    previous = None if _installed or not _on_main_thread() else signal.getsignal(signal.SIGINT)
-    if not callable(previous):
-        yield
-        return
-    pending: list[tuple[int, Any]] = []
-
-    def handle(number: int, frame: Any) -> None:
-        if _holding:
-            pending.append((number, frame))
-        else:
-            previous(number, frame)
-
-    try:
-        _holding, _installed = False, True
-        signal.signal(signal.SIGINT, handle)
-        yield
-    finally:
-        _installed = False
-        signal.signal(signal.SIGINT, previous)
-        if pending:
-            previous(*pending[0])
+@dynamo.untraced
+def _handle(number: int, frame: FrameType | None) -> None:
+    _pending.append((number, frame))
+    if not _holding or (not _updated and (_compiling or frames.is_tracing())):
+        with modes.no_dispatch_modes():
+            _deliver()
 
 
-def updating() -> None:
-    global _holding
-    if _on_main_thread():
-        _holding = True
+def _deliver() -> None:
+    if _pending:
+        number, frame = _pending.pop(0)
+        try:
+            _users_handlers[number](number, frame)
+        finally:
+            _deliver()
 
 
 def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
+
+
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    """Handlers run at the block's end; or during a compile, if nothing has been updated yet."""
+    global _holding, _updated
+    if _holding or not _on_main_thread():
+        yield
+        return
+    handlers = zip(_NUMBERS, map(_signal.getsignal, _NUMBERS), strict=True)
+    caught = {number: handler for number, handler in handlers if callable(handler)}
+    try:
+        _holding, _updated = True, False
+        for number, handler in caught.items():
+            if handler is not _handle:  # an exception may have cut the last block's end short
+                _users_handlers[number] = handler
+                _signal.signal(number, _handle)
+        yield
+    finally:
+        try:
+            for number in caught:
+                if _signal.getsignal(number) is _handle:
+                    _signal.signal(number, _users_handlers[number])
+        finally:
+            _holding = False
+            _deliver()
+
+
+@contextlib.contextmanager
+def let_through() -> Iterator[None]:
+    """For a compile, which is long and changes no state."""
+    global _compiling
+    if _compiling or (_updated and _holding) or not _on_main_thread():
+        yield
+        return
+    try:
+        _compiling = True
+        _deliver()
+        yield
+    finally:
+        _compiling = False
+
+
+def updating() -> None:
+    """From here to the end of `held`, nothing lets a signal through."""
+    global _updated
+    if _on_main_thread():
+        _updated = True

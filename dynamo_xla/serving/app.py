@@ -15,8 +15,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from dynamo_xla.models.model import Model
-from dynamo_xla.serving import pooling, protocol
+from dynamo_xla.integrations import sentence_pooling
+from dynamo_xla.model import Model
+from dynamo_xla.serving import protocol
 from dynamo_xla.serving.batcher import Batcher
 from dynamo_xla.serving.embeddings import Embeddings
 from dynamo_xla.serving.engine import Engine, Spec
@@ -31,13 +32,13 @@ _CLIENT_LEFT = 499
 
 class Service:
     def __init__(self, model: Model, settings: Settings) -> None:
-        model = pooling.with_embeddings(model)
+        model = sentence_pooling.with_embeddings(model)
         self.settings, self.telemetry = settings, Telemetry()
         self.engine = Engine(model, settings)
         self.batcher = Batcher(self.engine, settings.max_wait, self.telemetry)
         self.ready = False
         self._embeddings = None
-        if isinstance(model.function, pooling.Embedder):
+        if isinstance(model.function, sentence_pooling.Embedder):
             self._embeddings = Embeddings(model, settings.name, self.engine, self.batcher)
         self._accepted = 0
         self.telemetry.in_progress.set_function(lambda: self._accepted)

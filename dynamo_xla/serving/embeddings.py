@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dynamo_xla.dtypes import numpy_copy
-from dynamo_xla.models.model import Model
-from dynamo_xla.serving import pooling
+from dynamo_xla.integrations import sentence_pooling
+from dynamo_xla.model import Model
 from dynamo_xla.serving.batcher import Batcher
 from dynamo_xla.serving.engine import Engine, Work
 from dynamo_xla.serving.protocol import dump_json, field
@@ -43,7 +43,7 @@ class Embeddings:
             raise RequestError(
                 f'"encoding_format" must be "float" or "base64", not {shown(encoding)}.'
             )
-        width = self._engine.outputs[pooling.OUTPUT].shape[1]
+        width = self._engine.outputs[sentence_pooling.OUTPUT].shape[1]
         dimensions = field(message, "dimensions", int, width)
         if not 0 < dimensions <= width:
             raise RequestError(f'"dimensions" must be from 1 to {width}.')
@@ -54,7 +54,9 @@ class Embeddings:
             chunks, tokens = await asyncio.to_thread(self._chunks, items)
         vectors = torch.empty(len(items), dimensions)
         for positions, work in chunks:  # one at a time, so that a long list does not starve others
-            vectors[positions] = (await self._batcher.submit(work))[pooling.OUTPUT][:, :dimensions]
+            vectors[positions] = (await self._batcher.submit(work))[sentence_pooling.OUTPUT][
+                :, :dimensions
+            ]
         if dimensions < width and self._embedder.normalises:
             vectors = F.normalize(vectors)
         rows: Any = numpy_copy(vectors)

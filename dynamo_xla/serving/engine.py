@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dynamo_xla.compat import capturing
 from dynamo_xla.compat.pytree import tree_flatten_with_path
-from dynamo_xla.models.model import Model, ModelError
+from dynamo_xla.model import Model, ModelError
 from dynamo_xla.serving.settings import RequestError, Settings
 from dynamo_xla.training.compiled import compile, expecting_many_shapes
 

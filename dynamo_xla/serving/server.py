@@ -7,7 +7,7 @@ import threading
 
 import uvicorn
 
-from dynamo_xla.models.model import Model, ModelError
+from dynamo_xla.model import Model, ModelError
 from dynamo_xla.serving import protocol
 from dynamo_xla.serving.app import Service
 from dynamo_xla.serving.settings import Settings

@@ -1,24 +1,27 @@
 """Calling a function through Dynamo with this backend and the settings that it needs."""
 
 import dataclasses
+import functools
+import inspect
 import itertools
-import re
+import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from dynamo_xla.compat import capturing, dynamo, pytree
-from dynamo_xla.frontend import entry
+from dynamo_xla.compat import capturing, dynamo, frames, pytree, wording
+from dynamo_xla.frontend import entry, graph_breaks, recompile_limit
 from dynamo_xla.frontend.options import Options
-from dynamo_xla.graph import interruptions
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.inputs import Cause, Interruption
+from dynamo_xla.graph.interruptions import Cause, Interruption
+from dynamo_xla.runtime import signals
+from dynamo_xla.training.tracer import Tracer
 from dynamo_xla.user_code import positional_names
 
 _serial_numbers = itertools.count()
-_ARGUMENT = r"L\['(args|kwargs)'\]\[([^\]]+)\]"
 
 
 class NotCaptured(Exception):
@@ -40,26 +43,25 @@ class Capture:
     ) -> None:
         self.history, self.whole_step = history, whole_step
         self.backend = _Backend(options, history, whole_step, positional_names(function))
-        self._patches = [
-            capturing.dynamo_settings(whole_step=whole_step, full_graph=options.full_graph)
-        ]
-        if whole_step:
-            dynamo.keep_none_constant_clean()
-            function = _with_detached_results(function)
+        self._tracer = Tracer(whole_step=whole_step, full_graph=options.full_graph)
         self._one_graph = whole_step or options.full_graph
-        self._compiled = torch.compile(  # type: ignore[call-overload]
-            function, backend=self.backend, fullgraph=self._one_graph, isolate_recompiles=True
+        function = _with_detached_results(function) if whole_step else function
+        self._compiled = frames.compiled(
+            function, self.backend, self._tracer, one_graph=self._one_graph
         )
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        undo = [patch() for patch in self._patches + self._int_patches(args, kwargs)]
+        self._tracer.before_call(args, kwargs)
         try:
-            return self._compiled(*args, **kwargs)
+            if not self._one_graph:
+                return self._compiled(*args, **kwargs)
+            with signals.held():
+                return self._compiled(*args, **kwargs)
         except (dynamo.Unsupported, dynamo.UserError, dynamo.UncapturedHigherOrderOpError) as error:
             if not self._one_graph:
                 raise
             stack = getattr(error, "real_stack", None)
-            raise NotCaptured(interruptions.from_dynamo(str(error), stack)) from None
+            raise NotCaptured(graph_breaks.from_dynamo(str(error), stack)) from None
         except dynamo.RecompileLimitHit:
             if not self._one_graph:
                 raise
@@ -68,29 +70,25 @@ class Capture:
             if isinstance(error.inner_exception, ValueError):  # a mistake in the options
                 raise error.inner_exception from None
             raise
-        finally:
-            for revert in reversed(undo):
-                revert()
-
-    def _int_patches(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """An int passed to a training step is most likely its index, so it starts out symbolic."""
-        if not self.whole_step:
-            return []
-        sources = [f"L['args'][{i}]" for i, value in enumerate(args) if type(value) is int]
-        sources += [f"L['kwargs'][{key!r}]" for key, value in kwargs.items() if type(value) is int]
-        return (
-            [capturing.dynamic_inputs(",".join(f"{re.escape(s)}$" for s in sources))]
-            if sources
-            else []
-        )
 
     def _at_recompile_limit(self) -> Interruption:
         why = self.history.last_change
         reason = "Dynamo has recompiled it as often as it will" + (
             f", because {why}" if why else ""
         )
-        fix = "Keep what changes in a tensor, or raise torch._dynamo.config.recompile_limit."
-        return Interruption(Cause.BREAK, reason, fix, None)
+        return Interruption(Cause.BREAK, reason, recompile_limit.FIX, None)
+
+
+class _Call(threading.local):
+    """What a trace needs to know of the call that this thread is in."""
+
+    weight_names: Callable[[], Mapping[int, str]] = staticmethod(dict)
+    #: Asked once Dynamo has traced the function: why its graph must not run.
+    obstacle: Callable[[], str | None] = staticmethod(lambda: None)
+    has_run = False
+
+    def forget_optimizers(self) -> None:
+        del self.weight_names, self.obstacle
 
 
 @dataclasses.dataclass(eq=False)
@@ -101,23 +99,29 @@ class _Backend:
     history: History
     whole_step: bool
     parameter_names: list[str]
-    #: During a call: gives weights their names.
-    weight_names: Callable[[], Mapping[int, str]] = dict
+    call: _Call = dataclasses.field(default_factory=_Call)
     __name__ = "xla"
 
     def __call__(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         if self.whole_step and any(p.requires_grad for p in module.parameters()):
             reason = "Dynamo made a parameter a constant, which backward() would miss"
             return lambda *args: _raise(reason, "Do not mark parameters as static.")
+        if obstacle := self.call.obstacle():
+            return lambda *args: _raise(obstacle, "Do that outside the function.")
         run = entry.compile_graph(
-            module, example_inputs, self.options, self.history, self.weight_names(), self._renamed
+            module,
+            example_inputs,
+            self.options,
+            self.history,
+            self.call.weight_names(),
+            self._renamed,
         )
         leaves = [
             index
             for index, x in enumerate(example_inputs)
             if self.whole_step and isinstance(x, torch.Tensor) and x.requires_grad
         ]
-        history = self.history
+        history, call = self.history, self.call
 
         def run_counted(*args: Any) -> Any:
             # A traced backward() would skip these hooks without a word.
@@ -127,20 +131,14 @@ class _Backend:
                     "Remove the hook, and change `.grad` after backward() instead.",
                 )
             history.calls += 1
+            call.has_run = True
             return run(*args)
 
         return dynamo.untraced(run_counted)
 
     def _renamed(self, source: str) -> str:
         """Dynamo's name for something that it reached through a wrapper, as the user wrote it."""
-
-        def argument(match: re.Match[str]) -> str:
-            if match[1] == "kwargs":
-                return match[2].strip("'")
-            position = int(match[2]) if match[2].isdecimal() else len(self.parameter_names)
-            return (*self.parameter_names[position : position + 1], match[0])[0]
-
-        return re.sub(_ARGUMENT, argument, source)
+        return wording.with_argument_names(source, self.parameter_names)
 
 
 @dynamo.untraced
@@ -153,22 +151,28 @@ def _backward_has_run() -> bool:
     return capturing.traced_a_backward()
 
 
-@torch.compiler.assume_constant_result
-def _prepare_trace() -> bool:
-    capturing.keep_parameters_as_inputs()
-    return True
-
-
 def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, torch.Tensor) and not value.is_leaf else value
 
 
 def _with_detached_results(function: Any) -> Callable[..., Any]:
     """Dynamo refuses to return a loss whose graph a traced backward() has used up."""
+    # It runs among the function's own globals, so it has to close over all that it uses.
+    # Dynamo would otherwise import the function's module, which a script may not have.
+    backward_has_run, tree_map, detached = _backward_has_run, pytree.tree_map, _detached
 
     def step(*args: Any, **kwargs: Any) -> Any:
-        _prepare_trace()
         results = function(*args, **kwargs)
-        return pytree.tree_map(_detached, results) if _backward_has_run() else results
+        return tree_map(detached, results) if backward_has_run() else results
 
-    return capturing.with_own_code(step, f"step_{next(_serial_numbers)}")
+    return capturing.with_own_code(step, f"step_{next(_serial_numbers)}", _globals_of(function))
+
+
+def _globals_of(function: Any) -> dict[str, Any]:
+    while isinstance(function, functools.partial):
+        function = function.func
+    entry_points = function, getattr(function, "forward", None), function.__call__
+    spaces = (getattr(inspect.unwrap(each), "__globals__", None) for each in entry_points)
+    found = next(filter(None, spaces), globals())
+    is_importable = getattr(sys.modules.get(found.get("__name__")), "__dict__", None) is found
+    return globals() if is_importable else found

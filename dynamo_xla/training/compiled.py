@@ -14,7 +14,7 @@ from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.graph import events
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.inputs import Cause, Interruption
+from dynamo_xla.graph.interruptions import Cause, Interruption
 from dynamo_xla.training import discovery
 from dynamo_xla.training.capture import Capture, NotCaptured
 from dynamo_xla.training.step import TrainingStep
@@ -52,15 +52,15 @@ def compile(
     fn = uncompiled(fn)
     if isinstance(fn, nn.Module):
         return CompiledModule(fn, parsed, name, limit)
-    runner = Runner(_late_bound(fn), parsed, name, limit)
+    inner = CompiledFunction(_late_bound(fn), parsed, name, limit)
 
     @functools.wraps(fn, updated=())
     def compiled(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return fn(*args, **kwargs)
-        return runner.call(args, kwargs)
+        return inner.call(args, kwargs)
 
-    compiled._xla_runner = runner  # type: ignore[attr-defined]
+    compiled._xla_compiled = inner  # type: ignore[attr-defined]
     return compiled
 
 
@@ -77,27 +77,27 @@ def _late_bound(function: Any) -> Any:
     return step
 
 
-def runner_of(function: Any) -> "Runner | None":
-    return getattr(function, "_xla_runner", None)
+def inside(function: Any) -> "CompiledFunction | None":
+    return getattr(function, "_xla_compiled", None)
 
 
 def expecting_many_shapes(compiled: Any) -> Any:
     """For callers that bound the number of shapes themselves: no warning of many compiles."""
-    compiled._xla_runner.history.quiet = True
+    compiled._xla_compiled.history.quiet = True
     return compiled
 
 
 def uncompiled(function: Any) -> Any:
     """What `torch.compile` or `dynamo_xla.compile` wrapped."""
-    runner = runner_of(function)
-    if runner is None:
+    inner = inside(function)
+    if inner is None:
         return capturing.uncompiled(function)
     if inspect.ismethod(function):
-        return runner.function.__get__(function.__self__)
-    return runner.function
+        return inner.function.__get__(function.__self__)
+    return inner.function
 
 
-class Runner:
+class CompiledFunction:
     def __init__(
         self, function: Any, options: Options, name: str | None, limit: int | None
     ) -> None:
@@ -116,7 +116,7 @@ class Runner:
         except NotCaptured as failure:
             raise GraphBreakError(failure.interruption.message(self.history.name)) from None
         if self.history.calls == calls:
-            events.interrupted(self._skipped())
+            events.hand_to_eager(self._skipped())
         return results
 
     def _dispatch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -145,34 +145,34 @@ class Runner:
 class CompiledModule(nn.Module):
     """Shares all of the module's attributes, so `state_dict()` keys and `train()` are its own."""
 
-    __slots__ = ("_xla_runner",)
-    _xla_runner: Runner
+    __slots__ = ("_xla_compiled",)
+    _xla_compiled: CompiledFunction
 
     def __init__(self, module: nn.Module, *settings: Any) -> None:
         object.__setattr__(self, "__dict__", module.__dict__)
-        object.__setattr__(self, "_xla_runner", Runner(module, *settings))
+        object.__setattr__(self, "_xla_compiled", CompiledFunction(module, *settings))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return self._xla_runner.function(*args, **kwargs)
-        return self._xla_runner.call(args, kwargs)
+            return self._xla_compiled.function(*args, **kwargs)
+        return self._xla_compiled.call(args, kwargs)
 
     forward = __call__
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._xla_runner.function, name)
+        return getattr(self._xla_compiled.function, name)
 
     def train(self, mode: bool = True) -> "CompiledModule":
-        self._xla_runner.function.train(mode)
+        self._xla_compiled.function.train(mode)
         return self
 
     def __repr__(self) -> str:
-        return f"CompiledModule({self._xla_runner.function!r})"
+        return f"CompiledModule({self._xla_compiled.function!r})"
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        runner = self._xla_runner
-        history = runner.history
-        return CompiledModule, (runner.function, runner.options, history.name, history.limit)
+        inner = self._xla_compiled
+        history = inner.history
+        return CompiledModule, (inner.function, inner.options, history.name, history.limit)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
         module, *settings = self.__reduce__()[1]

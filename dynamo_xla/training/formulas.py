@@ -13,15 +13,23 @@ State = dict[str, Any]
 Low = Callable[[Any], Any]
 
 
-def _decayed(p: Any, g: Any, h: Any, low: Low) -> tuple[Any, Any]:
+def _decayed(xp: Any, p: Any, g: Any, h: Any, low: Low) -> tuple[Any, Any]:
     if getattr(h, "decoupled_weight_decay", False):
         return p * low(1 - h.lr * h.weight_decay), g
-    return p, g + low(h.weight_decay) * p
+    # Without decay, an infinite weight must not reach its gradient.
+    return p, xp.where(h.weight_decay == 0, g, g + low(h.weight_decay) * p)
 
 
-def _mean(state: State, name: str, sample: Any, keep: Any, low: Low) -> Any:
-    state[name] = state[name] + low(1 - keep) * (sample - state[name])
+def _mean(xp: Any, state: State, name: str, sample: Any, keep: Any, low: Low) -> Any:
+    """As `lerp`, which starts from the nearer end."""
+    old, share = state[name], low(1 - keep)
+    gap = sample - old
+    state[name] = xp.where(share < 0.5, old, sample) + xp.where(share < 0.5, share, share - 1) * gap
     return state[name]
+
+
+def _starting_from_lr(xp: Any, state: State, name: str, lr: Any) -> Any:
+    return xp.where((state["step"] == 1) & xp.isnan(state[name]), lr, state[name])
 
 
 def _mean_square(state: State, name: str, sample: Any, keep: Any, low: Low) -> Any:
@@ -30,7 +38,7 @@ def _mean_square(state: State, name: str, sample: Any, keep: Any, low: Low) -> A
 
 
 def sgd(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
-    p, g = _decayed(p, g, h, low)
+    p, g = _decayed(xp, p, g, h, low)
     if "momentum_buffer" in state:
         # The first gradient enters the buffer undamped.
         share = xp.where(state["step"] == 1, 1, 1 - h.dampening) if "step" in state else 1.0
@@ -42,9 +50,9 @@ def sgd(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
 
 
 def adam(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
-    p, g = _decayed(p, g, h, low)
+    p, g = _decayed(xp, p, g, h, low)
     step, (beta1, beta2) = state["step"], h.betas
-    mean = _mean(state, "exp_avg", g, beta1, low)
+    mean = _mean(xp, state, "exp_avg", g, beta1, low)
     square = _mean_square(state, "exp_avg_sq", g, beta2, low)
     if "max_exp_avg_sq" in state:
         square = state["max_exp_avg_sq"] = xp.maximum(state["max_exp_avg_sq"], square)
@@ -53,19 +61,19 @@ def adam(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
 
 
 def adamax(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
-    p, g = _decayed(p, g, h, low)
+    p, g = _decayed(xp, p, g, h, low)
     beta1, beta2 = h.betas
-    mean = _mean(state, "exp_avg", g, beta1, low)
+    mean = _mean(xp, state, "exp_avg", g, beta1, low)
     state["exp_inf"] = xp.maximum(state["exp_inf"] * low(beta2), xp.abs(g) + low(h.eps))
     return p - low(h.lr / (1 - beta1 ** state["step"])) * mean / state["exp_inf"]
 
 
 def nadam(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
-    p, g = _decayed(p, g, h, low)
+    p, g = _decayed(xp, p, g, h, low)
     step, (beta1, beta2) = state["step"], h.betas
     mu, mu_next = (beta1 * (1 - 0.5 * 0.96 ** (t * h.momentum_decay)) for t in (step, step + 1))
     product = state["mu_product"] = state["mu_product"] * mu
-    mean = _mean(state, "exp_avg", g, beta1, low)
+    mean = _mean(xp, state, "exp_avg", g, beta1, low)
     square = _mean_square(state, "exp_avg_sq", g, beta2, low)
     denominator = xp.sqrt(square * low(1 / (1 - beta2**step))) + low(h.eps)
     p = p - low(h.lr * (1 - mu) / (1 - product)) * g / denominator
@@ -73,9 +81,9 @@ def nadam(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
 
 
 def radam(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
-    p, g = _decayed(p, g, h, low)
+    p, g = _decayed(xp, p, g, h, low)
     step, (beta1, beta2) = state["step"], h.betas
-    mean = _mean(state, "exp_avg", g, beta1, low)
+    mean = _mean(xp, state, "exp_avg", g, beta1, low)
     square = _mean_square(state, "exp_avg_sq", g, beta2, low)
     correction, limit = 1 - beta2**step, 2 / (1 - beta2) - 1
     rho = limit - 2 * step * beta2**step / correction
@@ -85,14 +93,14 @@ def radam(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
 
 
 def adagrad(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
-    p, g = _decayed(p, g, h, low)
+    p, g = _decayed(xp, p, g, h, low)
     state["sum"] = state["sum"] + g * g
     rate = h.lr / (1 + (state["step"] - 1) * h.lr_decay)
     return p - low(rate) * g / (xp.sqrt(state["sum"]) + low(h.eps))
 
 
 def adadelta(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
-    p, g = _decayed(p, g, h, low)
+    p, g = _decayed(xp, p, g, h, low)
     square = _mean_square(state, "square_avg", g, h.rho, low)
     delta = xp.sqrt(state["acc_delta"] + low(h.eps)) / xp.sqrt(square + low(h.eps)) * g
     _mean_square(state, "acc_delta", delta, h.rho, low)
@@ -100,10 +108,10 @@ def adadelta(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
 
 
 def rmsprop(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
-    p, g = _decayed(p, g, h, low)
+    p, g = _decayed(xp, p, g, h, low)
     variance = _mean_square(state, "square_avg", g, h.alpha, low)
     if "grad_avg" in state:
-        variance = variance - _mean(state, "grad_avg", g, h.alpha, low) ** 2
+        variance = variance - _mean(xp, state, "grad_avg", g, h.alpha, low) ** 2
     change = g / (xp.sqrt(variance) + low(h.eps))
     if "momentum_buffer" in state:
         change = state["momentum_buffer"] = state["momentum_buffer"] * low(h.momentum) + change
@@ -111,8 +119,8 @@ def rmsprop(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
 
 
 def asgd(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
-    p, g = _decayed(p, g, h, low)
-    step, eta, mu = state["step"], state["eta"], state["mu"]
+    p, g = _decayed(xp, p, g, h, low)
+    step, eta, mu = state["step"], _starting_from_lr(xp, state, "eta", h.lr), state["mu"]
     p = p * low(1 - h.lambd * eta) - low(eta) * g
     state["ax"] = xp.where(mu == 1, p, state["ax"] + (p - state["ax"]) * low(mu))
     state["eta"] = h.lr / (1 + h.lambd * h.lr * step) ** h.alpha
@@ -123,7 +131,8 @@ def asgd(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
 def rprop(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
     agreement = g * state["prev"]
     factor = xp.where(agreement > 0, low(h.etas[1]), xp.where(agreement < 0, low(h.etas[0]), 1))
-    state["step_size"] = xp.clip(state["step_size"] * factor, *map(low, h.step_sizes))
+    size = _starting_from_lr(xp, state, "step_size", low(h.lr))
+    state["step_size"] = xp.clip(size * factor, *map(low, h.step_sizes))
     state["prev"] = xp.where(agreement < 0, 0, g)
     return p - xp.where(xp.isnan(g), 0, xp.sign(state["prev"])) * state["step_size"]
 
@@ -135,13 +144,13 @@ def adafactor(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
     step = state["step"]
     floor = low(xp.where(xp.isnan(h.eps[0]), h.machine_eps, h.eps[0]))
     keep = 1 - step**h.beta2_decay
-    rate = xp.maximum(low(h.eps[1]), root_mean_square(p)) * low(xp.minimum(h.lr, step**-0.5))
+    rate = xp.fmax(low(h.eps[1]), root_mean_square(p)) * low(xp.minimum(h.lr, step**-0.5))
     if "variance" in state:
-        variance = _mean(state, "variance", g * g, keep, low)
+        variance = _mean(xp, state, "variance", g * g, keep, low)
     else:
-        rows = _mean(state, "row_var", xp.mean(g * g, -1, keepdims=True), keep, low)
-        columns = _mean(state, "col_var", xp.mean(g * g, -2, keepdims=True), keep, low)
+        rows = _mean(xp, state, "row_var", xp.mean(g * g, -1, keepdims=True), keep, low)
+        columns = _mean(xp, state, "col_var", xp.mean(g * g, -2, keepdims=True), keep, low)
         variance = rows * columns / xp.maximum(xp.mean(rows, -2, keepdims=True), floor)
     change = g / xp.sqrt(xp.maximum(variance, floor * floor))
-    clipping = xp.maximum(1, root_mean_square(change) / low(h.d))
+    clipping = xp.fmax(1, root_mean_square(change) / low(h.d))
     return p * low(1 - h.lr * h.weight_decay) - rate / clipping * change

@@ -1,16 +1,15 @@
 """Plain objects that Dynamo traces in place of an optimizer's `step` and `zero_grad`."""
 
 import contextlib
-import inspect
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 
-from dynamo_xla.compat import capturing, modes
+from dynamo_xla.compat import capturing, modes, optimizers
 from dynamo_xla.training import stock
 from dynamo_xla.training.update import update_in_place
 
@@ -31,7 +30,7 @@ class StandIn:
 
     def finish(self, optimizer: optim.Optimizer) -> None:
         if self.stepped:
-            capturing.mark_stepped(optimizer)
+            optimizers.mark_stepped(optimizer)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for group in self.groups:
@@ -55,7 +54,7 @@ def _plain_twin(optimizer: optim.Optimizer) -> Any:
     """The optimizer's methods on a class that Dynamo gives no special treatment."""
     own = [cls for cls in reversed(type(optimizer).__mro__) if cls not in (optim.Optimizer, object)]
     members = {k: v for cls in own for k, v in vars(cls).items() if not k.startswith("__")}
-    members["step"] = capturing.without_step_hooks(type(optimizer).step)
+    members["step"] = optimizers.without_step_hooks(type(optimizer).step)
     return type(type(optimizer).__name__, (), members)()
 
 
@@ -66,47 +65,54 @@ class StockStandIn(StandIn):
         super().__init__(optimizer)
         self.kind, self.stock = kind, stock.STOCK[kind]
         self.numbers: list[Tensor] = []
-        #: Per parameter: its group, its recipe (see `update.py`), and itself with its state.
+        #: Per parameter: its group, its encoded `Recipe`, and itself with its state.
         self.slots: list[tuple[int, str, list[Tensor]]] = []
         self._loaded: list[list[float]] = []
         #: State that is not the optimizer's yet, or never will be, by `id` of the parameter.
         self._made: dict[int, dict[str, Tensor]] = {}
-        self._first_lr: dict[int, float] = {}
+        #: Per group: hyperparameters that are tensors, by position. They are read in the graph.
+        self._tensors: list[dict[int, Tensor]] = []
+        #: Per group: its switches and its list of parameters, as the slots were made for them.
+        self._prepared: list[tuple[list[bool], list[Tensor]]] = []
+        #: Whether the trace under way has changed one of those before the step.
+        self.is_outdated = False
 
     def prepare(self, optimizer: optim.Optimizer) -> None:
         self.groups, self.stepped, self.slots = optimizer.param_groups, (), []
+        self._prepared = [(_switches(group), group["params"]) for group in self.groups]
+        self._tensors, self.is_outdated = [], False
         del self.numbers[len(self.groups) :]
         for index, group in enumerate(self.groups):
             self._load_numbers(index, group)
-            flags = " ".join(flag for flag in stock.FLAGS if group.get(flag))
             for p in group["params"]:
-                names = self.stock.state(p, group) if p.requires_grad or p.grad is not None else ""
-                keys, state = names.split(), optimizer.state.get(p) or {}
-                if any(state.get(key) is None for key in keys):
-                    state = self._completed(p, group, keys, state)
-                self.slots.append(
-                    (index, f"{self.kind};{flags};{names}", [p, *(state[key] for key in keys)])
-                )
+                recipe, state = stock.Recipe.of(self.kind, p, group), optimizer.state.get(p) or {}
+                if any(state.get(key) is None for key in recipe.state):
+                    state = self._completed(p, group, optimizer.defaults, recipe.state, state)
+                tensors = [p, *(state[key] for key in recipe.state)]
+                self.slots.append((index, recipe.encoded(), tensors))
 
     def _load_numbers(self, index: int, group: stock.Group) -> None:
-        values = [float(value) for value in self.stock.values(group)]
+        given = self.stock.values(group)
+        tensors = {at: value for at, value in enumerate(given) if isinstance(value, Tensor)}
+        self._tensors.append(tensors)
+        values = [0.0 if at in tensors else float(value) for at, value in enumerate(given)]
         if index == len(self.numbers) or values != self._loaded[index]:
+            device = next((tensor.device for tensor in tensors.values()), "cpu")
             with modes.plain_torch():
                 self.numbers[index : index + 1] = [
-                    torch.tensor(values, dtype=torch.float64, device="cpu")
+                    torch.tensor(values, dtype=torch.float64, device=device)
                 ]
             self._loaded[index : index + 1] = [values]
 
-    def _completed(self, p: Tensor, group: stock.Group, keys: list[str], state: Any) -> Any:
-        made, lr = self._made.setdefault(id(p), {}), float(group["lr"])
-        if self.kind in stock.START_FROM_LR and self._first_lr.get(id(p)) != lr:
-            made.clear()
-            self._first_lr[id(p)] = lr
+    def _completed(
+        self, p: Tensor, group: stock.Group, defaults: stock.Group, keys: Sequence[str], state: Any
+    ) -> Any:
+        made = self._made.setdefault(id(p), {})
         present = {key: value for key, value in state.items() if value is not None}
         for key in keys:
             if key not in present and key not in made:
                 with modes.plain_torch():
-                    made[key] = stock.initial_state(key, p, group)
+                    made[key] = stock.initial_state(key, p, group, defaults)
         if self.kind == "SGD" and "step" in keys:
             # SGD counts no steps. This count only tells the first from the rest.
             made["step"].data.fill_("momentum_buffer" in present)
@@ -129,10 +135,7 @@ class StockStandIn(StandIn):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        numbers = [
-            self._traced_numbers(self.groups[index]) if self._was_written(index) else loaded
-            for index, loaded in enumerate(self.numbers)
-        ]
+        numbers = [self._current_numbers(index) for index in range(len(self.numbers))]
         stepped = []
         with torch.no_grad():
             for index, (group, recipe, tensors) in enumerate(self.slots):
@@ -146,13 +149,31 @@ class StockStandIn(StandIn):
     def _was_written(self, group: int) -> bool:
         return capturing.was_written_in_trace(self.groups[group])
 
-    def _traced_numbers(self, group: stock.Group) -> Tensor:
-        """For a function that sets its own learning rate."""
-        one = torch.ones((), dtype=torch.float64)
-        return torch.stack([one * value for value in self.stock.values(group)])
+    @torch.compiler.assume_constant_result
+    def _mark_outdated(self) -> bool:
+        self.is_outdated = True
+        return True
+
+    def _current_numbers(self, index: int) -> Tensor:
+        """The function may have set its own learning rate, or changed a tensor that holds it."""
+        loaded, changed = self.numbers[index], self._tensors[index]
+        if self._was_written(index):
+            group, (switches, parameters) = self.groups[index], self._prepared[index]
+            if _switches(group) != switches or group["params"] is not parameters:
+                self._mark_outdated()
+            changed = dict(enumerate(self.stock.values(group)))
+        if not changed:
+            return loaded
+        one = loaded.new_ones(())
+        values = [one * changed[at] if at in changed else loaded[at] for at in range(len(loaded))]
+        return torch.stack([value.reshape(()) for value in values])
 
     def state_owners(self) -> Iterator[tuple[Tensor, Tensor]]:
         return ((state, tensors[0]) for _, _, tensors in self.slots for state in tensors[1:])
+
+
+def _switches(group: stock.Group) -> list[bool]:
+    return [bool(group.get(key)) for key in stock.SWITCHES]
 
 
 _stand_ins: weakref.WeakKeyDictionary[optim.Optimizer, StandIn] = weakref.WeakKeyDictionary()
@@ -165,27 +186,6 @@ def stand_in_for(optimizer: optim.Optimizer) -> StandIn:
             kind = stock.kind_of(optimizer)
             _stand_ins[optimizer] = StockStandIn(optimizer, kind) if kind else StandIn(optimizer)
         return _stand_ins[optimizer]
-
-
-def obstacle(optimizer: optim.Optimizer) -> str | None:
-    """What a stand-in would silently leave out."""
-    name = type(optimizer).__name__
-    if isinstance(optimizer, optim.LBFGS):
-        return "LBFGS reads the loss to decide how often to evaluate it"
-    if capturing.has_step_hooks(optimizer):
-        return f"{name} has step hooks"
-    own_step = vars(optimizer).get("step")
-    if "zero_grad" in vars(optimizer) or not (
-        own_step is None or capturing.is_schedulers(own_step)
-    ):
-        return f"{name}'s step or zero_grad has been replaced on the instance"
-    if inspect.unwrap(type(optimizer).zero_grad) is not inspect.unwrap(optim.Optimizer.zero_grad):
-        return f"{name} has a zero_grad of its own"
-    if optimizer.defaults.get("differentiable"):
-        return f"{name} is differentiable"
-    if any(p.is_complex() for group in optimizer.param_groups for p in group["params"]):
-        return f"{name} has complex parameters"
-    return None
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -11,12 +12,13 @@ from torch import optim
 
 from dynamo_xla.compat import dynamo
 from dynamo_xla.frontend.options import Options
+from dynamo_xla.frontend.sharding import STATE_SUFFIX
 from dynamo_xla.graph import events
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.sharding import STATE_SUFFIX
+from dynamo_xla.graph.interruptions import Cause, Interruption
 from dynamo_xla.notices import warn_once
 from dynamo_xla.runtime import signals
-from dynamo_xla.training import stand_ins
+from dynamo_xla.training import obstacles, stand_ins
 from dynamo_xla.training.capture import Capture, NotCaptured, cannot_capture
 from dynamo_xla.training.discovery import Reach
 from dynamo_xla.training.stand_ins import StandIn, StockStandIn
@@ -44,7 +46,8 @@ class TrainingStep:
                 try:
                     return self._as_one_graph(reach, pairs, args, kwargs)
                 except NotCaptured as error:
-                    if self.options.full_graph:
+                    # What has already had an effect is never run again.
+                    if self.options.full_graph or self.whole.backend.call.has_run:
                         raise
                     failure = NotCaptured(error.interruption)
                     self._given_up = failure if error.lasting else None
@@ -52,12 +55,15 @@ class TrainingStep:
             return self._in_pieces(pairs, args, kwargs)
 
     def _as_one_graph(self, reach: Reach, pairs: Pairs, args: Any, kwargs: Any) -> Any:
-        for optimizer, _ in pairs:
-            if obstacle := stand_ins.obstacle(optimizer):
+        call = self.whole.backend.call
+        vars(call).clear()
+        for pair in pairs:
+            if obstacle := obstacles.before_call(*pair) or obstacles.in_gradients(pair[0]):
                 raise cannot_capture(obstacle, "Call optimizer.step() outside the function.")
-        with signals.held_from_first_update(), contextlib.ExitStack() as stack:
-            self.whole.backend.weight_names = functools.partial(_weight_names, reach, pairs)
-            stack.callback(setattr, self.whole.backend, "weight_names", dict)
+        with signals.held(), contextlib.ExitStack() as stack:
+            call.weight_names = functools.partial(_weight_names, reach, pairs)
+            call.obstacle = lambda: next(filter(None, starmap(obstacles.in_trace, pairs)), None)
+            stack.callback(call.forget_optimizers)
             for optimizer, stand_in in pairs:
                 stand_in.prepare(optimizer)
                 stack.callback(stand_in.finish, optimizer)
@@ -67,8 +73,8 @@ class TrainingStep:
 
     def _explain(self, failure: NotCaptured) -> None:
         interruption = failure.interruption
-        events.check_allowed(interruption)
-        events.tell_listener(interruption)
+        events.about_to_interrupt(interruption)
+        events.step_split(interruption)
         warn_once(
             ("split step", id(self), interruption.reason),
             f"{self.history.name} runs as several graphs, because {interruption}. "
@@ -78,7 +84,9 @@ class TrainingStep:
     def _in_pieces(self, pairs: Pairs, args: Any, kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
             for optimizer, stand_in in pairs:
-                if isinstance(stand_in, StockStandIn) and not stand_ins.obstacle(optimizer):
+                if isinstance(stand_in, StockStandIn) and not obstacles.before_call(
+                    optimizer, stand_in
+                ):
                     step = functools.partial(self._step_alone, optimizer, stand_in, optimizer.step)
                 elif isinstance(optimizer, optim.LBFGS):
                     step = functools.partial(optimizer.step)
@@ -97,11 +105,15 @@ class TrainingStep:
         """The update as a graph of its own, with hyperparameters still run-time inputs."""
         with torch.enable_grad():
             loss = closure() if closure is not None else None
-        grads = (p.grad for group in optimizer.param_groups for p in group["params"])
-        if any(grad is not None and grad.is_sparse for grad in grads):
+        if obstacle := obstacles.at_step(optimizer, stand_in) or obstacles.in_gradients(optimizer):
+            op = f"{type(optimizer).__name__}.step"
+            reason = f"{op} runs in eager, because {obstacle}"
+            events.hand_to_eager(
+                Interruption(Cause.FALLBACK, reason, "The results are the same.", None, op)
+            )
             stock_step()
             return loss
-        with signals.held_from_first_update():
+        with signals.held():
             stand_in.prepare(optimizer)
             try:
                 self.update((stand_in,), {})

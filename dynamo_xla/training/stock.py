@@ -13,69 +13,125 @@ from dynamo_xla.training import formulas
 
 Group = Mapping[str, Any]
 FLAGS = ("maximize", "nesterov", "decoupled_weight_decay")
+#: The keys of a param group that decide a `Recipe`, by being zero or not.
+SWITCHES = (*FLAGS, "amsgrad", "centered", "momentum", "dampening")
 #: State with one number per parameter, which formulas get in float64.
 SCALAR_STATE = ("step", "mu_product", "eta", "mu")
+#: Hyperparameters that are two numbers. So is Adafactor's `eps`.
+_PAIRS = ("betas", "etas", "step_sizes")
 
 
 @dataclass(frozen=True)
 class Stock:
     formula: Callable[..., Any]
-    #: Keys of a param group that are run-time inputs. A `*` marks a pair.
-    hyperparameters: str
+    #: Keys of a param group that are run-time inputs.
+    hyperparameters: tuple[str, ...]
     #: The state's keys for a parameter in a group.
-    state: Callable[[Tensor, Group], str]
+    state: Callable[[Tensor, Group], tuple[str, ...]]
+    pairs: tuple[str, ...] = _PAIRS
 
     def values(self, group: Group) -> list[Any]:
         found: list[Any] = []
-        for key in self.hyperparameters.split():
-            found += group[key[1:]] if key.startswith("*") else [group[key]]
+        for key in self.hyperparameters:
+            found += group[key] if key in self.pairs else [group[key]]
         return [math.nan if value is None else value for value in found]
 
     def named(self, values: Any) -> dict[str, Any]:
         remaining = iter(values)
         return {
-            key.lstrip("*"): (next(remaining), next(remaining)) if "*" in key else next(remaining)
-            for key in self.hyperparameters.split()
+            key: (next(remaining), next(remaining)) if key in self.pairs else next(remaining)
+            for key in self.hyperparameters
         }
 
 
-def _sgd_state(p: Tensor, group: Group) -> str:
-    return "momentum_buffer" + " step" * bool(group["dampening"]) if group["momentum"] else ""
+def _always(*keys: str) -> Callable[[Tensor, Group], tuple[str, ...]]:
+    return lambda p, group: keys
 
 
-def _rmsprop_state(p: Tensor, group: Group) -> str:
-    extra = " momentum_buffer" * bool(group["momentum"]) + " grad_avg" * group["centered"]
-    return f"step square_avg{extra}"
+def _those_that_hold(**conditions: Any) -> tuple[str, ...]:
+    return tuple(key for key, holds in conditions.items() if holds)
 
 
-_ADAM = "lr *betas eps weight_decay"
+def _sgd_state(p: Tensor, group: Group) -> tuple[str, ...]:
+    momentum = group["momentum"]
+    return _those_that_hold(momentum_buffer=momentum, step=momentum and group["dampening"])
+
+
+def _adam_state(p: Tensor, group: Group) -> tuple[str, ...]:
+    return "step", "exp_avg", "exp_avg_sq", *_those_that_hold(max_exp_avg_sq=group["amsgrad"])
+
+
+def _rmsprop_state(p: Tensor, group: Group) -> tuple[str, ...]:
+    extra = _those_that_hold(momentum_buffer=group["momentum"] > 0, grad_avg=group["centered"])
+    return "step", "square_avg", *extra
+
+
+def _adafactor_state(p: Tensor, group: Group) -> tuple[str, ...]:
+    return ("step", "row_var", "col_var") if p.dim() > 1 else ("step", "variance")
+
+
+_ADAM = "lr", "betas", "eps", "weight_decay"
 STOCK = {
-    "SGD": Stock(formulas.sgd, "lr momentum dampening weight_decay", _sgd_state),
-    "Adam": Stock(
-        formulas.adam,
-        _ADAM,
-        lambda p, g: "step exp_avg exp_avg_sq" + " max_exp_avg_sq" * g["amsgrad"],
-    ),
-    "Adamax": Stock(formulas.adamax, _ADAM, lambda p, g: "step exp_avg exp_inf"),
+    "SGD": Stock(formulas.sgd, ("lr", "momentum", "dampening", "weight_decay"), _sgd_state),
+    "Adam": Stock(formulas.adam, _ADAM, _adam_state),
+    "Adamax": Stock(formulas.adamax, _ADAM, _always("step", "exp_avg", "exp_inf")),
     "NAdam": Stock(
-        formulas.nadam, f"{_ADAM} momentum_decay", lambda p, g: "step mu_product exp_avg exp_avg_sq"
+        formulas.nadam,
+        (*_ADAM, "momentum_decay"),
+        _always("step", "mu_product", "exp_avg", "exp_avg_sq"),
     ),
-    "RAdam": Stock(formulas.radam, _ADAM, lambda p, g: "step exp_avg exp_avg_sq"),
-    "Adagrad": Stock(formulas.adagrad, "lr lr_decay eps weight_decay", lambda p, g: "step sum"),
+    "RAdam": Stock(formulas.radam, _ADAM, _always("step", "exp_avg", "exp_avg_sq")),
+    "Adagrad": Stock(
+        formulas.adagrad, ("lr", "lr_decay", "eps", "weight_decay"), _always("step", "sum")
+    ),
     "Adadelta": Stock(
-        formulas.adadelta, "lr rho eps weight_decay", lambda p, g: "step square_avg acc_delta"
+        formulas.adadelta,
+        ("lr", "rho", "eps", "weight_decay"),
+        _always("step", "square_avg", "acc_delta"),
     ),
-    "RMSprop": Stock(formulas.rmsprop, "lr alpha eps momentum weight_decay", _rmsprop_state),
-    "ASGD": Stock(formulas.asgd, "lr lambd alpha t0 weight_decay", lambda p, g: "step eta mu ax"),
-    "Rprop": Stock(formulas.rprop, "*etas *step_sizes", lambda p, g: "step prev step_size"),
+    "RMSprop": Stock(
+        formulas.rmsprop, ("lr", "alpha", "eps", "momentum", "weight_decay"), _rmsprop_state
+    ),
+    "ASGD": Stock(
+        formulas.asgd,
+        ("lr", "lambd", "alpha", "t0", "weight_decay"),
+        _always("step", "eta", "mu", "ax"),
+    ),
+    "Rprop": Stock(
+        formulas.rprop, ("lr", "etas", "step_sizes"), _always("step", "prev", "step_size")
+    ),
     "Adafactor": Stock(
         formulas.adafactor,
-        "lr beta2_decay *eps d weight_decay",
-        lambda p, g: "step row_var col_var" if p.dim() > 1 else "step variance",
+        ("lr", "beta2_decay", "eps", "d", "weight_decay"),
+        _adafactor_state,
+        pairs=("eps",),
     ),
 }
-#: Their first state depends on the learning rate at that step.
-START_FROM_LR = ("ASGD", "Rprop")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All about one parameter's update that is part of the compiled program."""
+
+    kind: str
+    #: Those of `FLAGS` that are on.
+    flags: tuple[str, ...]
+    state: tuple[str, ...]
+
+    @classmethod
+    def of(cls, kind: str, p: Tensor, group: Group) -> "Recipe":
+        may_step = p.requires_grad or p.grad is not None
+        flags = tuple(flag for flag in FLAGS if group.get(flag))
+        return cls(kind, flags, STOCK[kind].state(p, group) if may_step else ())
+
+    def encoded(self) -> str:
+        """An op's argument cannot be an object."""
+        return ";".join([self.kind, " ".join(self.flags), " ".join(self.state)])
+
+    @classmethod
+    def decoded(cls, text: str) -> "Recipe":
+        kind, flags, state = text.split(";")
+        return cls(kind, tuple(flags.split()), tuple(state.split()))
 
 
 def kind_of(optimizer: optim.Optimizer) -> str | None:
@@ -84,9 +140,10 @@ def kind_of(optimizer: optim.Optimizer) -> str | None:
     return next((k for k in STOCK if inspect.unwrap(getattr(optim, k).step) is step), None)
 
 
-def initial_state(key: str, p: Tensor, group: Group) -> Tensor:
+def initial_state(key: str, p: Tensor, group: Group, defaults: Group) -> Tensor:
+    """State that starts from the learning rate is NaN here, and the first step sets it."""
     if key in SCALAR_STATE:
-        value = {"step": 0.0, "eta": float(group["lr"])}.get(key, 1.0)
+        value = {"step": 0.0, "eta": math.nan}.get(key, 1.0)
         double = torch.get_default_dtype() == torch.float64 and not group.get("fused")
         on_device = key in ("eta", "mu") or group.get("capturable") or group.get("fused")
         dtype = torch.float64 if double else torch.float32
@@ -95,5 +152,5 @@ def initial_state(key: str, p: Tensor, group: Group) -> Tensor:
         return p.new_zeros(*p.shape[:-1], 1)
     if key == "col_var":
         return p.new_zeros(*p.shape[:-2], 1, p.shape[-1])
-    fills = {"step_size": group["lr"], "sum": group.get("initial_accumulator_value", 0)}
+    fills = {"step_size": math.nan, "sum": defaults.get("initial_accumulator_value", 0)}
     return torch.full_like(p, float(fills.get(key, 0)), requires_grad=False)

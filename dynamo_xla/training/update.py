@@ -15,20 +15,19 @@ from dynamo_xla.lowering import context
 from dynamo_xla.lowering.promotion import widened
 from dynamo_xla.lowering.registry import lowers
 from dynamo_xla.training import stock
+from dynamo_xla.training.stock import Recipe
 
 
-def _apply(xp: Any, recipe: str, numbers: Any, grad: Any, old: Sequence[Any]) -> Any:
-    """`recipe` is the optimizer's kind, the flags that are on, and the state's keys."""
-    kind, flags, keys = (part.split() for part in recipe.split(";"))
-    optimizer, dtype = stock.STOCK[kind[0]], widened(old[0].dtype)
+def _apply(xp: Any, recipe: Recipe, numbers: Any, grad: Any, old: Sequence[Any]) -> Any:
+    optimizer, dtype = stock.STOCK[recipe.kind], widened(old[0].dtype)
     h = types.SimpleNamespace(
         **optimizer.named(numbers),
-        **{flag: flag in flags for flag in stock.FLAGS},
+        **{flag: flag in recipe.flags for flag in stock.FLAGS},
         machine_eps=float(jnp.finfo(old[0].dtype).eps),
     )
     state = {
         key: value.astype(np.float64 if key in stock.SCALAR_STATE else dtype)
-        for key, value in zip(keys, old[1:], strict=True)
+        for key, value in zip(recipe.state, old[1:], strict=True)
     }
     if "step" in state:
         state["step"] += 1
@@ -41,7 +40,7 @@ def _apply(xp: Any, recipe: str, numbers: Any, grad: Any, old: Sequence[Any]) ->
         h,
         lambda coefficient: xp.asarray(coefficient, dtype),
     )
-    results = zip([new, *(state[key] for key in keys)], old, strict=True)
+    results = zip([new, *(state[key] for key in recipe.state)], old, strict=True)
     return [xp.asarray(value, before.dtype) for value, before in results]
 
 
@@ -50,7 +49,7 @@ def optimizer_update(recipe: str, numbers: Tensor, grad: Tensor, old: list[Tenso
     """From the parameter and its state to their new values."""
     arrays = [numpy_copy(tensor) for tensor in (numbers, grad, *old)]
     with np.errstate(all="ignore"):
-        results = _apply(np, recipe, arrays[0], arrays[1], arrays[2:])
+        results = _apply(np, Recipe.decoded(recipe), arrays[0], arrays[1], arrays[2:])
     return [
         torch.empty_like(t).copy_(tensor_copy(new)) for t, new in zip(old, results, strict=True)
     ]
@@ -63,7 +62,7 @@ optimizer_update.register_fake(lambda recipe, numbers, grad, old: [*map(torch.em
 def _rule(recipe: str, numbers: Array, grad: Array, old: Sequence[Array]) -> list[Array]:
     unpacked = context.noted(numbers, "unpacked") or list(numbers)
     context.note(numbers, "unpacked", unpacked)
-    return _apply(jnp, recipe, unpacked, grad, old)
+    return _apply(jnp, Recipe.decoded(recipe), unpacked, grad, old)
 
 
 @torch.compiler.allow_in_graph

@@ -96,7 +96,6 @@ def softplus(x: Array, beta: Number = 1, threshold: Number = 20) -> Array:
 
 
 def _shifted(x: Array, dim: int) -> Array:
-    # A NaN that this maximum drops still reaches the sum below it.
     x = for_compute(x)
     return x - jnp.max(x, dim, keepdims=True)
 

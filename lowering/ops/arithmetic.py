@@ -77,7 +77,7 @@ def addcdiv(x: Array, first: Array, second: Array, *, value: Number = 1) -> Arra
     return x + scaled(first, value) / second
 
 
-@elementwise(*aten_and_prims("fma"))
+@elementwise(prims.fma)
 def fma(x: Array, y: Array, z: Array) -> Array:
     return x * y + z
 
@@ -88,11 +88,9 @@ def lerp(start: Array, end: Array, weight: Array) -> Array:
     return jnp.where(jnp.abs(weight) < 0.5, start + weight * gap, end - gap * (1 - weight))
 
 
+@context.building_block
 def true_divide(x: Array, y: Array) -> Array:
-    # XLA would multiply by the reciprocal of a constant or broadcast divisor, which rounds
-    # otherwise. It cannot see that this choice always falls on `y`.
-    never = x == lax.optimization_barrier(jnp.full((), np.nan, jnp.result_type(x, y)))
-    return x / jnp.where(never, x, y)
+    return x / y
 
 
 def _nonzero(divisor: Array) -> Array:

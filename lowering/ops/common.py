@@ -1,8 +1,7 @@
 """Helpers that several op families share."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,12 +12,10 @@ from jax import Array
 from torch.fx import Node
 
 from dynamo_xla.lowering import context, nodes
-from dynamo_xla.lowering.passes import channels_last
 from dynamo_xla.lowering.promotion import cast, for_compute
-from dynamo_xla.lowering.registry import ALL_SCALARS, Function, lowers
+from dynamo_xla.lowering.registry import ALL_SCALARS, Function, OpName, lowers
 
-aten = torch.ops.aten
-prims = torch.ops.prims
+aten, prims = OpName("aten"), OpName("prims")
 Refusal = Callable[[Node], str | None]
 
 
@@ -26,11 +23,11 @@ def pointwise(*ops: Any, refuses: Refusal | None = None) -> Callable[[Function],
     """Register a broadcasting rule that does its own casts."""
 
     def register(function: Function) -> Function:
+        @functools.wraps(function)
         def rule(*args: Any, **kwargs: Any) -> Array:
-            dtype = context.result_dtype()
-            return channels_last.pointwise(lambda *xs: cast(function(*xs, **kwargs), dtype), args)
+            return cast(function(*args, **kwargs), context.result_dtype())
 
-        lowers(*ops, refuses=refuses, runtime=ALL_SCALARS)(rule)
+        lowers(*ops, refuses=refuses, runtime=ALL_SCALARS, pointwise=True)(rule)
         return function
 
     return register
@@ -41,6 +38,7 @@ def elementwise(*ops: Any, refuses: Refusal | None = None) -> Callable[[Function
 
     def register(function: Function) -> Function:
         @pointwise(*ops, refuses=refuses)
+        @functools.wraps(function)
         def promoted(*args: Any, **kwargs: Any) -> Array:
             operands = (a if a is None or isinstance(a, str) else for_compute(a) for a in args)
             return function(*operands, **kwargs)
@@ -50,17 +48,19 @@ def elementwise(*ops: Any, refuses: Refusal | None = None) -> Callable[[Function
     return register
 
 
+@context.building_block
 def larger(x: Array, y: Any) -> Array:
-    """A maximum that keeps NaN. XLA:CPU's own loses it when it is fused into a large reduction."""
-    return jnp.where((x > y) | (x != x), x, y)
+    return jnp.maximum(x, y)
 
 
+@context.building_block
 def smaller(x: Array, y: Any) -> Array:
-    return jnp.where((x < y) | (x != x), x, y)
+    return jnp.minimum(x, y)
 
 
 def aten_and_prims(name: str) -> list[Any]:
-    return [getattr(space, name) for space in (aten, prims) if hasattr(space, name)]
+    in_prims = hasattr(torch.ops.prims, name)
+    return [getattr(space, name) for space in (aten, prims)[: 1 + in_prims]]
 
 
 def refuse_complex(node: Node) -> str | None:
@@ -111,17 +111,6 @@ def checked_index(
     ok = (index >= (-size if wraps else 0)) & (index < size)
     context.check(ok, error, f"{what} {{}} is out of bounds for size {size}", index)
     return jnp.where(ok, jnp.where(index < 0, index + size, index) if wraps else index, 0)
-
-
-def window_shifts(
-    x: Array, fill: Any, sizes: Any, strides: Any, padding: Any, dilation: Any
-) -> Iterator[Array]:
-    """For each place in a sliding window, the element there at every position of the window."""
-    x = jax.lax.pad(x, jnp.asarray(fill, x.dtype), [(low, high, 0) for low, high in padding])
-    for place in itertools.product(*map(range, sizes)):
-        starts = [p * d for p, d in zip(place, dilation, strict=True)]
-        columns = zip(x.shape, sizes, place, dilation, strict=True)
-        yield jax.lax.slice(x, starts, [n - (k - 1 - p) * d for n, k, p, d in columns], strides)
 
 
 def input_gradient(linear: Callable[[Array], Array], shape: Sequence[int], grad: Array) -> Array:

@@ -22,7 +22,7 @@ def _comparison(compare: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def _logic(combine: Callable[..., Array]) -> Callable[..., Array]:
-    return lambda *operands: combine(*(cast(x, np.bool_) for x in operands))
+    return lambda x, y: combine(cast(x, np.bool_), cast(y, np.bool_))
 
 
 for _name, _compare in {
@@ -34,8 +34,9 @@ for _name, _compare in {
     "ge": jnp.greater_equal,
 }.items():
     pointwise(*aten_and_prims(_name))(_comparison(_compare))
-for _name in ("logical_and", "logical_or", "logical_xor", "logical_not"):
+for _name in ("logical_and", "logical_or", "logical_xor"):
     pointwise(getattr(aten, _name))(_logic(getattr(jnp, _name)))
+pointwise(aten.logical_not)(lambda x: ~cast(x, np.bool_))
 pointwise(aten.isnan)(jnp.isnan)
 pointwise(aten.isinf)(jnp.isinf)
 pointwise(prims.isfinite)(jnp.isfinite)
@@ -69,5 +70,7 @@ def assert_async(condition: Array, message: str = "Assertion failed") -> None:
 
 
 @lowers(aten._assert_tensor_metadata.default)
-def assert_tensor_metadata(*args: Any, **kwargs: Any) -> None:
+def assert_tensor_metadata(
+    x: Array, size: Any = None, stride: Any = None, dtype: Any = None, **placement: Any
+) -> None:
     """Tracing has already checked this."""

@@ -1,5 +1,6 @@
 """Making, filling, copying and converting tensors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,45 +11,77 @@ from jax import Array, lax
 from torch.fx import Node
 
 from dynamo_xla.lowering import context, nodes
+from dynamo_xla.lowering.ops.arithmetic import true_divide
 from dynamo_xla.lowering.ops.common import aten, pointwise, prims
 from dynamo_xla.lowering.promotion import cast, is_exact, widened
 from dynamo_xla.lowering.registry import lowers
+
+Size = Sequence[int]
 
 
 def filled(value: Any) -> Array:
     return jnp.broadcast_to(cast(value, context.result_dtype()), context.result_shape())
 
 
-@lowers(
-    *(aten.empty, aten.empty_like, aten.empty_permuted, aten.empty_strided),
-    *(aten.new_empty, aten.new_empty_strided, prims.empty, prims.empty_permuted),
-    *(prims.empty_strided, aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero),
-    aten._efficientzerotensor,
-)
-def zeros(*args: Any, **options: Any) -> Array:
+@lowers(aten.zeros, aten._efficientzerotensor, aten.empty, prims.empty)
+def zeros(size: Size, **options: Any) -> Array:
     return filled(0)
 
 
-@lowers(aten.ones, aten.ones_like, aten.new_ones)
-def ones(*args: Any, **options: Any) -> Array:
+@lowers(aten.zeros_like, aten.zero, aten.empty_like)
+def zeros_like(x: Array, **options: Any) -> Array:
+    return filled(0)
+
+
+@lowers(aten.new_zeros, aten.new_empty, aten.new_empty_strided)
+def new_zeros(x: Array, size: Size, stride: Size = (), **options: Any) -> Array:
+    return filled(0)
+
+
+@lowers(aten.empty_strided, aten.empty_permuted, prims.empty_strided, prims.empty_permuted)
+def empty_with_layout(size: Size, strides_or_order: Size, **options: Any) -> Array:
+    return filled(0)
+
+
+@lowers(aten.ones)
+def ones(size: Size, **options: Any) -> Array:
     return filled(1)
 
 
-@lowers(
-    *(aten.full, aten.full_like, aten.new_full, aten.fill, aten.scalar_tensor),
-    *(prims.full, prims.full_like, prims.fill, prims.scalar_tensor),
-    runtime=("fill_value", "value", "s"),
-)
-def full(*args: Any, **options: Any) -> Array:
-    return filled(args[-1])
+@lowers(aten.ones_like, aten.new_ones)
+def ones_like(x: Array, size: Size = (), **options: Any) -> Array:
+    return filled(1)
 
 
-@lowers(aten.arange, runtime=("start", "end"))
-def arange(*bounds: Any, **options: Any) -> Array:
-    start = bounds[0] if len(bounds) > 1 else 0
-    step = bounds[2] if len(bounds) > 2 else 1
+@lowers(aten.full, prims.full, runtime=("fill_value",))
+def full(size: Size, fill_value: Any, **options: Any) -> Array:
+    return filled(fill_value)
+
+
+@lowers(aten.full_like, aten.fill, prims.full_like, prims.fill, runtime=("fill_value", "value"))
+def full_like(x: Array, fill_value: Any, **options: Any) -> Array:
+    return filled(fill_value)
+
+
+@lowers(aten.new_full, runtime=("fill_value",))
+def new_full(x: Array, size: Size, fill_value: Any, **options: Any) -> Array:
+    return filled(fill_value)
+
+
+@lowers(aten.scalar_tensor, prims.scalar_tensor, runtime=("s",))
+def scalar_tensor(value: Any, **options: Any) -> Array:
+    return filled(value)
+
+
+@lowers(aten.arange.start, aten.arange.start_step, runtime=("start", "end"))
+def arange(start: Any, end: Any, step: Any = 1, **options: Any) -> Array:
     exact = np.int64 if is_exact(context.result_dtype()) else np.float64
     return cast(start, exact) + cast(step, exact) * lax.iota(exact, context.result_shape()[0])
+
+
+@lowers(aten.arange.default, runtime=("end",))
+def arange_from_zero(end: Any, **options: Any) -> Array:
+    return arange(0, end)
 
 
 @lowers(prims.iota)
@@ -64,14 +97,13 @@ def linspace(start: Any, end: Any, steps: int, **options: Any) -> Array:
     if steps == 1:
         return start[None]
     index = np.arange(steps)
-    step = (end - start) / lax.optimization_barrier(cast(steps - 1, exact))
+    step = true_divide(end - start, cast(steps - 1, exact))
     from_start, from_end = cast(jnp.asarray(index), exact), cast(jnp.asarray(index[::-1]), exact)
     return jnp.where(index < steps // 2, start + step * from_start, end - step * from_end)
 
 
 @lowers(aten.eye)
-def eye(*sizes: int, **options: Any) -> Array:
-    rows, columns = context.result_shape()
+def eye(rows: int, columns: int | None = None, **options: Any) -> Array:
     return jnp.eye(rows, columns, dtype=np.bool_)
 
 

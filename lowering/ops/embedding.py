@@ -1,7 +1,5 @@
 """Embeddings and embedding bags."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,7 +14,13 @@ _SUM, _MEAN, _MAX = range(3)
 
 
 @lowers(aten.embedding)
-def embedding(weight: Array, indices: Array, *gradient_options: Any) -> Array:
+def embedding(
+    weight: Array,
+    indices: Array,
+    padding: int = -1,
+    scale_by_frequency: bool = False,
+    sparse: bool = False,
+) -> Array:
     return take(weight, checked_index(indices, weight.shape[0], IndexError), 0)
 
 

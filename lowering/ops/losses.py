@@ -60,12 +60,19 @@ def nll_loss_backward(
 
 
 @decomposes(aten.binary_cross_entropy)
-def binary_cross_entropy(x: torch.Tensor, target: torch.Tensor, *options: Any) -> torch.Tensor:
+def binary_cross_entropy(
+    x: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    reduction: int = _MEAN,
+) -> torch.Tensor:
     for name, values in (("input", x), ("target", target)):
         in_range = ((values >= 0) & (values <= 1)).all()
-        aten._assert_async.msg(in_range, f"all elements of {name} should be between 0 and 1")
-    unchecked: Any = operators.torch_decomposition(aten.binary_cross_entropy.default)
-    return unchecked(x, target, *options)
+        torch.ops.aten._assert_async.msg(
+            in_range, f"all elements of {name} should be between 0 and 1"
+        )
+    unchecked: Any = operators.torch_decomposition(torch.ops.aten.binary_cross_entropy.default)
+    return unchecked(x, target, weight, reduction)
 
 
 @lowers(aten._cdist_forward)

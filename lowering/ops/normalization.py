@@ -9,7 +9,6 @@ from jax import Array, lax
 
 from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops.common import aten, where_wanted
-from dynamo_xla.lowering.passes import channels_last
 from dynamo_xla.lowering.promotion import cast, widen
 from dynamo_xla.lowering.registry import lowers
 
@@ -75,9 +74,17 @@ def _per_group(vector: Optional, groups: int) -> Optional:
 
 
 @lowers(aten.native_group_norm)
-def group_norm(x: Array, weight: Optional, bias: Optional, *options: Any) -> tuple[Array, ...]:
-    *sizes, eps = options
-    grouped, groups = _grouped(x, *sizes), sizes[-1]
+def group_norm(
+    x: Array,
+    weight: Optional,
+    bias: Optional,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> tuple[Array, ...]:
+    grouped = _grouped(x, batch, channels, area, groups)
     mean, variance = _moments(grouped, (2, 3))
     inverse_std = lax.rsqrt(variance + eps)
     y = _affine(
@@ -88,12 +95,21 @@ def group_norm(x: Array, weight: Optional, bias: Optional, *options: Any) -> tup
 
 @lowers(aten.native_group_norm_backward)
 def group_norm_backward(
-    grad: Array, x: Array, mean: Array, inverse_std: Array, weight: Optional, *options: Any
+    grad: Array,
+    x: Array,
+    mean: Array,
+    inverse_std: Array,
+    weight: Optional,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    wanted: Sequence[bool],
 ) -> list[Optional]:
-    *sizes, wanted = options
+    sizes = batch, channels, area, groups
     grad, inverse_std = _grouped(grad, *sizes), widen(inverse_std)[..., None, None]
     normalised = (_grouped(x, *sizes) - widen(mean)[..., None, None]) * inverse_std
-    weighted = _affine(grad, _per_group(weight, sizes[-1]), None)
+    weighted = _affine(grad, _per_group(weight, groups), None)
     return where_wanted(
         wanted,
         lambda: _input_gradient(weighted, normalised, inverse_std, (2, 3)).reshape(x.shape),
@@ -102,26 +118,28 @@ def group_norm_backward(
     )
 
 
-class _Channels:
-    """An image as [pixel, channel] if it is stored channels-last, else [row, channel, pixel]."""
+class Channels:
+    """An image and its per-channel vectors, shaped to broadcast: [row, channel, pixel]."""
 
-    def __init__(self, x: Array) -> None:
-        self._x, self._last = x, channels_last.is_channels_last(x)
-        self.others = (0,) if self._last else (0, 2)
+    #: The axes that are not the channel's.
+    others: Axes = (0, 2)
+
+    def __init__(self, like: Array) -> None:
+        self.like = like
 
     def image(self, x: Array) -> Array:
-        if self._last:
-            return widen(channels_last.to_channels_last(x)).reshape(-1, x.shape[1])
         return widen(x).reshape(*x.shape[:2], math.prod(x.shape[2:]))
 
     def vector(self, values: Array) -> Array:
-        return widen(values) if self._last else widen(values)[:, None]
+        return widen(values)[:, None]
 
     def result(self, y: Array) -> Array:
-        y, shape = cast(y, self._x.dtype), self._x.shape
-        if self._last:
-            return channels_last.from_channels_last(y.reshape(shape[0], *shape[2:], shape[1]))
-        return y.reshape(shape)
+        return cast(y, self.like.dtype).reshape(self.like.shape)
+
+
+@context.building_block
+def channels_of(x: Array) -> Channels:
+    return Channels(x)
 
 
 @lowers(aten._native_batch_norm_legit_functional, runtime=("momentum", "eps"))
@@ -135,7 +153,7 @@ def batch_norm(
     momentum: Any,
     eps: Any,
 ) -> tuple[Array, ...]:
-    channels = _Channels(x)
+    channels = channels_of(x)
     image = channels.image(x)
     if training:
         mean, variance = (moment.ravel() for moment in _moments(image, channels.others))
@@ -156,19 +174,32 @@ def batch_norm(
 
 
 @lowers(aten._native_batch_norm_legit_no_training, runtime=("momentum", "eps"))
-def batch_norm_in_evaluation(*args: Any) -> tuple[Array, ...]:
-    return batch_norm(*args[:5], False, *args[5:])[:3]  # type: ignore[call-arg]
+def batch_norm_in_evaluation(
+    x: Array, weight: Optional, bias: Optional, mean: Array, var: Array, momentum: Any, eps: Any
+) -> tuple[Array, ...]:
+    return batch_norm(x, weight, bias, mean, var, False, momentum, eps)[:3]
 
 
 @lowers(aten._native_batch_norm_legit.no_stats, runtime=("momentum", "eps"))
-def batch_norm_without_statistics(*args: Any) -> tuple[Array, ...]:
-    return batch_norm(*args[:3], None, None, *args[3:])[:3]  # type: ignore[call-arg]
+def batch_norm_without_statistics(
+    x: Array, weight: Optional, bias: Optional, training: bool, momentum: Any, eps: Any
+) -> tuple[Array, ...]:
+    return batch_norm(x, weight, bias, None, None, training, momentum, eps)[:3]
 
 
 @lowers(aten.native_batch_norm, runtime=("momentum", "eps"))
-def batch_norm_that_writes_nothing(*args: Any) -> tuple[Array, ...]:
+def batch_norm_that_writes_nothing(
+    x: Array,
+    weight: Optional,
+    bias: Optional,
+    mean: Optional,
+    var: Optional,
+    training: bool,
+    momentum: Any,
+    eps: Any,
+) -> tuple[Array, ...]:
     """Tracing and eager mode both turn the form that updates statistics into the functional op."""
-    return batch_norm(*args)[:3]
+    return batch_norm(x, weight, bias, mean, var, training, momentum, eps)[:3]
 
 
 @lowers(aten.native_batch_norm_backward)
@@ -184,7 +215,7 @@ def batch_norm_backward(
     eps: float,
     wanted: Sequence[bool],
 ) -> list[Optional]:
-    channels = _Channels(x)
+    channels = channels_of(x)
     if not training:
         mean, inverse_std = running_mean, lax.rsqrt(widen(running_var) + eps)
     grad = channels.image(grad)

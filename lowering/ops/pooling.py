@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,44 +15,40 @@ from dynamo_xla.lowering.ops.common import (
     aten,
     checked_index,
     input_gradient,
-    larger,
     per_dim,
-    window_shifts,
 )
-from dynamo_xla.lowering.passes import channels_last
 from dynamo_xla.lowering.promotion import cast, lowest, widen
 from dynamo_xla.lowering.registry import lowers
 
 Pair = tuple[Array, Array]
-_MAX_UNROLLED = 64
 _NO_INDEX = np.iinfo(np.int64).max
 
 
-class _Windows:
-    """Windows over the last `len(pooled)` dimensions of `x`, in its stored order."""
+class Windows:
+    """Windows over `len(pooled)` dimensions of `x`, which `trailing` others follow."""
 
     def __init__(
-        self, x: Array, pooled: Sequence[int], kernel: Any, stride: Any, padding: Any, dilation: Any
+        self,
+        x: Array,
+        trailing: int,
+        pooled: Sequence[int],
+        kernel: Any,
+        stride: Any,
+        padding: Any,
+        dilation: Any,
     ) -> None:
         rank = len(pooled)
-        self.pooled, self.sizes = pooled, x.shape[-rank:]
-        self.last = channels_last.is_channels_last(x) and x.ndim == rank + 2
-        self.first_axis = 1 if self.last else x.ndim - rank
+        self.pooled, self.trailing, self.first_axis = pooled, trailing, x.ndim - rank - trailing
+        self.sizes = x.shape[self.first_axis :][:rank]
         self.kernel, self.stride, self.padding, self.dilation = (
             per_dim(each, rank) for each in (kernel, stride or kernel, padding, dilation)
         )
-
-    def store(self, x: Array) -> Array:
-        return channels_last.to_channels_last(x) if self.last else x
-
-    def restore(self, x: Array) -> Array:
-        return channels_last.from_channels_last(x) if self.last else x
 
     def geometry(self) -> dict[str, Any]:
         """Arguments for `lax.reduce_window`. Ceil mode shows as extra padding at the end."""
 
         def for_all_axes(values: Sequence[Any], neutral: Any) -> list[Any]:
-            return [neutral] * self.first_axis + list(values) + [neutral] * self.last
+            return [neutral] * self.first_axis + list(values) + [neutral] * self.trailing
 
         columns = self.pooled, self.sizes, self.kernel, self.stride, self.padding, self.dilation
         padding = [
@@ -67,8 +63,19 @@ class _Windows:
         }
 
     def spread(self, table: Any) -> Any:
-        """Shape an array over the pooled dimensions to broadcast against the stored tensor."""
-        return table[..., None] if self.last else table
+        """Shape an array over the pooled dimensions to broadcast against `x`."""
+        return table.reshape(table.shape + (1,) * self.trailing)
+
+
+@context.building_block
+def over_planes(x: Array, rank: int, pool: Callable[[Array, int], Any]) -> Any:
+    """Call `pool(x, trailing)`. A target may move dimensions behind the `rank` pooled ones."""
+    return pool(x, 0)
+
+
+@context.building_block
+def window_maximum(x: Array, windows: Windows) -> Array:
+    return lax.reduce_window(x, lowest(x.dtype), lax.max, **windows.geometry())
 
 
 def _better(a: Pair, b: Pair) -> Pair:
@@ -92,20 +99,40 @@ def _max_pool(
     dilation: Any = 1,
     ceil_mode: bool = False,
 ) -> tuple[Array, Array | None]:
-    windows = _Windows(x, context.result_shape()[-rank:], kernel, stride, padding, dilation)
-    x, floor = windows.store(x), lowest(x.dtype)
-    if not context.result_is_used(1) and math.prod(windows.kernel) <= _MAX_UNROLLED:
-        # XLA:CPU's kernel for a plain window maximum drops NaN.
-        return windows.restore(
-            functools.reduce(larger, window_shifts(x, floor, *windows.geometry().values()))
-        ), None
+    def pool(x: Array, trailing: int) -> tuple[Array, Array | None]:
+        pooled = context.result_shape()[-rank:]
+        windows = Windows(x, trailing, pooled, kernel, stride, padding, dilation)
+        return (
+            located_maximum(x, windows)
+            if context.result_is_used(1)
+            else (window_maximum(x, windows), None)
+        )
+
+    return over_planes(x, rank, pool)
+
+
+def located_maximum(x: Array, windows: Windows) -> Pair:
     positions = jnp.broadcast_to(windows.spread(_flat_positions(windows.sizes)), x.shape)
-    best, at = lax.reduce_window((x, positions), (floor, _NO_INDEX), _better, **windows.geometry())
-    return windows.restore(best), windows.restore(at)
+    start = lowest(x.dtype), _NO_INDEX
+    return lax.reduce_window((x, positions), start, _better, **windows.geometry())
 
 
-def _max_pool_backward(rank: int, grad: Array, x: Array, *options: Any) -> Array:
-    return _scatter_planes(widen(grad), options[-1], x.shape[-rank:], "add")
+def _max_pool_backward(
+    rank: int,
+    grad: Array,
+    x: Array,
+    kernel: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: bool,
+    indices: Array,
+) -> Array:
+    return _adaptive_max_backward(rank, grad, x, indices)
+
+
+def _adaptive_max_backward(rank: int, grad: Array, x: Array, indices: Array) -> Array:
+    return _scatter_planes(widen(grad), indices, x.shape[-rank:], "add")
 
 
 def _scatter_planes(values: Array, at: Array, sizes: Sequence[int], method: str) -> Array:
@@ -116,12 +143,28 @@ def _scatter_planes(values: Array, at: Array, sizes: Sequence[int], method: str)
     return getattr(slots, method)(values.reshape(planes, -1)).reshape(*leading, *sizes)
 
 
-def _max_unpool(x: Array, at: Array, sizes: Sequence[int], *geometry: Any) -> Array:
+def _max_unpool(
+    x: Array, at: Array, sizes: Sequence[int], stride: Any = (), padding: Any = ()
+) -> Array:
     return _scatter_planes(x, checked_index(at, math.prod(sizes), RuntimeError), sizes, "set")
 
 
-def _average(
-    pooled: Sequence[int],
+def _average(x: Array, windows: Windows, count_include_pad: bool, divisor: int | None) -> Array:
+    wide = widen(x)
+    total = lax.reduce_window(wide, np.zeros((), wide.dtype), lax.add, **windows.geometry())
+    counts = np.ones((), np.int64)
+    columns = windows.pooled, windows.sizes, windows.kernel, windows.stride, windows.padding
+    for out, size, k, s, p in zip(*columns, strict=True):
+        start, margin = np.arange(out) * s - p, p if count_include_pad else 0
+        counts = counts[..., None] * (
+            np.minimum(start + k, size + margin) - np.maximum(start, -margin)
+        )
+    by = jnp.broadcast_to(divisor or windows.spread(counts), total.shape).astype(total.dtype)
+    return cast(lax.div(total, by), x.dtype)
+
+
+def _avg_pool(
+    rank: int,
     x: Array,
     kernel: Any,
     stride: Any = (),
@@ -130,26 +173,28 @@ def _average(
     count_include_pad: bool = True,
     divisor: int | None = None,
 ) -> Array:
-    windows = _Windows(x, pooled, kernel, stride, padding, 1)
-    stored = widen(windows.store(x))
-    total = lax.reduce_window(stored, np.zeros((), stored.dtype), lax.add, **windows.geometry())
-    counts = np.ones((), np.int64)
-    columns = pooled, windows.sizes, windows.kernel, windows.stride, windows.padding
-    for out, size, k, s, p in zip(*columns, strict=True):
-        start, margin = np.arange(out) * s - p, p if count_include_pad else 0
-        counts = counts[..., None] * (
-            np.minimum(start + k, size + margin) - np.maximum(start, -margin)
-        )
-    by = jnp.broadcast_to(divisor or windows.spread(counts), total.shape).astype(total.dtype)
-    return windows.restore(cast(lax.div(total, by), x.dtype))
+    def pool(x: Array, trailing: int) -> Array:
+        windows = Windows(x, trailing, context.result_shape()[-rank:], kernel, stride, padding, 1)
+        return _average(x, windows, count_include_pad, divisor)
+
+    return over_planes(x, rank, pool)
 
 
-def _avg_pool(rank: int, x: Array, *options: Any) -> Array:
-    return _average(context.result_shape()[-rank:], x, *options)
-
-
-def _avg_pool_backward(rank: int, grad: Array, x: Array, *options: Any) -> Array:
-    return input_gradient(lambda y: _average(grad.shape[-rank:], y, *options), x.shape, widen(grad))
+def _avg_pool_backward(
+    rank: int,
+    grad: Array,
+    x: Array,
+    kernel: Any,
+    stride: Any,
+    padding: Any,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: int | None,
+) -> Array:
+    windows = Windows(x, 0, grad.shape[-rank:], kernel, stride, padding, 1)
+    return input_gradient(
+        lambda y: _average(y, windows, count_include_pad, divisor), x.shape, widen(grad)
+    )
 
 
 def _adaptive_windows(size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -192,7 +237,7 @@ def _adaptive_max(x: Array, pooled: Sequence[int]) -> Pair:
 _BY_RANK: dict[str, Any] = {
     "max_pool{}d_with_indices": _max_pool,
     "max_pool{}d_with_indices_backward": _max_pool_backward,
-    "adaptive_max_pool{}d_backward": _max_pool_backward,
+    "adaptive_max_pool{}d_backward": _adaptive_max_backward,
     "avg_pool{}d": _avg_pool,
     "avg_pool{}d_backward": _avg_pool_backward,
     "_adaptive_avg_pool{}d_backward": _adaptive_average_backward,

@@ -69,7 +69,7 @@ def _open_unit() -> Array:
 
 
 @draws(aten.rand, aten.rand_like)
-def rand(*args: Any, **options: Any) -> Array:
+def rand(size_or_like: Any = None, **options: Any) -> Array:
     return _unit(context.result_shape(), context.result_dtype())
 
 
@@ -82,7 +82,7 @@ def uniform(x: Array, low: Any = 0.0, high: Any = 1.0, **generator: Any) -> Arra
 
 
 @draws(aten.randn, aten.randn_like)
-def randn(*args: Any, **options: Any) -> Array:
+def randn(size_or_like: Any = None, **options: Any) -> Array:
     dtype = context.result_dtype()
     return jax.random.normal(
         context.next_key(), context.result_shape(), widen(cast(0, dtype)).dtype
@@ -126,19 +126,29 @@ def _integers(low: Any, high: Any) -> Array:
     return (_random_uint64(context.result_shape()) % span).astype(np.int64) + cast(low, np.int64)
 
 
-@draws(aten.randint, runtime=("low", "high"))
-def randint(*bounds_and_size: Any, **options: Any) -> Array:
-    return _integers(*(0, *bounds_and_size[:-1])[-2:])
+@draws(aten.randint.default, aten.randint.generator, runtime=("high",))
+def randint_below(high: Any, size: Any, **options: Any) -> Array:
+    return _integers(0, high)
+
+
+@draws(aten.randint.low, aten.randint.low_generator, runtime=("low", "high"))
+def randint(low: Any, high: Any, size: Any, **options: Any) -> Array:
+    return _integers(low, high)
 
 
 @draws(aten.randint_like, runtime=("low", "high"))
-def randint_like(x: Array, *bounds: Any, **options: Any) -> Array:
-    return _integers(*(0, *bounds)[-2:])
+def randint_like(x: Array, bound: Any, high: Any = None, **options: Any) -> Array:
+    """One bound alone is the upper one."""
+    return _integers(0, bound) if high is None else _integers(bound, high)
 
 
-@draws(aten.random)
-def random_like(x: Array, *bounds: Any, **generator: Any) -> Array:
-    low, high = (0, None) if not bounds else (0, *bounds)[-2:]
+@draws(aten.random.to)
+def random_below(x: Array, high: Any, **generator: Any) -> Array:
+    return _integers(0, high)
+
+
+@draws(aten.random.default, getattr(aten.random, "from"))
+def random_like(x: Array, low: Any = 0, high: Any = None, **generator: Any) -> Array:
     if high is None and x.dtype == np.bool_:
         high = 2
     elif high is None:

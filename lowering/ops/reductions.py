@@ -11,8 +11,7 @@ from jax import Array
 from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops.arithmetic import true_divide
 from dynamo_xla.lowering.ops.common import aten, prims, reduction_axes
-from dynamo_xla.lowering.passes import channels_last
-from dynamo_xla.lowering.promotion import cast, for_compute, is_complex, is_float, widen, widened
+from dynamo_xla.lowering.promotion import cast, for_compute, is_complex, widen, widened
 from dynamo_xla.lowering.registry import lowers
 
 Dims = int | Sequence[int] | None
@@ -25,16 +24,13 @@ def _count(x: Array, axes: Sequence[int]) -> Array:
 @lowers(aten.sum, prims.sum)
 def sum_(x: Array, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Array:
     x = for_compute(x)
-    reduce = jnp.any if x.dtype == np.bool_ else _sum_in_own_type
+    reduce = jnp.any if x.dtype == np.bool_ else total
     return reduce(x, reduction_axes(dims, x.ndim), keepdims=keepdim)
 
 
-def _sum_in_own_type(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
-    if channels_last.is_channels_last(x):
-        stored_axes = tuple(x.ndim - 1 if a == 1 else max(a - 1, 0) for a in axes)
-        total = jnp.sum(channels_last.to_channels_last(x), stored_axes, x.dtype, keepdims=True)
-        total = jnp.moveaxis(total, -1, 1)
-        return total if keepdims else total.squeeze(axes)
+@context.building_block
+def total(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    """A sum in the type of its terms."""
     return jnp.sum(x, axes, x.dtype, keepdims=keepdims)
 
 
@@ -42,7 +38,7 @@ def _sum_in_own_type(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
 def mean(x: Array, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Array:
     x = cast(x, widened(context.result_dtype()))
     axes = reduction_axes(dims, x.ndim)
-    return true_divide(_sum_in_own_type(x, axes, keepdim), _count(x, axes))
+    return true_divide(total(x, axes, keepdim), _count(x, axes))
 
 
 @lowers(aten.prod, prims.prod)
@@ -54,20 +50,20 @@ def prod(x: Array, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Ar
     return jnp.prod(x, axes, x.dtype, keepdims=keepdim)
 
 
-def _extreme(reduce: Callable[..., Array]) -> Callable[..., Array]:
-    def rule(x: Array, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Array:
-        axes = reduction_axes(dims, x.ndim)
-        found = reduce(x, axes, keepdims=keepdim)
-        if not is_float(x.dtype):
-            return found
-        # XLA:CPU's kernel for large reductions drops NaN.
-        return jnp.where(jnp.any(jnp.isnan(x), axes, keepdims=keepdim), np.nan, found)
-
-    return rule
+@context.building_block
+def extreme(reduce: Callable[..., Array], x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    """`reduce` is `jnp.max` or `jnp.min`."""
+    return reduce(x, axes, keepdims=keepdims)
 
 
-amax = lowers(aten.amax, aten.max.default, prims.amax)(_extreme(jnp.max))
-amin = lowers(aten.amin, aten.min.default, prims.amin)(_extreme(jnp.min))
+@lowers(aten.amax, aten.max.default, prims.amax)
+def amax(x: Array, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Array:
+    return extreme(jnp.max, x, reduction_axes(dims, x.ndim), keepdim)
+
+
+@lowers(aten.amin, aten.min.default, prims.amin)
+def amin(x: Array, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Array:
+    return extreme(jnp.min, x, reduction_axes(dims, x.ndim), keepdim)
 
 
 @lowers(aten.aminmax)

@@ -15,6 +15,8 @@ from dynamo_xla.lowering.registry import lowers
 
 #: Positions and weights, both [output, tap]. Without weights, the one tap is copied.
 Taps = tuple[np.ndarray, np.ndarray | None]
+Sizes = Sequence[int]
+Scale = float | None
 TapFinder = Callable[[int, int, bool, float | None, Any], Taps]
 
 
@@ -81,30 +83,71 @@ def _refuses_integers(node: Node) -> str | None:
     return None if is_float else "eager interpolates integers in fixed point"
 
 
-def _register(name: str, find_taps: TapFinder, *, blends: bool = True) -> None:
-    def resample(x: Array, counts: Sequence[int], *options: Any) -> Array:
-        corners, scales = (options[0], options[1:]) if blends else (False, options)
-        x, real = widen(x), np.float64 if x.dtype == np.float64 else np.float32
-        for axis, count in reversed(list(enumerate(counts, 2))):
-            scale = scales[axis - 2] if axis - 2 < len(scales) else None
-            positions, weights = find_taps(x.shape[axis], count, corners, scale, real)
-            taken = [jnp.take(x, column, axis, mode="clip") for column in positions.T]
-            if weights is not None:
-                factors = [along(column.astype(real), axis, x.ndim) for column in weights.T]
-                taken = [tap * factor for tap, factor in zip(taken, factors, strict=True)]
-            x = sum(taken[1:], taken[0])
-        return x
+def _resampled(
+    find_taps: TapFinder, x: Array, counts: Sequence[int], corners: bool, scales: Sequence[Scale]
+) -> Array:
+    x, real = widen(x), np.float64 if x.dtype == np.float64 else np.float32
+    for axis, count in reversed(list(enumerate(counts, 2))):
+        positions, weights = find_taps(x.shape[axis], count, corners, scales[axis - 2], real)
+        taken = [jnp.take(x, column, axis, mode="clip") for column in positions.T]
+        if weights is not None:
+            factors = [along(column.astype(real), axis, x.ndim) for column in weights.T]
+            taken = [tap * factor for tap, factor in zip(taken, factors, strict=True)]
+        x = sum(taken[1:], taken[0])
+    return x
 
-    def backward(grad: Array, counts: Sequence[int], sizes: Sequence[int], *options: Any) -> Array:
-        return input_gradient(lambda x: resample(x, counts, *options), sizes, widen(grad))
 
-    lowers(getattr(aten, name).default, refuses=_refuses_integers if blends else None)(resample)
-    lowers(getattr(aten, f"{name}_backward").default)(backward)
+# An op has one scale for each of its spatial dimensions, from the outermost on.
+def _register_nearest(name: str, find_taps: TapFinder) -> None:
+    @lowers(getattr(aten, name).default)
+    def nearest(
+        x: Array, counts: Sizes, first: Scale = None, second: Scale = None, third: Scale = None
+    ) -> Array:
+        return _resampled(find_taps, x, counts, False, (first, second, third))
+
+    @lowers(getattr(aten, f"{name}_backward").default)
+    def backward(
+        grad: Array,
+        counts: Sizes,
+        sizes: Sizes,
+        first: Scale = None,
+        second: Scale = None,
+        third: Scale = None,
+    ) -> Array:
+        return input_gradient(
+            lambda x: nearest(x, counts, first, second, third), sizes, widen(grad)
+        )
+
+
+def _register(name: str, find_taps: TapFinder) -> None:
+    @lowers(getattr(aten, name).default, refuses=_refuses_integers)
+    def blend(
+        x: Array,
+        counts: Sizes,
+        corners: bool,
+        first: Scale = None,
+        second: Scale = None,
+        third: Scale = None,
+    ) -> Array:
+        return _resampled(find_taps, x, counts, corners, (first, second, third))
+
+    @lowers(getattr(aten, f"{name}_backward").default)
+    def backward(
+        grad: Array,
+        counts: Sizes,
+        sizes: Sizes,
+        corners: bool,
+        first: Scale = None,
+        second: Scale = None,
+        third: Scale = None,
+    ) -> Array:
+        scales = first, second, third
+        return input_gradient(lambda x: blend(x, counts, corners, *scales), sizes, widen(grad))
 
 
 for _rank, _linear_name in enumerate(("linear", "bilinear", "trilinear"), 1):
-    _register(f"upsample_nearest{_rank}d", _nearest(0), blends=False)
-    _register(f"_upsample_nearest_exact{_rank}d", _nearest(0.5), blends=False)
+    _register_nearest(f"upsample_nearest{_rank}d", _nearest(0))
+    _register_nearest(f"_upsample_nearest_exact{_rank}d", _nearest(0.5))
     _register(f"upsample_{_linear_name}{_rank}d", _linear)
 _register("upsample_bicubic2d", _cubic)
 _register("_upsample_bilinear2d_aa", _antialiased(1, lambda distance: 1 - distance))

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from torch.fx import Node
 
 from dynamo_xla.errors import OutOfBounds
@@ -33,13 +33,19 @@ _METHODS = {
 _BOOL_METHODS = {"add": "max", "multiply": "min"}
 
 
+@context.building_block
+def in_place(written: Array) -> Array:
+    """The result of a write that is meant to reuse the memory of an updated input."""
+    return written
+
+
 def _assign(x: Array, at: Any, values: Any) -> Array:
     ok, mode = context.write_condition(), IN_BOUNDS
     if ok is not None:  # an index out of range writes nothing
         at, mode = tuple(i if isinstance(i, slice) else jnp.where(ok, i, -1) for i in at), "drop"
     written = x.at[at].set(cast(values, x.dtype), mode=mode, wrap_negative_indices=False)
-    if ok is not None:  # fused into a reader, the write could not be in place
-        written = lax.optimization_barrier(written)
+    if ok is not None:
+        written = in_place(written)
         context.note(written, "conditional")
     return written
 

@@ -7,7 +7,6 @@ from jax import Array, lax
 
 from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops.common import aten, prims, reduction_axes
-from dynamo_xla.lowering.passes import channels_last
 from dynamo_xla.lowering.promotion import cast
 from dynamo_xla.lowering.registry import lowers
 
@@ -17,10 +16,12 @@ def cat(parts: Sequence[Array], dim: int = 0) -> Array:
     dtype, rank = context.result_dtype(), context.result_example().dim()
     # torch skips one-dimensional empty tensors, whatever the rank of the others.
     parts = [cast(part, dtype) for part in parts if part.ndim == rank]
-    if dim % rank == 1 and any(map(channels_last.is_channels_last, parts)):
-        joined = lax.concatenate([*map(channels_last.to_channels_last, parts)], rank - 1)
-        return channels_last.from_channels_last(joined)
-    return lax.concatenate(parts, dim % rank)
+    return joined(parts, dim % rank)
+
+
+@context.building_block
+def joined(parts: Sequence[Array], axis: int) -> Array:
+    return lax.concatenate(parts, axis)
 
 
 @lowers(aten.stack)

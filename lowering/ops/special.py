@@ -1,5 +1,6 @@
 """Special functions."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -16,7 +17,12 @@ from dynamo_xla.lowering.registry import lowers
 
 def _in_double(function: Callable[..., Array]) -> Callable[..., Array]:
     """XLA's single-precision series for these are several digits short of torch's."""
-    return lambda *operands: function(*jnp.broadcast_arrays(*(cast(x, "d") for x in operands)))
+
+    @functools.wraps(function)
+    def rule(*operands: Array) -> Array:
+        return function(*jnp.broadcast_arrays(*(cast(x, "d") for x in operands)))
+
+    return rule
 
 
 def _erfcx(x: Array) -> Array:

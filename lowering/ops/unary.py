@@ -49,12 +49,12 @@ _REAL_ONLY: dict[str, Callable[..., Array]] = {
     "asinh": jnp.arcsinh,
     "atan": jnp.arctan,
     "atanh": jnp.arctanh,
-    "cbrt": jnp.cbrt,
 }
 for _name, _function in _ANY_TYPE.items():
     elementwise(*aten_and_prims(_name))(_function)
 for _name, _function in _REAL_ONLY.items():
     elementwise(*aten_and_prims(_name), refuses=refuse_complex)(_function)
+elementwise(prims.cbrt, refuses=refuse_complex)(jnp.cbrt)
 
 
 @elementwise(aten.exp2, prims.exp2)

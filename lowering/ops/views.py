@@ -11,7 +11,7 @@ import torch
 from jax import Array, lax
 from torch.fx import Node
 
-from dynamo_xla.compat import symints
+from dynamo_xla.compat import meta, symints
 from dynamo_xla.layout import Layout
 from dynamo_xla.lowering import context, nodes, symbolic
 from dynamo_xla.lowering.ops.common import aten, checked_index, input_gradient, prims, wrap_dim
@@ -24,27 +24,49 @@ def alias(x: Array) -> Array:
     return x
 
 
-@lowers(
-    *(aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.view_copy.default),
-    *(aten.squeeze, aten.squeeze_copy, aten.unsqueeze, aten.unsqueeze_copy),
-    *(prims.reshape, prims.squeeze, prims.split_dim, prims.collapse, prims.collapse_view),
-)
-def reshape(x: Array, *how: Any) -> Array:
+def _reshaped(x: Array) -> Array:
     return x.reshape(context.result_shape())
+
+
+@lowers(aten.view.default, aten._unsafe_view, aten.view_copy.default, prims.reshape)
+def view(x: Array, size: Sequence[int]) -> Array:
+    return _reshaped(x)
+
+
+@lowers(aten._reshape_alias)
+def reshape_alias(x: Array, size: Sequence[int], stride: Sequence[int]) -> Array:
+    return _reshaped(x)
+
+
+@lowers(aten.squeeze, aten.squeeze_copy, aten.unsqueeze, aten.unsqueeze_copy, prims.squeeze)
+def squeeze_or_unsqueeze(x: Array, dim: int | Sequence[int] | None = None) -> Array:
+    return _reshaped(x)
+
+
+@lowers(prims.split_dim)
+def split_dim(x: Array, dim: int, outer_length: int) -> Array:
+    return _reshaped(x)
+
+
+@lowers(prims.collapse, prims.collapse_view)
+def collapse(x: Array, start: int, end: int) -> Array:
+    return _reshaped(x)
+
+
+@context.building_block
+def permuted(x: Array, order: Sequence[int]) -> Array:
+    return lax.transpose(x, order)
 
 
 @lowers(aten.permute, aten.permute_copy, prims.transpose)
 def permute(x: Array, dims: Sequence[int]) -> Array:
-    dims = [wrap_dim(d, x.ndim) for d in dims]
-    return transpose(x) if dims == [1, 0] else lax.transpose(x, dims)
+    return permuted(x, [wrap_dim(d, x.ndim) for d in dims])
 
 
 @lowers(aten.transpose.int, aten.transpose_copy.int, aten.t, aten.t_copy)
 def transpose(x: Array, first: int = 0, second: int = -1) -> Array:
-    swapped = jnp.swapaxes(x, first, second) if x.ndim else x
-    if x.ndim == 2 and first % 2 != second % 2:
-        context.note(swapped, "transpose of", x)
-    return swapped
+    first, second = wrap_dim(first, x.ndim), wrap_dim(second, x.ndim)
+    return permuted(x, [{first: second, second: first}.get(d, d) for d in range(x.ndim)])
 
 
 @lowers(aten.expand, aten.expand_copy)
@@ -127,7 +149,7 @@ def select_backward(grad: Array, sizes: Sequence[int], dim: int, index: Any) -> 
     *(aten.unsafe_split, aten.unsafe_split_with_sizes),
 )
 def split(x: Array, sizes: Any, dim: int = 0) -> list[Array]:
-    count = len(context.current().node.meta["val"])
+    count = len(context.current().node.meta[meta.EXAMPLE])
     ends = [0, *itertools.accumulate(context.result_shape(i)[dim] for i in range(count))]
     return [lax.slice_in_dim(x, *bounds, axis=dim % x.ndim) for bounds in itertools.pairwise(ends)]
 

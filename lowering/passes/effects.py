@@ -2,7 +2,7 @@
 
 from torch.fx import Graph
 
-from dynamo_xla.compat import operators
+from dynamo_xla.compat import meta, operators
 from dynamo_xla.lowering import registry
 
 
@@ -16,5 +16,7 @@ def unwrap_checks(graph: Graph) -> None:
             user.replace_all_uses_with(token)
             graph.erase_node(user)
         with graph.inserting_before(node):
-            graph.call_function(op, tuple(args), node.kwargs).meta = node.meta | {"val": None}
+            graph.call_function(op, tuple(args), node.kwargs).meta = node.meta | {
+                meta.EXAMPLE: None
+            }
         graph.erase_node(node)

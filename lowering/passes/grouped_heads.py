@@ -18,14 +18,15 @@ _REPEAT = (
 
 def share_repeated_heads(graph: Graph) -> None:
     target = aten._scaled_dot_product_flash_attention_for_cpu.default
+    copies: set[Node] = set()
     for attention in graph.find_nodes(op="call_function", target=target):
         key, value = map(_repeat_chain, attention.args[1:3])
         if key and value and _heads(key[-1]) == _heads(value[-1]):
             attention.update_arg(1, key[-1])
             attention.update_arg(2, value[-1])
-            for node in dict.fromkeys(key[:-1] + value[:-1]):
-                if not node.users:
-                    graph.erase_node(node)
+            copies.update(key[:-1], value[:-1])
+    if copies:
+        nodes.remove_unused(graph, copies.__contains__)
 
 
 def _heads(node: Node) -> str:

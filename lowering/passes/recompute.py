@@ -7,6 +7,7 @@ from jax import Array, lax
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from dynamo_xla.compat import meta
 from dynamo_xla.lowering import nodes, support
 from dynamo_xla.lowering.registry import lowers
 
@@ -18,8 +19,8 @@ def save_random_results(joint: Graph) -> None:
     for node in joint.nodes:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             for each in (node, *filter(nodes.is_getitem, node.users)):
-                if each.meta.get("recompute") in _RECOMPUTE:
-                    each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+                if each.meta.get(meta.CHECKPOINT_POLICY) in _RECOMPUTE:
+                    each.meta[meta.CHECKPOINT_POLICY] = CheckpointPolicy.MUST_SAVE
 
 
 @torch.library.custom_op("dynamo_xla::not_before", mutates_args=())
@@ -46,10 +47,10 @@ def duplicate_checkpointed(graph: Graph) -> None:
         return
     order = {node: index for index, node in enumerate(graph.nodes)}
     for node, index in order.items():
-        node.meta["random_site"] = index
+        node.meta[nodes.RANDOM_SITE] = index
     copies: dict[Node, Node] = {}
     for node in order:
-        if not node.meta.get("autograd_backward"):
+        if not node.meta.get(meta.IN_BACKWARD):
             continue
         gradient = next(filter(_is_backward_tensor, node.all_input_nodes), None)
         missing = _ancestors(node, checkpointed, copies)
@@ -63,20 +64,18 @@ def duplicate_checkpointed(graph: Graph) -> None:
         for arg in node.all_input_nodes:
             if arg in copies:
                 node.replace_input_with(arg, copies[arg])
-    for node in reversed(graph.nodes):
-        if node in checkpointed and not node.users:
-            graph.erase_node(node)
+    nodes.remove_unused(graph, checkpointed.__contains__)
 
 
 def _is_checkpointed(node: Node) -> bool:
-    if node.meta.get("recompute") not in _RECOMPUTE or node.meta.get("autograd_backward"):
+    if node.meta.get(meta.CHECKPOINT_POLICY) not in _RECOMPUTE or node.meta.get(meta.IN_BACKWARD):
         return False
     if nodes.is_getitem(node) and not _is_checkpointed(nodes.source_of(node)):
         return False
     # What passes from one checkpointed block to the next is kept; the rest is recomputed from it.
-    block = node.meta.get("ac_graph_id")
+    block = node.meta.get(meta.CHECKPOINT_BLOCK)
     feeds_later_block = any(
-        not user.meta.get("autograd_backward") and user.meta.get("ac_graph_id", block) != block
+        not user.meta.get(meta.IN_BACKWARD) and user.meta.get(meta.CHECKPOINT_BLOCK, block) != block
         for user in node.users
     )
     runs_in_xla = not support.is_tensor_op(node) or support.refusal(node) is None
@@ -84,8 +83,8 @@ def _is_checkpointed(node: Node) -> bool:
 
 
 def _is_backward_tensor(node: Node) -> bool:
-    is_tensor = isinstance(node.meta.get("val"), torch.Tensor)
-    return (is_tensor and bool(node.meta.get("autograd_backward")) and not nodes.is_view(node)) or (
+    is_tensor = isinstance(nodes.example(node), torch.Tensor)
+    return (is_tensor and bool(node.meta.get(meta.IN_BACKWARD)) and not nodes.is_view(node)) or (
         is_tensor and nodes.is_view(node) and _is_backward_tensor(nodes.view_root(node))
     )
 
@@ -109,14 +108,17 @@ def _copy(
     def operand(arg: Node) -> Any:
         if arg in copies:
             return copies[arg]
-        is_weight = getattr(arg.meta.get("input"), "is_weight", False)
-        if gradient is None or is_weight or not isinstance(arg.meta.get("val"), torch.Tensor):
+        if (
+            gradient is None
+            or nodes.is_weight(arg)
+            or not isinstance(nodes.example(arg), torch.Tensor)
+        ):
             return arg
         if arg not in hidden:
             hidden[arg] = graph.call_function(
                 torch.ops.dynamo_xla.not_before.default, (arg, gradient)
             )
-            hidden[arg].meta["val"] = arg.meta["val"]
+            hidden[arg].meta[meta.EXAMPLE] = arg.meta[meta.EXAMPLE]
         return hidden[arg]
 
     return graph.node_copy(original, operand)

@@ -1,4 +1,4 @@
-"""Device data that an executor reuses: views of host memory, and small scalars."""
+"""Device data that launches reuse: views of host memory, and small scalars."""
 
 import ctypes
 import functools
@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from dynamo_xla.compat import pjrt
+from dynamo_xla.devices import Device
 from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.executable import SCALAR_DTYPES
 
@@ -29,7 +30,7 @@ class Aliases(dict[int, jax.Array]):
     ever looked up by the address of a live tensor.
     """
 
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, device: pjrt.Device) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, device: pjrt.JaxDevice) -> None:
         self._shape, self._dtype = shape, dtype
         self._nbytes = math.prod(shape) * dtype.itemsize
         self._share = pjrt.array_maker(shape, dtype, device, copy=False)
@@ -62,7 +63,7 @@ _ANY_MEMORY = ctypes.c_char * 2**46
 
 
 class DeviceData:
-    def __init__(self, device: pjrt.Device) -> None:
+    def __init__(self, device: pjrt.JaxDevice) -> None:
         self._device = device
         self._aliases: weakref.WeakValueDictionary[Any, Aliases] = weakref.WeakValueDictionary()
         self._scalar_makers = {
@@ -83,3 +84,8 @@ class DeviceData:
 
     def _remember(self, value: Any, _sign: object) -> jax.Array:
         return self.new_scalar(value)
+
+
+@functools.cache
+def data_on(device: Device) -> DeviceData:
+    return DeviceData(device.in_jax)

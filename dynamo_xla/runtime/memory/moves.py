@@ -1,40 +1,23 @@
 """Moving a storage's memory: to an aligned address, or into a buffer that XLA can update."""
 
 import ctypes
+import functools
 import mmap
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import torch
 
 from dynamo_xla.compat import storages
-from dynamo_xla.runtime.memory import ownership
+from dynamo_xla.runtime.memory import ownership, retirement
 from dynamo_xla.runtime.memory.aliases import ALIGNMENT, Aliases
 
 #: On a storage: the XLA array that owns its memory. It lives exactly as long as the storage.
 _OWNER = "_xla_owner"
-_SIGHTINGS = "_xla_sightings"
-#: Below this size a copy per call is cheaper than a thorough look.
-_WORTH_A_LOOK_BYTES = 1 << 16
-
-
-def worth_moving(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Those that may move. A large storage that keeps coming back gets a thorough look at its
-    second sighting, and again each time that count has grown eightfold."""
-    quick, thorough = [], []
-    for tensor in tensors:
-        storage = tensor.untyped_storage()
-        sightings = getattr(storage, _SIGHTINGS, 0) + 1
-        setattr(storage, _SIGHTINGS, sightings)
-        due = sightings.bit_count() == 1 and sightings.bit_length() % 3 == 2
-        is_weight = isinstance(tensor, torch.nn.Parameter)
-        if due and (is_weight or storage.nbytes() >= _WORTH_A_LOOK_BYTES):
-            thorough.append(tensor)
-        else:
-            quick.append(tensor)
-    found = ownership.movable(quick, thorough=False)
-    return found + (ownership.movable(thorough, thorough=True) if thorough else [])
+#: On a storage: memory that it has left, and that something may still have the address of.
+_LEFT = "_xla_left"
 
 
 def is_misaligned(tensor: torch.Tensor) -> bool:
@@ -45,17 +28,40 @@ def is_misaligned(tensor: torch.Tensor) -> bool:
     )
 
 
-def realign(tensor: torch.Tensor) -> None:
-    """Move a storage to aligned memory. No execution reads misaligned memory in place."""
-    storage = tensor.untyped_storage()
-    address, nbytes, mapped = storage.data_ptr(), storage.nbytes(), not storage.resizable()
-    if address % ALIGNMENT == 0:
-        return
-    other = torch.UntypedStorage(nbytes, device="cpu")
-    ctypes.memmove(other.data_ptr(), address, nbytes)
-    storages.swap_memory(storage, other)
-    if mapped:
-        _drop_pages(address, nbytes)
+def realign(
+    tensors: Sequence[torch.Tensor], weights: Collection[int], *, own_executions: int = 1
+) -> dict[int, str]:
+    """Move misaligned storages to aligned memory. Returns why some stayed, by their position."""
+    by_storage, obstacles = defaultdict(list), {}
+    for index, tensor in enumerate(tensors):
+        if tensor.untyped_storage().data_ptr() % ALIGNMENT:
+            by_storage[id(tensor.untyped_storage())].append(index)
+    for positions in by_storage.values():
+        holders = [tensors[index] for index in positions]
+        if not any(map(is_misaligned, holders)):
+            continue
+        is_weight = any(index in weights for index in positions)
+        if obstacle := ownership.obstacle(holders, is_weight=is_weight):
+            obstacles |= dict.fromkeys(positions, obstacle)
+            continue
+        storage = holders[0].untyped_storage()
+        aligned = torch.UntypedStorage(storage.nbytes(), device="cpu")
+        ctypes.memmove(aligned.data_ptr(), storage.data_ptr(), storage.nbytes())
+        _move(holders, aligned, own_executions)
+    return obstacles
+
+
+def _move(holders: Sequence[torch.Tensor], to: torch.UntypedStorage, own_executions: int) -> None:
+    storage = holders[0].untyped_storage()
+    is_mapped = vars(storage).get(ownership.FROM_CHECKPOINT)
+    drop = functools.partial(_drop_pages, storage.data_ptr(), storage.nbytes())
+    storages.swap_memory(storage, to)
+    left = to, vars(storage).pop(_OWNER, None)
+    ownership.forget_origin(storage)
+    if ownership.are_sole_holders(holders) and (is_mapped or to.resizable()):
+        retirement.retire(left, own_executions=own_executions, then=drop if is_mapped else None)
+    else:  # another thread took hold of it during the copy
+        setattr(storage, _LEFT, left)
 
 
 def _drop_pages(address: int, nbytes: int) -> None:
@@ -77,19 +83,44 @@ def owner_of(tensor: torch.Tensor, shape: tuple[int, ...], dtype: Any) -> jax.Ar
     return array if matches and not array.is_deleted() else None
 
 
-def hand_to_xla(tensor: torch.Tensor, aliases: Aliases) -> Any:
-    """Move a storage into a buffer that XLA owns. Returns what holds the memory that it left."""
-    return point_at(tensor, aliases.copy_of(tensor.data_ptr()))
+def hand_to_xla(tensor: torch.Tensor, aliases: Aliases) -> jax.Array:
+    """Move a storage into a buffer that XLA owns."""
+    array = aliases.copy_of(tensor.data_ptr())
+    _move([tensor], _storage_over(array), own_executions=1)
+    _set_owner(tensor, array)
+    return array
 
 
-def point_at(tensor: torch.Tensor, array: jax.Array) -> Any:
-    """Make `array` the owner of the tensor's memory; after an update in place, that is all."""
-    storage, address = tensor.untyped_storage(), array.unsafe_buffer_pointer()
-    previous = getattr(storage, _OWNER, None)
-    other = None
-    if address != storage.data_ptr():
-        other = storages.storage_at(address, storage.nbytes())
-        storages.make_resizable(other)
-        storages.swap_memory(storage, other)
-    setattr(storage, _OWNER, (array, address, array.shape, tensor.dtype))
-    return other, previous
+def _is_owner(tensor: torch.Tensor, array: jax.Array) -> bool:
+    return getattr(tensor.untyped_storage(), _OWNER, (None,))[0] is array
+
+
+def follow(tensor: torch.Tensor, donated: jax.Array, result: jax.Array) -> bool:
+    """After an execution, make its result the owner, if the donated array was."""
+    if not _is_owner(tensor, donated):
+        return False
+    if result.unsafe_buffer_pointer() != tensor.data_ptr():  # XLA did not update it in place
+        storages.swap_memory(tensor.untyped_storage(), _storage_over(result))
+        retirement.retire(donated, own_executions=1)
+    _set_owner(tensor, result)
+    return True
+
+
+def blank_if_freed(tensor: torch.Tensor, donated: jax.Array) -> bool:
+    """XLA frees donated buffers when it fails. Leave their tensors on valid memory."""
+    is_lost = _is_owner(tensor, donated) and donated.is_deleted()
+    if is_lost:
+        storage = tensor.untyped_storage()
+        blank = torch.full((storage.nbytes(),), 0xFF, dtype=torch.uint8, device="cpu")
+        storages.swap_memory(storage, blank.untyped_storage())
+    return is_lost
+
+
+def _storage_over(array: jax.Array) -> torch.UntypedStorage:
+    storage = storages.storage_at(array.unsafe_buffer_pointer(), array.nbytes)
+    storages.make_resizable(storage)
+    return storage
+
+
+def _set_owner(tensor: torch.Tensor, array: jax.Array) -> None:
+    setattr(tensor.untyped_storage(), _OWNER, (array, tensor.data_ptr(), array.shape, tensor.dtype))

@@ -1,101 +1,82 @@
-"""Whether a storage may move: only when nothing outside torch can hold its address."""
+"""Whether a storage may move.
 
-import bisect
+It may if its memory is torch's own or a checkpoint's, and the tensors in hand are all that hold
+it. Any other holder might be a NumPy array or a DLPack export, which keeps the bare address.
+"""
+
 import contextlib
-import gc
-import inspect
-import sys
+import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from types import FrameType
 
 import torch
 
 from dynamo_xla.compat import storages
 
+#: On a storage: whether it is mapped from a checkpoint; None once it has been seen just once.
+FROM_CHECKPOINT = "_xla_from_checkpoint"
+#: Below this size a copy per call is cheaper than a look at the process's mappings.
+_WORTH_A_LOOK_BYTES = 1 << 16
 
-def movable(tensors: Sequence[torch.Tensor], *, thorough: bool) -> list[torch.Tensor]:
-    """The tensors whose storages may move. Only a `thorough` look, which is slow, can clear
-    memory that is mapped from a checkpoint or that several tensors view."""
-    checkpoints = CheckpointMappings() if thorough else None
-    alone, viewed = [], []
-    for tensor in tensors:
-        storage = tensor.untyped_storage()
-        # `from_numpy`, `frombuffer`, DLPack imports and `.numpy()` all leave a storage fixed.
-        ours = storage.resizable() or (checkpoints is not None and storage in checkpoints)
-        if not ours or storage.is_shared():
-            continue
-        if storages.tensors_on(storage) == 1 and not _may_be_exported(tensor, views=0):
-            alone.append(tensor)
-        elif thorough:
-            viewed.append(tensor)
-    exported = _exported_storages(viewed) if viewed else set()
-    return alone + [tensor for tensor in viewed if id(tensor.untyped_storage()) not in exported]
+_PRIVATE_FILE_MAPPING = re.compile(r"^(\w+)-(\w+) rw-p \S+ \S+ \d+ +(/.*)$", re.M)
+
+_FOREIGN = (
+    "because its memory is shared or held outside torch (NumPy, DLPack) and XLA cannot use it in "
+    "place. Replace it with a `.clone()` to avoid that"
+)
+_HELD = (
+    "for as long as something else holds its memory: a `state_dict()`, a view, or a NumPy array. "
+    "Delete or clone that until the next call, and XLA can use the memory in place for good"
+)
+_UNKNOWN_TORCH = "because dynamo-xla cannot move memory on this version of torch"
 
 
-def _may_be_exported(tensor: torch.Tensor, views: int) -> bool:
-    """DLPack holds a tensor from C++, as a view holds its base. It refuses ones that need grad."""
-    return not tensor.requires_grad and storages.cpp_holders(tensor) > views
+def obstacle(tensors: Sequence[torch.Tensor], *, is_weight: bool) -> str | None:
+    """Why the one storage of these tensors must stay where it is, or None if it may move."""
+    storage = tensors[0].untyped_storage()
+    if not storages.can_move_memory():
+        return _UNKNOWN_TORCH
+    # `from_numpy`, `frombuffer`, DLPack imports and `.numpy()` all leave a storage fixed.
+    if storage.is_shared() or not (storage.resizable() or _is_from_checkpoint(storage, is_weight)):
+        return _FOREIGN
+    return None if are_sole_holders(tensors) else _HELD
 
 
-def _exported_storages(tensors: Sequence[torch.Tensor]) -> set[int]:
-    """A NumPy array holds a tensor that nothing else in Python refers to."""
-    wanted = {id(tensor.untyped_storage()) for tensor in tensors}
-    plain = (torch.Tensor, torch.nn.Parameter)
-    aliases = tuple(
-        each for each in gc.get_objects() if type(each) in plain and _storage_id(each) in wanted
+def are_sole_holders(tensors: Sequence[torch.Tensor]) -> bool:
+    known = {id(tensor): tensor for tensor in tensors}
+    bases = [base for t in known.values() if (base := storages.view_base(t)) is not None]
+    known |= {id(base): base for base in bases}
+    views = Counter(map(id, bases))
+    # DLPack holds a tensor from C++, as a view holds its base. It refuses ones that need grad.
+    return storages.tensors_on(tensors[0].untyped_storage()) == len(known) and all(
+        tensor.requires_grad or storages.cpp_holders(tensor) <= views[key]
+        for key, tensor in known.items()
     )
-    views = Counter(id(storages.view_base(alias)) for alias in aliases)
-    visible = set(_ids_in_running_frames(inspect.currentframe()))
-    for holder in gc.get_referrers(*aliases):
-        if holder is not aliases and type(holder) not in plain:
-            visible.update(map(id, gc.get_referents(holder)))
-    return {
-        _storage_id(alias)
-        for alias in aliases
-        if _may_be_exported(alias, views[id(alias)])
-        or not (id(alias) in visible or storages.cpp_holders(alias))
-    }
 
 
-def _storage_id(tensor: torch.Tensor) -> int:
-    try:
-        return id(tensor.untyped_storage())
-    except (RuntimeError, NotImplementedError):
-        return 0  # sparse and functorch tensors have none
+def _is_from_checkpoint(storage: torch.UntypedStorage, is_weight: bool) -> bool:
+    notes = vars(storage)
+    keeps_coming = FROM_CHECKPOINT in notes and storage.nbytes() >= _WORTH_A_LOOK_BYTES
+    if notes.setdefault(FROM_CHECKPOINT, None) is None and (is_weight or keeps_coming):
+        notes[FROM_CHECKPOINT] = _in_checkpoint_mapping(storage.data_ptr())
+    return bool(notes[FROM_CHECKPOINT])
 
 
-def _ids_in_running_frames(frame: FrameType | None) -> Iterable[int]:
-    """The collector does not report the local variables of running functions."""
-    while frame is not None:
-        if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-            variables = frame.f_locals
-            yield from list(map(id, variables.values()))
-            if type(variables) is dict and sys.gettrace() is None:
-                variables.clear()  # a snapshot, which would keep the variables alive
-        frame = frame.f_back
+def forget_origin(storage: torch.UntypedStorage) -> None:
+    """After a move, being fixed means that `.numpy()` has been called."""
+    vars(storage)[FROM_CHECKPOINT] = False
 
 
-class CheckpointMappings:
-    """This process's private mappings of safetensors files. Writes to them reach nobody else."""
-
-    def __init__(self) -> None:
-        self._mappings: list[tuple[int, int, str]] = []
-        with contextlib.suppress(OSError):
-            for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
-                span, permissions, _, _, inode, *path = line.split(maxsplit=5)
-                if permissions == "rw-p" and inode != "0":
-                    start, end = (int(bound, 16) for bound in span.split("-"))
-                    self._mappings.append((start, end, path[0]))
-
-    def __contains__(self, storage: torch.UntypedStorage) -> bool:
-        address = storage.data_ptr()
-        index = bisect.bisect(self._mappings, address, key=lambda mapping: mapping[0]) - 1
-        if index < 0 or address >= self._mappings[index][1]:
-            return False
-        path = self._mappings[index][2].removesuffix(" (deleted)")
-        return path.endswith(".safetensors") or _starts_like_safetensors(path)
+def _in_checkpoint_mapping(address: int) -> bool:
+    """In a private mapping of a safetensors file, whose writes reach nobody else."""
+    with contextlib.suppress(OSError):
+        maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
+        for start, end, path in _PRIVATE_FILE_MAPPING.findall(maps):
+            if int(start, 16) <= address < int(end, 16):
+                path = path.removesuffix(" (deleted)")
+                return path.endswith(".safetensors") or _starts_like_safetensors(path)
+    return False
 
 
 def _starts_like_safetensors(path: str) -> bool:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dynamo_xla.models.model import Model
+from dynamo_xla.model import Model
 
 log = logging.getLogger("dynamo_xla.serving")
 OUTPUT = "sentence_embedding"

@@ -1,47 +1,15 @@
-"""Choosing a graph's placement from the options and from where its tensors are."""
+"""The options `in_specs` and `param_specs`: from an input's name to how it is sharded."""
 
 import fnmatch
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch.fx import Graph
-
 from dynamo_xla.frontend.options import Options
-from dynamo_xla.graph import placement
-from dynamo_xla.lowering import nodes
-from dynamo_xla.lowering.ops import collectives
 
 #: Ends the name of an optimizer's state, after the name of its parameter.
 STATE_SUFFIX = " (optimizer state)"
 _MAX_NAMES_SHOWN = 12
-
-
-def chooser(options: Options) -> Callable[[Graph], placement.Placement]:
-    def place(graph: Graph) -> placement.Placement:
-        if collectives.world is not None and any(map(collectives.is_collective, graph.nodes)):
-            return placement.AcrossProcesses(collectives.world.mesh)
-        if options.mesh is not None:
-            return placement.OnMesh(options.mesh, lambda *each: _spec_for(options, *each))
-        tensors = nodes.tensors_in([node.meta.get("val") for node in graph.nodes])
-        home = next((str(t.device) for t in tensors if t.device.type != "cpu"), None)
-        if home is not None:
-            if options.device is not None and not home.startswith(
-                options.device.replace("gpu", "cuda")
-            ):
-                raise ValueError(
-                    f"The tensors are on {home}, but option device is {options.device!r}."
-                )
-            return placement.OnDevice(placement.find_device(home), holds_tensors=True)
-        return for_cpu_tensors(options)
-
-    return place
-
-
-def for_cpu_tensors(options: Options) -> placement.Placement:
-    if options.device is None or options.device == "cpu":
-        return placement.Placement()
-    return placement.OnDevice(placement.find_device(options.device), holds_tensors=False)
 
 
 def require_matches(options: Options, inputs: Sequence[Any]) -> None:
@@ -60,7 +28,7 @@ def _matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatch.fnmatchcase(name, pattern)
 
 
-def _spec_for(options: Options, name: str, shape: Sequence[int], is_weight: bool) -> Sequence[Any]:
+def spec_for(options: Options, name: str, shape: Sequence[int], is_weight: bool) -> Sequence[Any]:
     """The first pattern that matches decides. Other tensors are replicated."""
     specs: Mapping[str, Any] = (options.param_specs if is_weight else options.in_specs) or {}
     owner = name.removesuffix(STATE_SUFFIX)

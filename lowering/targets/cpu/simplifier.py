@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from dynamo_xla.lowering import nodes
 from dynamo_xla.lowering.promotion import is_exact
+from dynamo_xla.lowering.workaround import workaround
 
 _FAMILY = {"sub": "add", "rsub": "add", "reciprocal": "div", "true_divide": "div"}
 _PASS_THROUGH = {"clone", "_to_copy", "convert_element_type"}
@@ -28,6 +29,7 @@ _MERGED = {
 }
 
 
+@workaround()
 def shield_operands(node: Node, args: tuple[Any, ...]) -> tuple[Any, ...]:
     consumer = _family(node)
     if consumer not in _MERGED and consumer not in ("add", "mul"):

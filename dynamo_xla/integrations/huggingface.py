@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dynamo_xla.models.model import Model, ModelError
+from dynamo_xla.model import Model, ModelError
 
 _SENTENCE = "A compiler turns a whole model into one program that the machine runs quickly."
 _UNLIMITED = 10**6

@@ -49,7 +49,7 @@ def bucketed(
     if in_place:
         if module is None:
             raise TypeError("in_place=True needs a module, whose forward it replaces.")
-        settings = compiled.runner_of(fn)
+        settings = compiled.inside(fn)
         capturing.undo_module_compile(module)
         fn = module.forward
         plain = compiled.uncompiled(fn)

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from dynamo_xla.lowering import context
+from dynamo_xla.lowering.ops import convolution
+from dynamo_xla.lowering.targets.cpu.target import CPU
 
 _NOTE = "channels_last"
 
@@ -21,11 +23,13 @@ def is_channels_last(x: Any) -> bool:
     return context.noted(x, _NOTE) is not None
 
 
+@CPU.replaces(convolution.to_channels_last)
 def to_channels_last(x: Array) -> Array:
     stored = context.noted(x, _NOTE)
     return jnp.moveaxis(x, 1, -1) if stored is None else stored
 
 
+@CPU.replaces(convolution.from_channels_last)
 def from_channels_last(stored: Array) -> Array:
     x = jnp.moveaxis(stored, -1, 1)
     context.note(x, _NOTE, stored)

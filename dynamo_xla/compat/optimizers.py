@@ -1,0 +1,40 @@
+"""Hooks and marks on torch's optimizers."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import optimizer as _optimizer
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _optimizer._global_optimizer_pre_hooks
+        or _optimizer._global_optimizer_post_hooks
+    )
+
+
+def without_step_hooks(step: Any) -> Callable[..., Any]:
+    return step.__wrapped__ if getattr(step, "hooked", False) else step
+
+
+def is_schedulers(step: Any) -> bool:
+    return hasattr(step, "_wrapped_by_lr_sched")
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Schedulers warn if they step before this is set."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def is_given_a_loss_scale(optimizer: torch.optim.Optimizer) -> bool:
+    """GradScaler sets these for the length of a fused optimizer's step."""
+    return any(getattr(optimizer, name, None) is not None for name in ("grad_scale", "found_inf"))
+
+
+def starts_state_like(optimizer: torch.optim.Optimizer, stock: Any) -> bool:
+    ours, stocks = (inspect.unwrap(each._init_group) for each in (type(optimizer), stock))  # type: ignore[attr-defined]
+    return ours is stocks and "_init_group" not in vars(optimizer)

@@ -1,0 +1,109 @@
+"""Lowering a source to StableHLO, and compiling that. Any number of threads may do so at once."""
+
+import dataclasses
+import re
+import time
+from collections.abc import Sequence
+
+import jax
+from jax.sharding import PartitionSpec
+
+from dynamo_xla import counters, devices
+from dynamo_xla.compat import pjrt, precision
+from dynamo_xla.compiling import disk_cache, xla_options
+from dynamo_xla.compiling.source import Source
+from dynamo_xla.devices import Device
+from dynamo_xla.executable import Description, Executable
+from dynamo_xla.lowering.targets import target_for
+
+
+def lower(source: Source, device: Device) -> tuple[jax.stages.Lowered, Description]:
+    types, described = source.signature.argument_types(), []
+    shardings = source.shardings or [device.sharding] * len(types)
+
+    def program(*arrays: jax.Array) -> list[jax.Array]:
+        results, description = source.function(*arrays)
+        described.append(description)
+        return list(results)
+
+    def function(*arrays: jax.Array) -> Sequence[jax.Array]:
+        if source.processes is None:
+            results = program(*arrays)
+        else:  # declared replicated but never checked, so no value moves at the edges
+            whole = PartitionSpec()
+            results = jax.shard_map(
+                program, mesh=source.processes, in_specs=whole, out_specs=whole, check_vma=False
+            )(*arrays)
+        for at, index in enumerate(source.signature.updated if source.shardings else ()):
+            results[at] = jax.lax.with_sharding_constraint(results[at], shardings[index])
+        return results
+
+    function.__name__ = re.sub(r"\W", "_", source.name, flags=re.ASCII)
+    jitted = jax.jit(
+        function,
+        donate_argnums=source.signature.updated,
+        keep_unused=True,
+        out_shardings=None if source.shardings else device.sharding,
+    )
+    arguments = [
+        jax.ShapeDtypeStruct(*kind, sharding=sharding)
+        for kind, sharding in zip(types, shardings, strict=True)
+    ]
+    with pjrt.own_jax_settings(), jax.default_matmul_precision(_matmul_precision(device)):
+        return jitted.lower(*arguments), described[0]
+
+
+def _matmul_precision(device: Device) -> str | None:
+    return precision.float32_products() if target_for(device.platform).has_tf32 else None
+
+
+def compile_source(source: Source, device: Device) -> Executable:
+    """Compile, or load from disk. Programs over several devices are not kept there."""
+    started = time.perf_counter()
+    lowered, identity = None, source.identity()
+    if identity is None:
+        lowered, description = lower(source, device)
+        identity = lowered.as_text(), description
+    options, in_jax = xla_options.wanted(device), device.in_jax
+    machine = in_jax.device_kind, in_jax.id, _matmul_precision(device), devices.cpu_threads
+    key = disk_cache.key_for(identity, source.signature, options, machine, source.shardings)
+    if source.shardings is None and (found := _load(key, device)):
+        counters.total.disk_hits += 1
+        stored = Executable(*found, key, time.perf_counter() - started, from_disk=True)
+        return source.siblings.setdefault(stored.description.program, stored)
+    if lowered is None:
+        lowered, description = lower(source, device)
+    program = disk_cache.key_for(lowered.as_text(), description, options, in_jax.id)
+    description = dataclasses.replace(description, program=program)
+    counters.total.lowering_seconds += time.perf_counter() - started
+    # Once Dynamo has made a size symbolic, the first shape comes back through a new graph.
+    executable = source.siblings.get(program)
+    if executable is None:
+        compiled = _run_xla(lowered, device)
+        is_sharded = source.shardings is not None and source.processes is None
+        placed = compiled.output_shardings if is_sharded else None
+        loaded, seconds = compiled.runtime_executable(), time.perf_counter() - started
+        executable = Executable(loaded, description, key, seconds, False, placed)
+    is_storable = not (source.shardings or executable.from_disk or pjrt.calls_python(lowered))
+    if is_storable and disk_cache.limit_bytes():
+        disk_cache.store(key, description.to_json(), pjrt.serialize(executable.loaded))
+    return source.siblings.setdefault(program, executable)
+
+
+def _run_xla(lowered: jax.stages.Lowered, device: Device) -> jax.stages.Compiled:
+    started = time.perf_counter()
+    with pjrt.own_jax_settings():
+        compiled = lowered.compile(xla_options.accepted(device))
+    counters.total.compiles += 1
+    counters.total.compile_seconds += time.perf_counter() - started
+    return compiled
+
+
+def _load(key: str, device: Device) -> tuple[pjrt.LoadedExecutable, Description] | None:
+    entry = disk_cache.load(key)
+    if entry is None:
+        return None
+    try:
+        return pjrt.deserialize(entry[1], device.in_jax), Description.from_json(entry[0])
+    except jax.errors.JaxRuntimeError:
+        return None  # XLA has its own idea of a compatible machine

@@ -1,0 +1,50 @@
+"""The log that `DYNAMO_XLA_DEBUG_LEVEL` turns on. Importing this makes it listen."""
+
+import logging
+import sys
+from typing import Any
+
+from dynamo_xla import environment
+from dynamo_xla.diagnostics.analysis import analysis, facts_of
+from dynamo_xla.executable import Executable
+from dynamo_xla.graph import events
+from dynamo_xla.graph.segment import Segment
+
+log = logging.getLogger("dynamo_xla")
+
+
+def _level() -> int:
+    """Also listens to executions, or stops, as the level now says."""
+    level = environment.integer(0, "DYNAMO_XLA_DEBUG_LEVEL", "PT_XLA_DEBUG_LEVEL")
+    if (level >= 2) != (_executing in events.executing):
+        (events.executing.append if level >= 2 else events.executing.remove)(_executing)
+    return level
+
+
+def _emit(text: str) -> None:
+    if not log.hasHandlers():
+        log.addHandler(logging.StreamHandler(sys.stderr))
+    if log.level == logging.NOTSET:
+        log.setLevel(logging.INFO)
+    log.info("%s", text)
+
+
+def _compiled(segment: Segment, executable: Executable, change: str | None) -> None:
+    if _level() < 1:
+        return
+    memory = executable.loaded.get_compiled_memory_stats()
+    sizes = memory.argument_size_in_bytes, memory.output_size_in_bytes, memory.temp_size_in_bytes
+    extra = {
+        "What changed": change,
+        "Time": f"{executable.seconds:.3f} s" + " (from the disk cache)" * executable.from_disk,
+        "Memory": "{:,} bytes of inputs, {:,} of outputs, {:,} of scratch".format(*sizes),
+    }
+    _emit(analysis("Compilation Analysis", facts_of(segment) | extra))
+
+
+def _executing(segment: Segment, executable: Executable, args: Any) -> None:
+    _emit(analysis("Execution Analysis", facts_of(segment)))
+
+
+events.starting.append(_level)
+events.compiled.append(_compiled)

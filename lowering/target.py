@@ -1,0 +1,50 @@
+"""What one platform does differently from the portable rules."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from dynamo_xla.lowering import registry
+from dynamo_xla.lowering.registry import Function
+
+#: Given a graph and its nodes that depend on frozen weights alone.
+FrozenPass = Callable[[Graph, set[Node]], None]
+
+#: Round 16-bit intermediates where eager does.
+_EVERYWHERE = {"xla_allow_excess_precision": False}
+
+
+@dataclass(eq=False)
+class Target:
+    name: str
+    #: XLA's options. Those that this jaxlib refuses are left out.
+    own_options: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether float32 products lose bits where torch's TF32 switches allow that.
+    has_tf32: bool = False
+    #: By op or by building block: what runs here in place of the portable function.
+    replacements: dict[Any, Callable[..., Any]] = field(default_factory=dict)
+    frozen_passes: list[FrozenPass] = field(default_factory=list)
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        return {**_EVERYWHERE, **self.own_options}
+
+    def lowers(self, *ops: Any) -> Callable[[Function], Function]:
+        """Register this platform's rule. It takes whatever the op's portable rule takes."""
+        overloads = registry.overloads(ops)
+        if missing := [op for op in overloads if registry.rule_for(op) is None]:
+            raise ValueError(f"{missing[0]} needs a portable rule first")
+        return self.replaces(*overloads)
+
+    def replaces(self, *portable: Any) -> Callable[[Function], Function]:
+        """Register this platform's form of a `context.building_block`."""
+
+        def register(function: Function) -> Function:
+            for each in portable:
+                if self.replacements.setdefault(each, function) is not function:
+                    raise ValueError(f"{each} already has a rule for {self.name}")
+            return function
+
+        return register

@@ -1,0 +1,13 @@
+"""What is fast, or broken, on each platform. Nothing portable imports from here."""
+
+from dynamo_xla.lowering.target import Target
+from dynamo_xla.lowering.targets.cpu import CPU
+from dynamo_xla.lowering.targets.cuda import CUDA
+
+#: The plain definition of every op, for a platform that has no target of its own.
+PORTABLE = Target("portable", has_tf32=True)
+BY_PLATFORM = {"cpu": CPU, "cuda": CUDA}
+
+
+def target_for(platform: str) -> Target:
+    return BY_PLATFORM.get(platform, PORTABLE)

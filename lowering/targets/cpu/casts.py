@@ -1,0 +1,27 @@
+"""Conversions as the processor does them for eager."""
+
+import platform
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from dynamo_xla.lowering import context, promotion
+from dynamo_xla.lowering.promotion import is_exact, is_float, widen
+from dynamo_xla.lowering.targets.cpu import workarounds
+from dynamo_xla.lowering.targets.cpu.target import CPU
+
+_ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
+
+
+@CPU.replaces(promotion.convert)
+def convert(x: Array, dtype: np.dtype) -> Array:
+    if _ON_X86 and is_float(x.dtype) and is_exact(dtype):
+        # XLA saturates. x86 gives the lowest integer for all that is out of range.
+        x, wide = widen(x), promotion.integer_on_the_way(dtype)
+        smallest = np.iinfo(wide).min
+        x = jnp.where(jnp.abs(x) < -float(smallest), x.astype(wide), wide(smallest))
+        return lax.convert_element_type(x, dtype)
+    if (x.dtype, dtype) == (np.float32, jnp.bfloat16):
+        x = workarounds.rounded_to_bfloat16(x)
+    return context.portable_form(promotion.convert)(x, dtype)

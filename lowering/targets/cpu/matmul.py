@@ -1,0 +1,68 @@
+"""Matrix products with few rows, which XLA:CPU would run on one thread or after repacking."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from dynamo_xla.lowering import context
+from dynamo_xla.lowering.ops import matmul, views
+from dynamo_xla.lowering.ops.matmul import einsum
+from dynamo_xla.lowering.promotion import widen
+from dynamo_xla.lowering.targets.cpu.target import CPU
+
+_FEW_ROWS = 32
+#: A product with one row is shared among threads from this size of weight on.
+_SHARED_WEIGHT_SIZE, _MAX_SHARES = 1 << 16, 16
+_TRANSPOSE_OF = "transpose of"
+
+
+@CPU.replaces(matmul.operand)
+def operand(x: Array) -> Array:
+    """XLA:CPU cannot multiply 16-bit floats in every shape."""
+    return widen(x)
+
+
+@CPU.replaces(views.permuted)
+def permuted(x: Array, order: Sequence[int]) -> Array:
+    """Remembers a matrix that is stored the other way round, as the weight of `nn.Linear` is."""
+    result = lax.transpose(x, order)
+    if tuple(order) == (1, 0):
+        context.note(result, _TRANSPOSE_OF, x)
+    return result
+
+
+@CPU.replaces(matmul.product)
+def product(x: Array, y: Array) -> Array:
+    if y.ndim == 2 and has_few_rows(x.shape[0]):
+        weight = context.noted(y, _TRANSPOSE_OF)
+        if weight is not None:
+            return _few_rows_product(operand(x), operand(weight))
+        if len(x) == 1 and (count := _share_count(y)) > 1:
+            blocks = operand(y).reshape(count, -1, y.shape[1])
+            return einsum("bk,bkn->bn", x.reshape(count, -1), blocks).sum(0)[None]
+    return context.portable_form(matmul.product)(x, y)
+
+
+def has_few_rows(rows: Any) -> bool:
+    return isinstance(rows, int) and rows <= _FEW_ROWS
+
+
+def _share_count(weight: Array) -> int:
+    """XLA:CPU gives a matrix-vector product one thread, but spreads a batch of them over all."""
+    is_large = isinstance(weight.size, int) and weight.size >= _SHARED_WEIGHT_SIZE
+    is_whole = not context.current().partitioned and jnp.issubdtype(weight.dtype, jnp.floating)
+    return math.gcd(len(weight), _MAX_SHARES) if is_large and is_whole else 1
+
+
+def _few_rows_product(x: Array, weight: Array) -> Array:
+    """`x @ weight.T` with the weight on the left, where XLA:CPU streams it without repacking."""
+    if len(x) == 1 and (count := _share_count(weight)) > 1:
+        copies = lax.optimization_barrier(jnp.broadcast_to(x, (count, x.shape[1])))
+        return einsum("bnk,bk->bn", weight.reshape(count, -1, x.shape[1]), copies).reshape(1, -1)
+    if len(x) == 1:
+        return (weight @ x[0])[None]
+    # Without the barriers XLA would fold the transposes, and swap the operands back.
+    return lax.optimization_barrier(weight @ lax.optimization_barrier(x.T)).T

@@ -1,0 +1,23 @@
+"""The passes that go around every rule on the CPU."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from torch.fx import Node
+
+from dynamo_xla.lowering import context, interpreter
+from dynamo_xla.lowering.registry import Rule
+from dynamo_xla.lowering.targets.cpu import channels_last, reuse, simplifier
+from dynamo_xla.lowering.targets.cpu.target import CPU
+
+
+@CPU.replaces(interpreter.apply_rule)
+def apply_rule(node: Node, rule: Rule, args: Any, kwargs: Any) -> Any:
+    if rule.pointwise:
+        function = functools.partial(rule.function, **kwargs)
+        rule = dataclasses.replace(rule, function=lambda *xs: channels_last.pointwise(function, xs))
+        kwargs = {}
+    args = simplifier.shield_operands(node, args)
+    result = context.portable_form(interpreter.apply_rule)(node, rule, args, kwargs)
+    return reuse.stored_once(node, result)

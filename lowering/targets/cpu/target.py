@@ -1,0 +1,23 @@
+"""The CPU target, and its compiler options."""
+
+from typing import Any
+
+from dynamo_xla.lowering.target import Target
+
+_OPTIONS: dict[str, Any] = {
+    "xla_cpu_enable_fast_min_max": False,
+    # Products and reductions go to YNNPACK one by one. Its other kinds of fusion are slower.
+    # Its reductions drop NaN in max and min, and skip roundings: the rules guard against both.
+    "xla_cpu_experimental_ynn_fusion_type": (
+        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+    ),
+    # Barriers then also stop fusion, which would compute a cache's update twice, and copy it.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+    # Scratch memory is allocated, and faulted in, on every call. This order needs far less.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    # Finds an order in which weights can be updated without first being copied.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+}
+
+
+CPU = Target("cpu", _OPTIONS)
