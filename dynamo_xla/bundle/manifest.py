@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import torch
 
 FILE = "manifest.json"
@@ -47,6 +48,15 @@ def _parse(folder: Path) -> dict[str, Any]:
 
 def damaged(folder: Path, how: str) -> BundleError:
     return BundleError(f"The bundle {folder} is damaged: {how}. Copy or export it again.")
+
+
+def out_of_reach(folder: Path, manifest: Mapping[str, Any], why: str) -> BundleError:
+    # The first release did not say, and ran on one version only.
+    writer = manifest.get("written_by", {"jax": "0.10.2"})["jax"]
+    return BundleError(
+        f"jax {jax.__version__} cannot run the program in {folder}, which jax {writer} wrote: "
+        f'{why}. Export the model again, or run: pip install "jax=={writer}"'
+    )
 
 
 def checksum(manifest: Mapping[str, Any]) -> str:

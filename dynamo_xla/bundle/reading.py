@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dynamo_xla import devices
 from dynamo_xla.bundle import manifest as format_
+from dynamo_xla.bundle import program
 from dynamo_xla.compiling.memory_cache import Shelf
 from dynamo_xla.compiling.source import Source
 from dynamo_xla.dtypes import name_of
@@ -34,11 +35,14 @@ class Bundle:
         files = {
             role: folder / Path(entry["name"]).name for role, entry in manifest["files"].items()
         }
-        self._name = folder.resolve().name
-        self._exported = jax.export.deserialize(bytearray(files["program"].read_bytes()))
+        self._folder = folder
         stored = load_file(files["weights"])
         with torch.inference_mode(False):
             self._weights = [stored[name].clone() for name in manifest["weights"]]  # now aligned
+        try:
+            self._program = program.read(files["program"].read_bytes(), manifest, self._weights)
+        except ValueError as error:
+            raise format_.out_of_reach(folder, manifest, str(error)) from error
         self._placement = choosing.for_cpu_tensors(Options(device=device))
         if (platform := self._placement.platform) not in manifest["platforms"]:
             raise format_.BundleError(
@@ -112,7 +116,7 @@ class Bundle:
         checks = [(c["error"], c["message"], i) for i, c in enumerate(manifest["checks"])]
 
         def function(*arrays: jax.Array) -> tuple[Sequence[jax.Array], Description]:
-            results = self._exported.call(*arrays)
+            results = self._program(*arrays)
             shapes = [result.shape for result in results[len(signature.updated) :]]
             outputs = [
                 Output(output["dtype"], shape, dense_strides(shape, range(len(shape))))
@@ -120,6 +124,13 @@ class Bundle:
             ]
             return results, Description(outputs, checks)
 
-        return self._placement.launcher(
-            Source(self._name, signature, function, lambda: manifest["sha256"])
+        source = Source(
+            self._folder.resolve().name, signature, function, lambda: manifest["sha256"]
         )
+        try:
+            return self._placement.launcher(source)
+        except jax.errors.JaxRuntimeError as error:
+            if not str(error).startswith(("NOT_FOUND", "UNIMPLEMENTED")):
+                raise
+            # Library calls, such as LAPACK's, are outside StableHLO's promise.
+            raise format_.out_of_reach(self._folder, manifest, str(error)[:200]) from error

@@ -14,6 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 from dynamo_xla.bundle import manifest as format_
+from dynamo_xla.bundle.program import constraints
 from dynamo_xla.compat import operators, pjrt, pytree
 from dynamo_xla.dtypes import TO_NUMPY, name_of
 from dynamo_xla.errors import GraphBreakError
@@ -169,16 +170,14 @@ def _refuse_unsupported(graph: torch.fx.Graph) -> None:
 
 def _symbolic_sizes(inputs: Sequence[Node], ranges: Any) -> tuple[dict[Any, Any], dict[str, Any]]:
     found = sorted(symbolic.shape_symbols(nodes.example(list(inputs))), key=str)
-    symbols, constraints = {}, []
+    symbols = {}
     for symbol in found:
         # torch traces as if sizes were at least 2, and its exported programs take 1 as well.
         low, high = int(ranges[symbol].lower), ranges[symbol].upper
         low, high = low if low > 2 else 1, int(high) if high.is_Integer else None
         symbols[str(symbol)] = {"min": low, "max": high}
-        constraints += [f"{symbol} >= {low}"] * (low > 1) + [f"{symbol} <= {high}"] * (
-            high is not None
-        )
-    dims = jax.export.symbolic_shape(", ".join(symbols), constraints=constraints) if found else ()
+    limits = constraints(symbols)
+    dims = jax.export.symbolic_shape(", ".join(symbols), constraints=limits) if found else ()
     return dict(zip(found, dims, strict=True)), symbols
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import torch
 from filelock import FileLock
 from safetensors.torch import save_file
@@ -15,6 +16,7 @@ from torch import nn
 
 from dynamo_xla.bundle import manifest as format_
 from dynamo_xla.bundle.tracing import Traced, trace
+from dynamo_xla.compat import stablehlo
 from dynamo_xla.training.compiled import uncompiled
 
 _FILES = {"program": ".stablehlo", "weights": ".safetensors"}
@@ -60,7 +62,7 @@ def export(
 
 
 def _write(traced: Traced, folder: Path) -> None:
-    (folder / "program").write_bytes(traced.exported.serialize())
+    (folder / "program").write_bytes(stablehlo.widely_readable(traced.exported).serialize())
     dense = torch.contiguous_format
     weights = {
         k: w.detach().to("cpu", copy=True, memory_format=dense) for k, w in traced.weights.items()
@@ -76,6 +78,7 @@ def _write(traced: Traced, folder: Path) -> None:
         (folder / role).rename(folder / files[role]["name"])
     manifest = {"format": format_.FORMAT, "format_version": format_.VERSION, "files": files}
     manifest |= traced.description
+    manifest["written_by"] = {"jax": jax.__version__, "torch": str(torch.__version__)}
     manifest["sha256"] = format_.checksum(manifest)
     (folder / format_.FILE).write_text(json.dumps(manifest, indent=1) + "\n")
     for path in folder.iterdir():
