@@ -54,6 +54,8 @@ def cast(value: Any, dtype: Any) -> Array:
 
 @context.building_block
 def convert(x: Array, dtype: np.dtype) -> Array:
+    if is_float(x.dtype) and dtype == np.uint64:  # its upper half is no signed integer
+        return jnp.where(x < 0, widen(x).astype(np.int64).astype(dtype), widen(x).astype(dtype))
     if is_float(x.dtype) and is_exact(dtype):
         x = widen(x).astype(integer_on_the_way(dtype))
     return lax.convert_element_type(x, dtype)
@@ -68,11 +70,24 @@ def widen(x: Array) -> Array:
     return cast(x, widened(x.dtype))
 
 
+@context.building_block
+def accumulator(dtype: np.dtype) -> np.dtype:
+    """The type of a running sum or product, and of a variance on its way."""
+    return widened(dtype)
+
+
+def rounded_operand(value: Any) -> Any:
+    """Most of torch's CPU kernels round a number to the tensor's type before they compute."""
+    result = context.result_example()
+    is_narrow = result.is_cpu and result.is_floating_point() and result.itemsize == 2
+    return cast(value, context.result_dtype()) if is_narrow else value
+
+
 def for_compute(value: Any, dtype: Any = None) -> Array:
     """An operand in the type that the op computes in; by default that of its result."""
     dtype = np.dtype(context.result_dtype() if dtype is None else dtype)
     if isinstance(value, jax.Array) and value.ndim:
-        value = cast(value, dtype)  # scalars skip this rounding in torch too
+        value = cast(value, dtype)  # for scalars, see `rounded_operand`
     return cast(value, widened(dtype))
 
 

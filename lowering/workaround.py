@@ -17,7 +17,11 @@ class Workaround:
 
     @property
     def is_needed(self) -> bool:
-        """By version, because a probe for a crash would be one."""
+        """By version, because a probe for a crash would be one.
+
+        Only those that act at compile time ask. A rule's result may be exported, and then run on
+        any version.
+        """
         return self.fixed_in is None or self.fixed_in > versions.JAXLIB
 
 

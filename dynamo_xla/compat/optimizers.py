@@ -7,13 +7,25 @@ from typing import Any
 import torch
 from torch.optim import optimizer as _optimizer
 
+_own_hooks: set[int] = set()
+
+
+def after_every_eager_step(hook: Callable[..., None]) -> None:
+    """A captured step leaves this hook out, and is no obstacle."""
+
+    def unless_traced(*args: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            hook(*args)
+
+    _own_hooks.add(_optimizer.register_optimizer_step_post_hook(unless_traced).id)
+
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
         or _optimizer._global_optimizer_pre_hooks
-        or _optimizer._global_optimizer_post_hooks
+        or _optimizer._global_optimizer_post_hooks.keys() - _own_hooks
     )
 
 

@@ -92,8 +92,15 @@ def compile_source(source: Source, device: Device) -> Executable:
 
 def _run_xla(lowered: jax.stages.Lowered, device: Device) -> jax.stages.Compiled:
     started = time.perf_counter()
+    target, options = target_for(device.platform), xla_options.accepted(device)
     with pjrt.own_jax_settings():
-        compiled = lowered.compile(xla_options.accepted(device))
+        for rewrite in target.module_passes:
+            rewrite(lowered.compiler_ir("stablehlo"))
+        compiled = lowered.compile(options)
+        for review in target.reviews:
+            if changes := review(compiled.as_text() or ""):
+                options = options | changes
+                compiled = lowered.compile(options)
     counters.total.compiles += 1
     counters.total.compile_seconds += time.perf_counter() - started
     return compiled

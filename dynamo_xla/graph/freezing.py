@@ -55,12 +55,15 @@ def _foldable(graph: Graph, weights: set[Node]) -> set[Node]:
     for node in graph.nodes:
         inputs = node.all_input_nodes
         if node.op == "call_function" and inputs and found.issuperset(inputs) and _is_pure(node):
-            size = sum(t.numel() for t in nodes.tensors_in(nodes.example(inputs)))
             results = nodes.tensors_in(nodes.example(node))
-            grows = sum(t.numel() for t in results) > size and not folding.is_derived(node)
+            grows = _bytes(node) > _bytes(inputs) and not folding.is_derived(node)
             if results and not grows and all(isinstance(t.numel(), int) for t in results):
                 found.add(node)
     return found
+
+
+def _bytes(values: Any) -> Any:
+    return sum(t.numel() * t.itemsize for t in nodes.tensors_in(nodes.example(values)))
 
 
 def _is_pure(node: Node) -> bool:

@@ -1,14 +1,17 @@
 """Knowing when a copy made from a weight is out of date: frozen, or kept on another device."""
 
+import ctypes
+import functools
 import itertools
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 
-from dynamo_xla.compat import storages
+from dynamo_xla.compat import optimizers, storages
 
 _COPIES = "_xla_copies"
+_MAX_CHANNELS = 1 << 16
 
 
 class _Copies(dict[Hashable, Any]):
@@ -25,12 +28,41 @@ def copies_of(tensor: Tensor) -> _Copies:
 
 
 def _attach(tensor: Tensor) -> _Copies:
+    _watch_optimizers()
     return vars(tensor.untyped_storage()).setdefault(_COPIES, _Copies())
 
 
-def stamp(tensor: Tensor) -> tuple[int, int, int]:
-    """Changes with every write that torch's version counter sees, and at `refresh`."""
-    return copies_of(tensor).serial, tensor.storage_offset(), storages.version(tensor)  # type: ignore[return-value]
+class Stamp(NamedTuple):
+    serial: int
+    offset: int
+    version: int
+    #: Of a vector. Batch norm writes its statistics without raising their version.
+    content: bytes | None
+
+
+def stamp(tensor: Tensor) -> Stamp:
+    """Changes with every write that torch's own ops make, and at `refresh`."""
+    may_be_statistics = tensor.dim() == 1 and not isinstance(tensor, nn.Parameter)
+    content = _content(tensor) if may_be_statistics and len(tensor) <= _MAX_CHANNELS else None
+    return Stamp(
+        copies_of(tensor).serial, tensor.storage_offset(), storages.version(tensor), content
+    )  # type: ignore[arg-type]
+
+
+def _content(vector: Tensor) -> bytes:
+    vector = vector.contiguous().cpu()
+    return ctypes.string_at(vector.data_ptr(), vector.nbytes)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """A fused optimizer raises no version either, and may change any few of a weight's values."""
+
+    def forget_fused(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if any(group.get("fused") for group in optimizer.param_groups):
+            refresh(optimizer)
+
+    optimizers.after_every_eager_step(forget_fused)
 
 
 def refresh(model: Any) -> None:

@@ -19,10 +19,16 @@ from dynamo_xla.lowering.ops.common import (
     refuse_complex,
     smaller,
 )
-from dynamo_xla.lowering.promotion import Number, cast, for_compute, is_complex, is_exact
+from dynamo_xla.lowering.promotion import (
+    Number,
+    cast,
+    for_compute,
+    is_complex,
+    is_exact,
+    rounded_operand,
+)
 
 _BINARY: dict[str, Callable[..., Array]] = {
-    "atan2": jnp.arctan2,
     "bitwise_and": jnp.bitwise_and,
     "bitwise_or": jnp.bitwise_or,
     "bitwise_xor": jnp.bitwise_xor,
@@ -34,16 +40,45 @@ _BINARY: dict[str, Callable[..., Array]] = {
     "lcm": jnp.lcm,
     "maximum": larger,
     "minimum": smaller,
-    "mul": jnp.multiply,
 }
 for _name, _function in _BINARY.items():
-    elementwise(*aten_and_prims(_name))(_function)
+    elementwise(*aten_and_prims(_name), rounded=2)(_function)
 elementwise(aten.bitwise_left_shift, aten.__lshift__, prims.shift_left)(jnp.left_shift)
 elementwise(aten.bitwise_right_shift, aten.__rshift__, prims.shift_right_arithmetic)(
     jnp.right_shift
 )
-elementwise(aten.logaddexp, refuses=refuse_complex)(jnp.logaddexp)
-elementwise(aten.logaddexp2, refuses=refuse_complex)(jnp.logaddexp2)
+elementwise(aten.logaddexp, refuses=refuse_complex, rounded=2)(jnp.logaddexp)
+elementwise(aten.logaddexp2, refuses=refuse_complex, rounded=2)(jnp.logaddexp2)
+
+
+@elementwise(aten.atan2, prims.atan2, rounded=2)
+@context.building_block
+def atan2(y: Array, x: Array) -> Array:
+    return jnp.arctan2(y, x)
+
+
+@elementwise(aten.mul, prims.mul, rounded=1)
+@context.building_block
+def mul(x: Array, y: Array) -> Array:
+    return x * y
+
+
+@pointwise(aten.ldexp.Tensor)
+def ldexp(x: Array, exponent: Array) -> Array:
+    x = for_compute(x)
+    if not is_exact(exponent.dtype) or is_complex(x.dtype):
+        return x * for_compute(lax.pow(cast(2, x.dtype), for_compute(exponent)))
+    # In three steps, since the power alone may overflow where the result does not.
+    bits = jnp.finfo(x.dtype)
+    remaining = cast(exponent, np.int64)
+    for _ in range(3):
+        step = jnp.clip(remaining, bits.minexp, bits.maxexp - 1)
+        power = ((step - bits.minexp + 1) << bits.nmant).astype(f"i{x.dtype.itemsize}")
+        x, remaining = (
+            lax.reduce_precision(x * power.view(x.dtype), bits.nexp, bits.nmant),
+            remaining - step,
+        )
+    return x
 
 
 def scaled(x: Array, factor: Number | Array) -> Array:
@@ -52,24 +87,24 @@ def scaled(x: Array, factor: Number | Array) -> Array:
     return x * cast(factor, x.dtype)
 
 
-@elementwise(aten.add, prims.add)
+@elementwise(aten.add, prims.add, rounded=2)
 def add(x: Array, y: Array, alpha: Number = 1) -> Array:
     return x + scaled(y, alpha)
 
 
-@elementwise(aten.sub, prims.sub)
+@elementwise(aten.sub, prims.sub, rounded=2)
 def sub(x: Array, y: Array, alpha: Number = 1) -> Array:
     return x - scaled(y, alpha)
 
 
-@elementwise(aten.rsub)
+@elementwise(aten.rsub, rounded=2)
 def rsub(x: Array, y: Array, alpha: Number = 1) -> Array:
     return y - scaled(x, alpha)
 
 
 @elementwise(aten.addcmul)
 def addcmul(x: Array, first: Array, second: Array, *, value: Number = 1) -> Array:
-    return x + scaled(first, value) * second
+    return x + mul(scaled(first, value), second)
 
 
 @elementwise(aten.addcdiv)
@@ -100,7 +135,7 @@ def _nonzero(divisor: Array) -> Array:
     return divisor
 
 
-@elementwise(aten.div)
+@elementwise(aten.div, rounded=1)
 def div(x: Array, y: Array, *, rounding_mode: str | None = None) -> Array:
     if rounding_mode == "floor":
         return floor_divide(x, y)
@@ -118,7 +153,7 @@ def truncating_divide(x: Array, y: Array) -> Array:
     return true_divide(x, y)
 
 
-@elementwise(aten.floor_divide)
+@elementwise(aten.floor_divide, rounded=1)
 def floor_divide(x: Array, y: Array) -> Array:
     if is_exact(x.dtype):
         return jnp.floor_divide(x, _nonzero(y))
@@ -130,12 +165,12 @@ def floor_divide(x: Array, y: Array) -> Array:
     return jnp.where(y == 0, exact, jnp.where(quotient == 0, jnp.copysign(0, exact), floored))
 
 
-@elementwise(aten.fmod, prims.fmod)
+@elementwise(aten.fmod, prims.fmod, rounded=2)
 def fmod(x: Array, y: Array) -> Array:
     return jnp.fmod(x, _nonzero(y) if is_exact(x.dtype) else y)
 
 
-@elementwise(aten.remainder, prims.remainder)
+@elementwise(aten.remainder, prims.remainder, rounded=2)
 def remainder(x: Array, y: Array) -> Array:
     rest = fmod(x, y)
     return jnp.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
@@ -143,7 +178,7 @@ def remainder(x: Array, y: Array) -> Array:
 
 @pointwise(aten.pow, prims.pow)
 def pow_(base: Any, exponent: Any) -> Array:
-    x = for_compute(base)
+    x = for_compute(rounded_operand(base))
     if x.dtype == np.bool_:
         return x | ~cast(exponent, np.bool_)
     if is_exact(x.dtype):
@@ -153,7 +188,7 @@ def pow_(base: Any, exponent: Any) -> Array:
             return lax.integer_pow(x, int(exponent))
         if abs(exponent) == 0.5:
             return jnp.sqrt(x) if exponent > 0 else lax.rsqrt(x)
-    x, y = jnp.broadcast_arrays(x, for_compute(exponent))
+    x, y = jnp.broadcast_arrays(x, for_compute(rounded_operand(exponent)))
     return jnp.where(y == 0, 1, lax.pow(x, y)) if is_complex(x.dtype) else lax.pow(x, y)
 
 
@@ -185,11 +220,11 @@ elementwise(aten.clamp_min)(larger)
 elementwise(aten.clamp_max)(smaller)
 
 
-@elementwise(aten.xlogy)
+@elementwise(aten.xlogy, rounded=2)
 def xlogy(x: Array, y: Array) -> Array:
     return jnp.where((x == 0) & ~jnp.isnan(y), 0, x * jnp.log(y))
 
 
-@elementwise(aten.special_xlog1py)
+@elementwise(aten.special_xlog1py, rounded=2)
 def xlog1py(x: Array, y: Array) -> Array:
     return jnp.where((x == 0) & ~jnp.isnan(y), 0, x * jnp.log1p(y))

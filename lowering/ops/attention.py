@@ -1,6 +1,7 @@
 """Scaled dot-product attention."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,13 @@ def by_query_head(x: Array) -> Array:
     return x.reshape(x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:])
 
 
+def within_reach(queries: Any, key: Array, value: Array, mask: Any) -> tuple[Array, Array, Any]:
+    """For causal attention. Later rows may be unwritten, and zero times NaN is NaN."""
+    if not (isinstance(queries, int) and isinstance(key.shape[2], int)):
+        return key, value, mask
+    return key[:, :, :queries], value[:, :, :queries], None if mask is None else mask[..., :queries]
+
+
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu)
 def attention(
     query: Array,
@@ -35,6 +43,8 @@ def attention(
     scale: float | None = None,
 ) -> list[Array]:
     """The result, and the logarithm of each query's total weight."""
+    if is_causal:
+        key, value, attn_mask = within_reach(query.shape[2], key, value, attn_mask)
     heads = key.shape[1]
     scores = jnp.einsum("bhgqd,bhkd->bhgqk", by_key_head(query, heads), widen(key))
     scores *= 1 / math.sqrt(query.shape[-1]) if scale is None else scale

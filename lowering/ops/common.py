@@ -12,7 +12,7 @@ from jax import Array
 from torch.fx import Node
 
 from dynamo_xla.lowering import context, nodes
-from dynamo_xla.lowering.promotion import cast, for_compute
+from dynamo_xla.lowering.promotion import cast, for_compute, rounded_operand
 from dynamo_xla.lowering.registry import ALL_SCALARS, Function, OpName, lowers
 
 aten, prims = OpName("aten"), OpName("prims")
@@ -33,13 +33,19 @@ def pointwise(*ops: Any, refuses: Refusal | None = None) -> Callable[[Function],
     return register
 
 
-def elementwise(*ops: Any, refuses: Refusal | None = None) -> Callable[[Function], Function]:
-    """Register a rule whose positional operands arrive as arrays of the type to compute in."""
+def elementwise(
+    *ops: Any, refuses: Refusal | None = None, rounded: int = 0
+) -> Callable[[Function], Function]:
+    """Register a rule whose positional operands arrive as arrays of the type to compute in.
+
+    The first `rounded` of them pass through the result's type even if they are scalars.
+    """
 
     def register(function: Function) -> Function:
         @pointwise(*ops, refuses=refuses)
         @functools.wraps(function)
         def promoted(*args: Any, **kwargs: Any) -> Array:
+            args = (*map(rounded_operand, args[:rounded]), *args[rounded:])
             operands = (a if a is None or isinstance(a, str) else for_compute(a) for a in args)
             return function(*operands, **kwargs)
 

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops.common import aten, where_wanted
+from dynamo_xla.lowering.ops.reductions import centred
 from dynamo_xla.lowering.promotion import cast, widen
 from dynamo_xla.lowering.registry import lowers
 
@@ -17,8 +18,8 @@ Optional = Array | None
 
 
 def _moments(x: Array, axes: Axes) -> tuple[Array, Array]:
-    mean = jnp.mean(x, axes, keepdims=True)
-    return mean, jnp.mean(jnp.square(x - mean), axes, keepdims=True)
+    mean, squares = centred(x, axes)
+    return mean, squares / cast(math.prod(x.shape[axis] for axis in axes), x.dtype)
 
 
 def _affine(x: Array, weight: Optional, bias: Optional) -> Array:

@@ -11,14 +11,28 @@ from jax import Array
 from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops.arithmetic import true_divide
 from dynamo_xla.lowering.ops.common import aten, prims, reduction_axes
-from dynamo_xla.lowering.promotion import cast, for_compute, is_complex, widen, widened
+from dynamo_xla.lowering.promotion import accumulator, cast, for_compute, is_complex, widen, widened
 from dynamo_xla.lowering.registry import lowers
 
 Dims = int | Sequence[int] | None
 
 
-def _count(x: Array, axes: Sequence[int]) -> Array:
-    return cast(math.prod(x.shape[axis] for axis in axes), x.real.dtype)
+def _count(x: Array, axes: Sequence[int], dtype: Any) -> Array:
+    return cast(math.prod(x.shape[axis] for axis in axes), dtype)
+
+
+def centred(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """The mean, and the sum of the squared gaps from it. Both keep the reduced dimensions.
+
+    The first mean's rounding error is measured and taken out, so equal values have no spread.
+    """
+    count = _count(x, axes, x.real.dtype)
+    rough = jnp.sum(x, axes, keepdims=True) / count
+    error = true_divide(jnp.sum(x - rough, axes, keepdims=True), count)
+    mean = jnp.where(jnp.isfinite(error), rough + error, rough)
+    gaps = x - mean
+    squares = gaps.real**2 + gaps.imag**2 if is_complex(x.dtype) else gaps * gaps
+    return mean, jnp.sum(squares, axes, keepdims=True)
 
 
 @lowers(aten.sum, prims.sum)
@@ -38,7 +52,7 @@ def total(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
 def mean(x: Array, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Array:
     x = cast(x, widened(context.result_dtype()))
     axes = reduction_axes(dims, x.ndim)
-    return true_divide(total(x, axes, keepdim), _count(x, axes))
+    return true_divide(total(x, axes, keepdim), _count(x, axes, x.real.dtype))
 
 
 @lowers(aten.prod, prims.prod)
@@ -105,15 +119,13 @@ lowers(aten.all)(_logical(jnp.all))
 def var_mean(
     x: Array, dims: Dims = None, *, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Array, Array]:
-    x = widen(x)
     axes = reduction_axes(dims, x.ndim)
-    count = _count(x, axes)
-    centre = true_divide(jnp.sum(x, axes, keepdims=True), count)
-    gaps = x - centre
-    squares = gaps.real**2 + gaps.imag**2 if is_complex(x.dtype) else gaps * gaps
-    freedom = jnp.maximum(count - (1 if correction is None else correction), 0)
-    variance = jnp.sum(squares, axes, keepdims=keepdim) / freedom
-    return variance, centre.reshape(variance.shape)
+    centre, squares = centred(cast(x, accumulator(x.dtype)), axes)
+    freedom = jnp.maximum(
+        _count(x, axes, squares.dtype) - (1 if correction is None else correction), 0
+    )
+    shape = context.result_shape()
+    return (squares / freedom).reshape(shape), centre.reshape(shape)
 
 
 @lowers(aten.var.correction)

@@ -14,6 +14,7 @@ from dynamo_xla.lowering.promotion import widen
 from dynamo_xla.lowering.registry import lowers
 
 #: Positions and weights, both [output, tap]. Without weights, the one tap is copied.
+#: A negative position is no tap: even with weight 0 it would spread NaN.
 Taps = tuple[np.ndarray, np.ndarray | None]
 Sizes = Sequence[int]
 Scale = float | None
@@ -72,8 +73,9 @@ def _antialiased(radius: int, kernel: Callable[[np.ndarray], np.ndarray]) -> Tap
         first = np.maximum((centres - radius * stretch + 0.5).astype(np.int64), 0)
         positions = first + np.arange(2 * int(np.ceil(radius * stretch)) + 1)
         distance = np.abs(positions - centres + 0.5) / stretch
-        weights = np.where((distance < radius) & (positions < size), kernel(distance), 0)
-        return np.minimum(positions, size - 1), weights / weights.sum(1, keepdims=True)
+        covered = positions < np.minimum((centres + radius * stretch + 0.5).astype(np.int64), size)
+        weights = np.where(covered & (distance < radius), kernel(distance), 0)
+        return np.where(covered, positions, -1), weights / weights.sum(1, keepdims=True)
 
     return taps
 
@@ -93,6 +95,9 @@ def _resampled(
         if weights is not None:
             factors = [along(column.astype(real), axis, x.ndim) for column in weights.T]
             taken = [tap * factor for tap, factor in zip(taken, factors, strict=True)]
+        if (positions < 0).any():
+            present = (along(column >= 0, axis, x.ndim) for column in positions.T)
+            taken = [jnp.where(is_tap, tap, 0) for is_tap, tap in zip(present, taken, strict=True)]
         x = sum(taken[1:], taken[0])
     return x
 

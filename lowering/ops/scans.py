@@ -8,22 +8,34 @@ import numpy as np
 from jax import Array, lax
 
 from dynamo_xla.lowering.ops.common import accepts_0d, aten, refuse_complex
-from dynamo_xla.lowering.promotion import for_compute
+from dynamo_xla.lowering.promotion import accumulator, cast, for_compute, is_exact
 from dynamo_xla.lowering.registry import lowers
 
 Pair = tuple[Array, Array]
 
 
+def _running(x: Array) -> Array:
+    x = for_compute(x)
+    return cast(x, accumulator(x.dtype))
+
+
 @lowers(aten.cumsum)
 @accepts_0d
 def cumsum(x: Array, dim: int, **dtype: Any) -> Array:
-    return lax.cumsum(for_compute(x), dim % x.ndim)
+    return lax.cumsum(_running(x), dim % x.ndim)
 
 
 @lowers(aten.cumprod)
 @accepts_0d
 def cumprod(x: Array, dim: int, **dtype: Any) -> Array:
-    return lax.cumprod(for_compute(x), dim % x.ndim)
+    x = _running(x)
+    if is_exact(x.dtype):
+        return lax.cumprod(x, dim % x.ndim)
+    # One by one: a stretch of factors may overflow where no running product does.
+    factors = jnp.moveaxis(x, dim, 0)
+    start = jnp.ones_like(factors[0])
+    _, products = lax.scan(lambda product, factor: (product * factor,) * 2, start, factors)
+    return jnp.moveaxis(products, 0, dim)
 
 
 @lowers(aten.logcumsumexp, aten._logcumsumexp, refuses=refuse_complex)

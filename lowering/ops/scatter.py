@@ -18,6 +18,7 @@ from dynamo_xla.lowering.ops.indexing import (
     positions_along,
     subscript,
 )
+from dynamo_xla.lowering.ops.views import written_values
 from dynamo_xla.lowering.promotion import cast, highest, is_exact, lowest, widen
 from dynamo_xla.lowering.registry import lowers
 
@@ -43,7 +44,8 @@ def _assign(x: Array, at: Any, values: Any) -> Array:
     ok, mode = context.write_condition(), IN_BOUNDS
     if ok is not None:  # an index out of range writes nothing
         at, mode = tuple(i if isinstance(i, slice) else jnp.where(ok, i, -1) for i in at), "drop"
-    written = x.at[at].set(cast(values, x.dtype), mode=mode, wrap_negative_indices=False)
+    values = cast(written_values(values), x.dtype)
+    written = x.at[at].set(values, mode=mode, wrap_negative_indices=False)
     if ok is not None:
         written = in_place(written)
         context.note(written, "conditional")
@@ -54,7 +56,7 @@ def _write(x: Array, at: Any, values: Any, reduce: str | None, include_self: boo
     if reduce is None:
         return _assign(x, at, values)
     method = _METHODS[reduce]
-    x, values = widen(x), widen(cast(values, x.dtype))
+    x, values = widen(x), widen(cast(written_values(values), x.dtype))
     if x.dtype == np.bool_:
         method = _BOOL_METHODS.get(method, method)
     if not include_self:

@@ -106,6 +106,7 @@ def round_(x: Array, *, decimals: int = 0) -> Array:
 
 
 @pointwise(aten.abs, prims.abs)
+@context.building_block
 def abs_(x: Array) -> Array:
     return jnp.abs(x)
 

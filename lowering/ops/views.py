@@ -99,10 +99,20 @@ def slice_(x: Array, dim: int = 0, start: Any = None, end: Any = None, step: int
     return lax.slice_in_dim(x, start, start + span, step, dim)
 
 
+@context.building_block
+def written_values(values: Array) -> Array:
+    """What is about to be written into an array that it may have been read from."""
+    return values
+
+
 @lowers(aten.slice_scatter, runtime=("start", "end"))
 def slice_scatter(
     x: Array, source: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Array:
+    return _write_slice(x, written_values(source), dim, start, step)
+
+
+def _write_slice(x: Array, source: Array, dim: int, start: Any, step: int = 1) -> Array:
     dim %= x.ndim
     source, start = cast(source, x.dtype), _slice_start(start, x.shape[dim])
     if step != 1:
@@ -119,7 +129,7 @@ def slice_scatter(
 def slice_backward(
     grad: Array, sizes: Sequence[int], dim: int, start: int, end: int, step: int
 ) -> Array:
-    return slice_scatter(jnp.zeros(sizes, grad.dtype), grad, dim, start, end, step)
+    return _write_slice(jnp.zeros(sizes, grad.dtype), grad, dim, start, step)
 
 
 def _position(index: Any, size: Any) -> Any:
@@ -136,12 +146,15 @@ def select(x: Array, dim: int, index: Any) -> Array:
 
 @lowers(aten.select_scatter, runtime=("index",))
 def select_scatter(x: Array, source: Array, dim: int, index: Any) -> Array:
-    return slice_scatter(x, jnp.expand_dims(source, dim), dim, _position(index, x.shape[dim]))
+    return _write_slice(
+        x, jnp.expand_dims(written_values(source), dim), dim, _position(index, x.shape[dim])
+    )
 
 
 @lowers(aten.select_backward, runtime=("index",))
 def select_backward(grad: Array, sizes: Sequence[int], dim: int, index: Any) -> Array:
-    return select_scatter(jnp.zeros(sizes, grad.dtype), grad, dim, index)
+    zeros = jnp.zeros(sizes, grad.dtype)
+    return _write_slice(zeros, jnp.expand_dims(grad, dim), dim, _position(index, sizes[dim]))
 
 
 @lowers(

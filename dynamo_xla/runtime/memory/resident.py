@@ -67,9 +67,9 @@ class Resident(Strategy):
         stays = is_updated or index in self.signature.weights
         if stays:
             stamp, array = staleness.copies_of(tensor).get(self._key(index, tensor), (None, None))
-            serial, offset, version = staleness.stamp(tensor)
+            now = staleness.stamp(tensor)
             # AOTAutograd counts a graph's write to its input just before the graph runs.
-            fresh = stamp == (serial, offset, version - (is_updated and version > 0))
+            fresh = stamp == now._replace(version=now.version - (is_updated and now.version > 0))
             if fresh and not array.is_deleted():
                 return array
         counters.total.bytes_copied += layout.nbytes

@@ -3,6 +3,7 @@
 from dynamo_xla.lowering.targets.cpu import (  # noqa: F401
     attention,
     casts,
+    compile_faults,
     convolution,
     images,
     matmul,

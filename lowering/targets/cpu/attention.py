@@ -4,7 +4,6 @@ Only one tile of scores exists at a time, so memory is linear in the sequence le
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops.attention import by_key_head, by_query_head
+from dynamo_xla.lowering.ops.attention import by_key_head, by_query_head, within_reach
 from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.promotion import cast, widen
 from dynamo_xla.lowering.targets.cpu.target import CPU
@@ -194,15 +193,17 @@ def _bands(
     query: Array, key: Array, value: Array, causal: bool, mask: Any, scale: Any
 ) -> Iterator[tuple[slice, _Attention]]:
     """Long causal attention in bands of queries, each with only the keys that it can see."""
-    length, count = query.shape[2], 1
-    if causal and mask is None and isinstance(length, int) and length == key.shape[2]:
-        count = min(max(length // _BAND_QUERIES, 1), _MAX_BANDS)
-    if count == 1:
+    length = query.shape[2]
+    if not (causal and isinstance(length, int) and length):
         yield slice(None), _Attention(query, key, value, 0 if causal else None, mask, scale)
         return
-    for start, end in itertools.pairwise(length * band // count for band in range(count + 1)):
-        operands = query[:, :, start:end], key[:, :, :end], value[:, :, :end]
-        yield slice(start, end), _Attention(*operands, start, None, scale)
+    # Bands end where the blocks of eager's kernel do, so that a NaN spoils no more rows than there.
+    size = _BAND_QUERIES * -(-length // (_BAND_QUERIES * _MAX_BANDS))
+    for start in range(0, length, size):
+        rows = slice(start, min(start + size, length))
+        own_mask = mask[..., rows, :] if mask is not None and mask.shape[-2] > 1 else mask
+        keys, values, own_mask = within_reach(rows.stop, key, value, own_mask)
+        yield rows, _Attention(query[:, :, rows], keys, values, start, own_mask, scale)
 
 
 @CPU.lowers(aten._scaled_dot_product_flash_attention_for_cpu)

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from dynamo_xla.lowering import context, promotion
 from dynamo_xla.lowering.promotion import is_exact, is_float, widen
-from dynamo_xla.lowering.targets.cpu import workarounds
+from dynamo_xla.lowering.targets.cpu import simplifier, workarounds
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 _ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -16,7 +16,9 @@ _ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 @CPU.replaces(promotion.convert)
 def convert(x: Array, dtype: np.dtype) -> Array:
-    if _ON_X86 and is_float(x.dtype) and is_exact(dtype):
+    if x.dtype == np.bool_ and not is_exact(dtype):
+        return simplifier.mask_that_multiplies(lax.convert_element_type(x, dtype))
+    if _ON_X86 and is_float(x.dtype) and is_exact(dtype) and dtype != np.uint64:
         # XLA saturates. x86 gives the lowest integer for all that is out of range.
         x, wide = widen(x), promotion.integer_on_the_way(dtype)
         smallest = np.iinfo(wide).min
@@ -25,3 +27,9 @@ def convert(x: Array, dtype: np.dtype) -> Array:
     if (x.dtype, dtype) == (np.float32, jnp.bfloat16):
         x = workarounds.rounded_to_bfloat16(x)
     return context.portable_form(promotion.convert)(x, dtype)
+
+
+@CPU.replaces(promotion.accumulator)
+def accumulator(dtype: np.dtype) -> np.dtype:
+    """Eager's CPU kernels keep running results and variances in double precision."""
+    return dtype if is_exact(dtype) else np.dtype(jnp.promote_types(dtype, np.float64))

@@ -42,7 +42,8 @@ def product(x: Array, y: Array) -> Array:
             return _few_rows_product(operand(x), operand(weight))
         if len(x) == 1 and (count := _share_count(y)) > 1:
             blocks = operand(y).reshape(count, -1, y.shape[1])
-            return einsum("bk,bkn->bn", x.reshape(count, -1), blocks).sum(0)[None]
+            shares = einsum("bk,bkn->bn", x.reshape(count, -1), blocks)
+            return lax.optimization_barrier(shares).sum(0)[None]
     return context.portable_form(matmul.product)(x, y)
 
 

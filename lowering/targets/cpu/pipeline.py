@@ -14,10 +14,15 @@ from dynamo_xla.lowering.targets.cpu.target import CPU
 
 @CPU.replaces(interpreter.apply_rule)
 def apply_rule(node: Node, rule: Rule, args: Any, kwargs: Any) -> Any:
+    operands = args
     if rule.pointwise:
+        operands = simplifier.operands_hidden_from_algebra(node, args)
+        operands = simplifier.zero_that_is_added(node, operands)
         function = functools.partial(rule.function, **kwargs)
         rule = dataclasses.replace(rule, function=lambda *xs: channels_last.pointwise(function, xs))
-        kwargs = {}
-    args = simplifier.shield_operands(node, args)
-    result = context.portable_form(interpreter.apply_rule)(node, rule, args, kwargs)
-    return reuse.stored_once(node, result)
+    unchanged = context.portable_form(interpreter.apply_rule)
+    result = reuse.stored_once(
+        node, unchanged(node, rule, operands, {} if rule.pointwise else kwargs)
+    )
+    simplifier.remember(node, (*args, *kwargs.values()), result)
+    return result

@@ -1,80 +1,138 @@
 """Keeping XLA's algebraic simplifier from changing results.
 
-It rewrites `log(exp(x))` to `x`, `(x + c) - c` to `x` and the like, which hides overflow and
-rounding. Switching the pass off is slow, so a barrier goes between just the pairs it would merge.
+It treats floats as real numbers and integers as unbounded. Switching it off is slow, so values
+are hidden from it just where one op could be merged with another.
 """
 
 from typing import Any
 
 import jax
-from jax import lax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
 from torch.fx import Node
 
-from dynamo_xla.lowering import nodes
-from dynamo_xla.lowering.promotion import is_exact
+from dynamo_xla.lowering import context, nodes, support
+from dynamo_xla.lowering.ops import arithmetic, unary
+from dynamo_xla.lowering.promotion import cast, is_complex, is_float
+from dynamo_xla.lowering.targets.cpu import channels_last
+from dynamo_xla.lowering.targets.cpu.target import CPU
 from dynamo_xla.lowering.workaround import workaround
 
-_FAMILY = {"sub": "add", "rsub": "add", "reciprocal": "div", "true_divide": "div"}
-_PASS_THROUGH = {"clone", "_to_copy", "convert_element_type"}
-
-#: Consumer, and the producers that the simplifier would merge it with.
-_MERGED = {
-    "log": {"exp", "pow", "sqrt", "rsqrt"},
-    "log2": {"exp", "pow", "sqrt", "rsqrt"},
-    "log10": {"exp", "pow", "sqrt", "rsqrt"},
-    "div": {"exp", "pow", "div"},
-    "pow": {"exp", "pow"},
-    "sqrt": {"pow", "mul"},
-    "rsqrt": {"pow", "div"},
+#: A note on a rule's result: it is known at compile time; or it may end in an op that merges.
+_CONSTANT, _MERGEABLE = "constant", "mergeable"
+_SUMS = {"add", "sub", "rsub"}
+#: No rewrite joins their results with what reads them.
+_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "convolution"}
+#: Pointwise ops that take part in no inexact rewrite as the second of two.
+_NEVER_MERGED = {
+    *("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "where", "masked_fill", "neg"),
+    *("relu", "threshold_backward", "clamp", "clamp_min", "clamp_max", "maximum", "minimum"),
+    *("hardtanh", "_to_copy", "convert_element_type"),
 }
 
 
+def opaque(x: Array) -> Array:
+    """`x`, at no cost, but the simplifier cannot see how it was made."""
+    if is_complex(x.dtype):
+        return lax.optimization_barrier(x)
+    bits = jnp.finfo(x.dtype)
+    return lax.reduce_precision(x, bits.nexp, bits.nmant)
+
+
+def is_constant(value: Any) -> bool:
+    return not isinstance(value, jax.Array) or bool(context.noted(value, _CONSTANT))
+
+
+def _name(node: Node) -> str:
+    return getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
+
+
+def _arrays(tree: Any) -> list[Array]:
+    if isinstance(tree, list | tuple):
+        return [array for item in tree for array in _arrays(item)]
+    return [tree] if isinstance(tree, jax.Array) else []
+
+
 @workaround()
-def shield_operands(node: Node, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    consumer = _family(node)
-    if consumer not in _MERGED and consumer not in ("add", "mul"):
+def operands_hidden_from_algebra(node: Node, args: Any) -> Any:
+    """`log(exp(x))` and `(x + c) - c` become `x`, which hides overflow and rounding."""
+    name = _name(node)
+    if name in _NEVER_MERGED or (name in _SUMS and not any(map(is_constant, args[:2]))):
         return args
-    return tuple(
-        lax.optimization_barrier(value)
-        if isinstance(value, jax.Array)
-        and not is_exact(value.dtype)
-        and _would_merge(node, consumer, _producer(arg))
-        else value
-        for arg, value in zip(node.args, args, strict=True)
-    )
+
+    def hidden(value: Any) -> Any:
+        may_merge = isinstance(value, jax.Array) and context.noted(value, _MERGEABLE)
+        is_inexact = may_merge and jnp.issubdtype(value.dtype, jnp.inexact)
+        return channels_last.pointwise(opaque, [value]) if is_inexact else value
+
+    # One object for equal operands, so that a square stays one.
+    replaced = {id(value): hidden(value) for value in args}
+    return tuple(replaced[id(value)] for value in args)
 
 
-def _would_merge(node: Node, consumer: str, producer: Node) -> bool:
-    family = _family(producer)
-    if consumer == "mul" and family == "exp":
-        return all(_family(_producer(arg)) == "exp" for arg in node.all_input_nodes)
-    if consumer in ("add", "mul"):
-        return family == consumer and _has_constant(node) and _has_constant(producer)
-    if (consumer, family) == ("sqrt", "mul"):
-        return producer.args[0] is producer.args[1]
-    return family in _MERGED[consumer]
+def remember(node: Node, args: Any, result: Any) -> None:
+    """Note what the simplifier could know of a rule's results."""
+    name, operands = _name(node), _arrays(args)
+    is_known = all(map(is_constant, operands)) and not support.draws_random_numbers(node)
+    if name in _SUMS:
+        is_mergeable = any(map(is_constant, args[:2])) or "alpha" in node.kwargs
+    elif nodes.is_view(node) or node.target is torch.ops.aten.clone.default:
+        is_mergeable = any(context.noted(x, _MERGEABLE) for x in operands)
+    else:
+        is_mergeable = name not in _PRODUCTS
+    for array in _arrays(result):
+        if all(array is not x for x in operands):
+            context.note(array, _CONSTANT, is_known)
+            context.note(array, _MERGEABLE, is_mergeable)
 
 
-def _has_constant(node: Node) -> bool:
-    """Whether an operand is known at compile time: a number, a size, or a filled tensor."""
-    return any(
-        not isinstance(arg, Node) or nodes.is_number(arg) or _is_filled(_producer(arg))
-        for arg in node.args[:2]
-    )
+@workaround()
+def zero_that_is_added(node: Node, args: Any) -> Any:
+    """Adding zero is left out, although `-0.0 + 0.0` is `0.0`."""
+    if _name(node) not in _SUMS or not is_float(context.result_dtype()):
+        return args
+
+    def hidden(value: Any) -> Any:
+        if isinstance(value, jax.Array):
+            if not is_constant(value):
+                return value
+            # Not a barrier on the whole, which would store it. This product is never folded.
+            return value * lax.optimization_barrier(jnp.ones((), value.dtype))
+        is_zero = isinstance(value, int | float) and value == 0
+        return lax.optimization_barrier(cast(value, np.float32)) if is_zero else value
+
+    return *map(hidden, args[:2]), *args[2:]
 
 
-def _is_filled(node: Node) -> bool:
-    name = _family(node).removeprefix("new_").removesuffix("_like")
-    return name in ("full", "ones", "scalar_tensor", "fill")
+@workaround()
+def mask_that_multiplies(x: Array) -> Array:
+    """A product with a converted bool becomes a choice, which drops NaN and infinity."""
+    return opaque(x)
 
 
-def _producer(node: Any) -> Node:
-    while nodes.is_view(node) or _family(node) in _PASS_THROUGH:
-        node = nodes.source_of(node)
-    return node
+@CPU.replaces(arithmetic.mul)
+@workaround()
+def product_that_may_wrap(x: Array, y: Array) -> Array:
+    """An integer's square is taken never to be negative."""
+    if not jnp.issubdtype(x.dtype, jnp.signedinteger):
+        return x * y
+    unsigned = np.dtype(f"u{x.dtype.itemsize}")
+    return (x.astype(unsigned) * y.astype(unsigned)).astype(x.dtype)
 
 
-def _family(node: Node) -> str:
-    packet = getattr(node.target, "overloadpacket", None)
-    name = packet.__name__ if packet is not None else ""
-    return _FAMILY.get(name, name)
+@CPU.replaces(unary.abs_)
+@workaround()
+def magnitude_that_may_wrap(x: Array) -> Array:
+    """The magnitude of the lowest integer is taken not to be negative."""
+    return jnp.where(x < 0, -x, x) if jnp.issubdtype(x.dtype, jnp.signedinteger) else jnp.abs(x)
+
+
+@CPU.replaces(arithmetic.true_divide)
+@workaround()
+def division_that_stays_one(x: Array, y: Array) -> Array:
+    """Division by a constant or a broadcast becomes a product with its reciprocal."""
+    # XLA cannot see that this choice always falls on `y`.
+    never = x == lax.optimization_barrier(jnp.full((), np.nan, jnp.result_type(x, y)))
+    return x / jnp.where(never, x, y)

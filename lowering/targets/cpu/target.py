@@ -4,13 +4,13 @@ from typing import Any
 
 from dynamo_xla.lowering.target import Target
 
+LIBRARY_FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
+LONE_PRODUCTS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+
 _OPTIONS: dict[str, Any] = {
     "xla_cpu_enable_fast_min_max": False,
     # Products and reductions go to YNNPACK one by one. Its other kinds of fusion are slower.
-    # Its reductions drop NaN in max and min, and skip roundings: the rules guard against both.
-    "xla_cpu_experimental_ynn_fusion_type": (
-        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
-    ),
+    LIBRARY_FUSIONS: f"{LONE_PRODUCTS},LIBRARY_FUSION_TYPE_REDUCE",
     # Barriers then also stop fusion, which would compute a cache's update twice, and copy it.
     "xla_disable_hlo_passes": "cse_barrier_expander",
     # Scratch memory is allocated, and faulted in, on every call. This order needs far less.

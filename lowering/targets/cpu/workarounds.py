@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dynamo_xla.lowering.ops import arithmetic, common, pooling, reductions
+from dynamo_xla.lowering.ops import arithmetic, common, pooling, reductions, views
 from dynamo_xla.lowering.promotion import is_float, lowest
+from dynamo_xla.lowering.targets.cpu import simplifier
 from dynamo_xla.lowering.targets.cpu.target import CPU
 from dynamo_xla.lowering.targets.cpu.windows import window_shifts
 from dynamo_xla.lowering.workaround import workaround
@@ -19,7 +20,7 @@ _MAX_UNROLLED_WINDOW = 64
 
 
 @CPU.replaces(reductions.extreme)
-@workaround()
+@workaround(fixed_in=(0, 12, 1))
 def extreme_that_keeps_nan(
     reduce: Callable[..., Array], x: Array, axes: tuple[int, ...], keepdims: bool
 ) -> Array:
@@ -31,7 +32,7 @@ def extreme_that_keeps_nan(
 
 
 @CPU.replaces(common.larger)
-@workaround()
+@workaround(fixed_in=(0, 12, 1))
 def larger_that_keeps_nan(x: Array, y: Any) -> Array:
     """An elementwise maximum drops NaN once it is fused into a large sum."""
     return jnp.where((x > y) | (x != x), x, y)
@@ -43,7 +44,7 @@ def smaller_that_keeps_nan(x: Array, y: Any) -> Array:
 
 
 @CPU.replaces(pooling.window_maximum)
-@workaround()
+@workaround(fixed_in=(0, 12, 1))
 def window_maximum_that_keeps_nan(x: Array, windows: pooling.Windows) -> Array:
     """The library's kernel for a window's maximum drops NaN. Shifted copies are also faster."""
     if math.prod(windows.kernel) > _MAX_UNROLLED_WINDOW:
@@ -52,16 +53,22 @@ def window_maximum_that_keeps_nan(x: Array, windows: pooling.Windows) -> Array:
     return functools.reduce(larger_that_keeps_nan, shifts)
 
 
-@workaround()
+@workaround(fixed_in=(0, 12, 1))
 def rounded_to_bfloat16(x: Array) -> Array:
     """A sum that a conversion to bfloat16 is fused into skips the rounding."""
     return lax.reduce_precision(x, 8, 7)
 
 
-@CPU.replaces(arithmetic.true_divide)
-@workaround()
-def division_that_stays_one(x: Array, y: Array) -> Array:
-    """Division by a constant or a broadcast becomes a product with its reciprocal."""
-    # XLA cannot see that this choice always falls on `y`.
-    never = x == lax.optimization_barrier(jnp.full((), np.nan, jnp.result_type(x, y)))
-    return x / jnp.where(never, x, y)
+@CPU.replaces(views.written_values)
+@workaround(report="openxla/xla#49176")
+def values_apart_from_their_target(values: Array) -> Array:
+    """A write in place is fused with a read of the same array, and reads what it has written."""
+    return values if simplifier.is_constant(values) else lax.optimization_barrier(values)
+
+
+@CPU.replaces(arithmetic.atan2)
+@workaround(fixed_in=(0, 11, 2))
+def atan2_of_zeros(y: Array, x: Array) -> Array:
+    """The angle of (0, 0) is NaN where the compiler can work out that both are zero."""
+    on_the_axis = jnp.copysign(jnp.where(jnp.signbit(x), math.pi, jnp.zeros_like(x)), y)
+    return jnp.where((y == 0) & (x == 0), on_the_axis, jnp.arctan2(y, x))

@@ -1,0 +1,79 @@
+"""Workarounds that act while a program is compiled, and so protect stored bundles too."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from dynamo_xla.lowering.targets.cpu.target import CPU, LIBRARY_FUSIONS, LONE_PRODUCTS
+from dynamo_xla.lowering.workaround import is_needed, workaround
+
+_LIBRARY_CALL = re.compile(r"calls=(%[\w.-]+).*__ynn_fusion")
+_RANK_SEVEN_UP = re.compile(r"\w\[(?:\d+,){6}")
+_MOVES = {"concatenate", "pad", "select", "dynamic_update_slice", "broadcast_in_dim", "scatter"}
+
+
+def _library_fusions(hlo: str) -> Iterator[str]:
+    called = set(_LIBRARY_CALL.findall(hlo))
+    return (body for body in hlo.split("\n\n") if body.lstrip().partition(" ")[0] in called)
+
+
+@workaround(report="jax-ml/jax#39257", fixed_in=(0, 11, 2))
+def no_library_at_high_rank(hlo: str) -> dict[str, Any] | None:
+    """The library's kernels crash or hang on seven or eight dimensions."""
+    return {LIBRARY_FUSIONS: ""} if any(map(_RANK_SEVEN_UP.search, _library_fusions(hlo))) else None
+
+
+@workaround(report="jax-ml/jax#39103", fixed_in=(0, 11, 2))
+def product_apart_from_reduction(hlo: str) -> dict[str, Any] | None:
+    """A matrix product that the library fuses into a reduction is wrong at a long result's end."""
+    is_fused = any(" dot(" in body and " reduce" in body for body in _library_fusions(hlo))
+    return {LIBRARY_FUSIONS: LONE_PRODUCTS} if is_fused else None
+
+
+@workaround(fixed_in=(0, 12, 1))
+def bfloat16_moved_as_bits(module: ir.Module) -> None:
+    """Ops that only move bfloat16 values take them through float32, which alters a NaN's bits."""
+    found: list[ir.Operation] = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if op.name.removeprefix("stablehlo.") in _MOVES and _only_moves_bfloat16(op):
+            found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    with module.context:
+        module.operation.walk(visit)
+        for op in found:
+            _retype(op)
+
+
+def _is_bfloat16(value: ir.Value) -> bool:
+    return isinstance(ir.RankedTensorType(value.type).element_type, ir.BF16Type)
+
+
+def _only_moves_bfloat16(op: ir.Operation) -> bool:
+    combines = any(len(region.blocks[0].operations) > 1 for region in op.regions)
+    return len(op.results) == 1 and _is_bfloat16(op.results[0]) and not combines
+
+
+def _retype(op: ir.Operation) -> None:
+    def in_bits(value: ir.Value) -> ir.Type:
+        shape = ir.RankedTensorType(value.type).shape
+        return ir.RankedTensorType.get(shape, ir.IntegerType.get_unsigned(16))
+
+    result, floats = op.results[0], op.results[0].type
+    with op.location, ir.InsertionPoint(op):
+        for index, operand in enumerate(list(op.operands)):
+            if _is_bfloat16(operand):
+                op.operands[index] = stablehlo.bitcast_convert(in_bits(operand), operand)
+        for value in (result, *(x for region in op.regions for x in region.blocks[0].arguments)):
+            value.set_type(in_bits(value))
+        back = stablehlo.BitcastConvertOp(floats, result)
+        back.operation.move_after(op)
+        result.replace_all_uses_except(back.result, back.operation)
+
+
+CPU.reviews += filter(is_needed, [no_library_at_high_rank, product_apart_from_reduction])
+CPU.module_passes += filter(is_needed, [bfloat16_moved_as_bits])
