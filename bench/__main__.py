@@ -17,6 +17,7 @@ SUITES = [
     "generation",
     "training",
     "scaling",
+    "shapes",
     "eager_mode",
     "data_parallel",
     "serving",

@@ -226,3 +226,8 @@ def serving(results: Results) -> Iterator[str]:
         + ", ".join(f"{each['resident']:.0f}" for each in gauges)
         + "."
     )
+
+
+def shapes(results: Results) -> Iterator[str]:
+    readings = results["readings"]
+    yield _table(list(readings[0]), [list(reading.values()) for reading in readings])

@@ -82,6 +82,8 @@ class Executable:
     key: str
     seconds: float
     from_disk: bool
+    #: 0 if it cannot be serialised.
+    serialised_bytes: int
     #: Only for a program over several devices.
     result_shardings: Sequence[Any] | None = None
 

@@ -6,7 +6,7 @@ import linecache
 import os
 import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,9 @@ import torch
 from dynamo_xla.compat.wording import original_name
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _INTERNAL_FOLDERS = (
-    os.path.dirname(torch.__file__) + os.sep,
+    TORCH_FOLDER,
     os.path.dirname(__file__) + os.sep,
     os.path.realpath(os.path.join(os.path.dirname(__file__), "lowering")) + os.sep,
     "<eval_with_key>",
@@ -46,6 +47,19 @@ def user_frames(frames: Iterable[traceback.FrameSummary]) -> list[SourceLine]:
         if not frame.filename.startswith(_INTERNAL_FOLDERS)
         and not frame.filename.endswith(("contextlib.py", "typing_extensions.py"))
     ]
+
+
+def torch_layer(frames: Sequence[traceback.FrameSummary]) -> str | None:
+    """The module of torch's own layer whose `forward` is the innermost frame, if one is."""
+    if (
+        not frames
+        or frames[-1].name != "forward"
+        or not frames[-1].filename.startswith(TORCH_FOLDER)
+    ):
+        return None
+    return "torch." + frames[-1].filename.removeprefix(TORCH_FOLDER)[: -len(".py")].replace(
+        os.sep, "."
+    )
 
 
 def calling_frames() -> list[SourceLine]:

@@ -19,6 +19,8 @@ from torch.autograd import profiler as _profiler
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
 
+from dynamo_xla.compat.frames import TWIN
+
 __all__ = ["min_cut_rematerialization_partition"]
 
 Unsupported = _exc.Unsupported
@@ -142,9 +144,8 @@ def breaks_so_far() -> list[Any]:
 
 def failed_guard(code: types.CodeType) -> str | None:
     """Why Dynamo could not reuse its latest graph for this function."""
-    reasons = [
-        str(reason) for reason in _utils.guard_failures.get(code, [])[-config.recompile_limit :]
-    ]
+    latest = map(str, _utils.guard_failures.get(code, [])[-config.recompile_limit :])
+    reasons = [reason for reason in latest if TWIN not in reason]
     numbered = [(int(m[1]), m[2]) for r in reasons if (m := re.match(r"\d+/(\d+): (.*)", r, re.S))]
     return max(reversed(numbered), key=lambda pair: pair[0])[1] if numbered else None
 

@@ -1,6 +1,7 @@
 """The callback through which Dynamo is asked to trace a frame that no graph fits yet."""
 
 import inspect
+import operator
 import types
 from collections.abc import Callable
 from typing import Any
@@ -8,13 +9,72 @@ from typing import Any
 import torch._dynamo
 from torch._C._dynamo import eval_frame as _eval_frame
 from torch._dynamo import convert_frame as _convert_frame
-from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.guards import DeletedGuardManagerWrapper
+from torch._dynamo.types import (
+    ConvertFrameReturn,
+    FrameAction,
+    FrameExecStrategy,
+    GuardedCode,
+    wrap_guarded_code,
+)
 from torch._guards import CompileContext
 
 #: Dynamo traces one frame at a time, under this.
 compile_lock = _convert_frame.compile_lock
-#: Takes the frame's code, and the call that has Dynamo trace it. Returns Dynamo's verdict.
-Around = Callable[[types.CodeType, Callable[[], Any]], Any]
+#: Why an entry that only repeats another graph never matches.
+TWIN = "a twin of another graph"
+
+
+class Miss:
+    """A frame that Dynamo has no graph for. Methods give verdicts, which an `Around` returns."""
+
+    def __init__(self, callback: Any, frame: Any, args: Any, kwargs: Any) -> None:
+        self._callback, self._frame, self._arguments = callback, frame, (args, kwargs)
+        self.code: types.CodeType = frame.f_code
+
+    def trace(self) -> Any:
+        args, kwargs = self._arguments
+        return self._callback(self._frame, *args, **kwargs)
+
+    def graph_counts(self) -> tuple[int, int]:
+        """How many of the code's graphs are this backend's, and how many are not."""
+        own = len(self._own_entries())
+        return own, len(_eval_frame._debug_get_cache_entry_list(self.code)) - own
+
+    def _own_entries(self) -> list[Any]:
+        backend = self._callback
+        while hasattr(backend, "_torchdynamo_orig_backend"):
+            backend = backend._torchdynamo_orig_backend
+        return [
+            entry
+            for entry in _eval_frame._debug_get_cache_entry_list(self.code)
+            if entry.backend == backend and not _is_twin(entry)
+        ]
+
+    def graph_made_meanwhile(self) -> Any | None:
+        """By a thread that missed at the same time, and traced while this one waited its turn."""
+        for entry in self._own_entries():
+            is_live = not isinstance(entry.guard_manager, DeletedGuardManagerWrapper)
+            if is_live and entry.guard_manager.check(self._frame.f_locals):
+                # A verdict's code always gets an entry. No later call will match this one.
+                guards: Any = DeletedGuardManagerWrapper(TWIN)
+                guards.root.add_lambda_guard(lambda _: False, [TWIN], None)
+                guards.diff_guard_root = guards.root
+                return wrap_guarded_code(GuardedCode(entry.code, guards, entry.compile_id))
+        return None
+
+    @staticmethod
+    def in_eager_this_time() -> Any:
+        """Dynamo will ask again at the next call."""
+        strategy = FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.RUN_ONLY)
+        return ConvertFrameReturn(frame_exec_strategy=strategy, apply_to_code=False)
+
+
+def _is_twin(entry: Any) -> bool:
+    return getattr(entry.guard_manager, "invalidation_reason", None) == TWIN
+
+
+Around = Callable[[Miss], Any]
 
 
 class _Wrapped:
@@ -23,11 +83,14 @@ class _Wrapped:
         self._torchdynamo_orig_backend, self._around = inner, around
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
-        inner = self._torchdynamo_orig_backend
-        return self._around(frame.f_code, lambda: inner(frame, *args, **kwargs))
+        return self._around(Miss(self._torchdynamo_orig_backend, frame, args, kwargs))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_torchdynamo_orig_backend"), name)
+        return getattr(self._torchdynamo_orig_backend, name)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy of a compiled module is torch's alone, until it calls the backend."""
+        return operator.getitem, ([self._torchdynamo_orig_backend], 0)
 
 
 def compiled(function: Any, backend: Any, around: Around, *, one_graph: bool) -> Any:
@@ -50,23 +113,8 @@ def wrap_running_callback(make_around: Callable[[], Around]) -> None:
         )
 
 
-def graph_count(code: types.CodeType) -> int:
-    """For all backends together."""
-    return len(_eval_frame._debug_get_cache_entry_list(code))
-
-
-def made_a_graph(verdict: Any) -> bool:
-    return verdict.guarded_code is not None
-
-
 def hit_the_limit(verdict: Any) -> bool:
     return verdict.frame_exec_strategy.cur_action == FrameAction.RUN_ONLY
-
-
-def in_eager_this_time() -> Any:
-    """The verdict after which Dynamo asks again at the next call."""
-    strategy = FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.RUN_ONLY)
-    return ConvertFrameReturn(frame_exec_strategy=strategy, apply_to_code=False)
 
 
 def is_tracing() -> bool:

@@ -17,6 +17,8 @@ class BreakKind(enum.Enum):
     BACKWARD = r"Tensor\.backward"
     REQUESTED = r"Call to `torch\._dynamo\.graph_break"
     DISABLED = r"torch\.compiler\.disable"
+    #: A tensor op or a layer that Dynamo itself cannot take.
+    OP = r"convert args/kwargs to proxy|wrap RNN|[Ss]parse [Tt]ensor|[Qq]uantized [Tt]ensor|NestedTensor"
 
 
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_(\d+)")

@@ -67,9 +67,8 @@ def compile_source(source: Source, device: Device) -> Executable:
     options, in_jax = xla_options.wanted(device), device.in_jax
     machine = in_jax.device_kind, in_jax.id, _matmul_precision(device), devices.cpu_threads
     key = disk_cache.key_for(identity, source.signature, options, machine, source.shardings)
-    if source.shardings is None and (found := _load(key, device)):
+    if source.shardings is None and (stored := _load(key, device)):
         counters.total.disk_hits += 1
-        stored = Executable(*found, key, time.perf_counter() - started, from_disk=True)
         return source.siblings.setdefault(stored.description.program, stored)
     if lowered is None:
         lowered, description = lower(source, device)
@@ -78,15 +77,19 @@ def compile_source(source: Source, device: Device) -> Executable:
     counters.total.lowering_seconds += time.perf_counter() - started
     # Once Dynamo has made a size symbolic, the first shape comes back through a new graph.
     executable = source.siblings.get(program)
+    is_serialisable = not (source.shardings or pjrt.calls_python(lowered))
     if executable is None:
         compiled = _run_xla(lowered, device)
         is_sharded = source.shardings is not None and source.processes is None
         placed = compiled.output_shardings if is_sharded else None
         loaded, seconds = compiled.runtime_executable(), time.perf_counter() - started
-        executable = Executable(loaded, description, key, seconds, False, placed)
-    is_storable = not (source.shardings or executable.from_disk or pjrt.calls_python(lowered))
-    if is_storable and disk_cache.limit_bytes():
-        disk_cache.store(key, description.to_json(), pjrt.serialize(executable.loaded))
+        content = pjrt.serialize(loaded) if is_serialisable else b""
+        executable = Executable(loaded, description, key, seconds, False, len(content), placed)
+    else:
+        is_wanted = is_serialisable and not executable.from_disk and disk_cache.limit_bytes()
+        content = pjrt.serialize(executable.loaded) if is_wanted else b""
+    if content:
+        disk_cache.store(key, description.to_json(), content)
     return source.siblings.setdefault(program, executable)
 
 
@@ -106,11 +109,13 @@ def _run_xla(lowered: jax.stages.Lowered, device: Device) -> jax.stages.Compiled
     return compiled
 
 
-def _load(key: str, device: Device) -> tuple[pjrt.LoadedExecutable, Description] | None:
-    entry = disk_cache.load(key)
+def _load(key: str, device: Device) -> Executable | None:
+    started, entry = time.perf_counter(), disk_cache.load(key)
     if entry is None:
         return None
     try:
-        return pjrt.deserialize(entry[1], device.in_jax), Description.from_json(entry[0])
+        loaded = pjrt.deserialize(entry[1], device.in_jax)
     except jax.errors.JaxRuntimeError:
         return None  # XLA has its own idea of a compatible machine
+    description, seconds = Description.from_json(entry[0]), time.perf_counter() - started
+    return Executable(loaded, description, key, seconds, True, len(entry[1]))

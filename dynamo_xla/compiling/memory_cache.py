@@ -1,4 +1,4 @@
-"""What has been compiled, kept in memory under one bound. The least recently used goes first."""
+"""What has been compiled, kept in memory within bounds. The least recently used goes first."""
 
 import itertools
 import threading
@@ -7,13 +7,18 @@ from collections.abc import Callable, Hashable
 from typing import Any, Protocol, TypeVar
 
 from dynamo_xla import environment
+from dynamo_xla.compiling import room
+from dynamo_xla.executable import Executable
 
 _DEFAULT_MAX_EXECUTABLES = 512
+#: However short of room, a function in several pieces must not compile at every call.
+_ALWAYS_ROOM_FOR = 8
 
 
 class Cached(Protocol):
     last_used: int
     device: Any
+    executable: Executable
 
 
 Entry = TypeVar("Entry", bound=Cached)
@@ -56,10 +61,22 @@ _building: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 def _evict(device: Any) -> None:
     limit = environment.integer(_DEFAULT_MAX_EXECUTABLES, "DYNAMO_XLA_MAX_EXECUTABLES", minimum=1)
-    entries = [(shelf, key) for shelf in _shelves for key in shelf if shelf[key].device is device]
-    entries.sort(key=lambda entry: entry[0][entry[1]].last_used)
-    for shelf, key in entries[:-limit]:
+    oldest_first = sorted(
+        ((shelf, key) for shelf in _shelves for key in shelf),
+        key=lambda place: place[0][place[1]].last_used,
+    )
+    for shelf, key in [(s, key) for s, key in oldest_first if s[key].device is device][:-limit]:
         del shelf[key]
+    kept = [(shelf, key) for shelf, key in oldest_first if key in shelf]
+    size = sum(_bytes_of(shelf[key]) for shelf, key in kept)
+    for shelf, key in kept[:-_ALWAYS_ROOM_FOR]:
+        if size <= room.bytes_allowed() and room.mappings_in_use() <= room.mappings_allowed():
+            break
+        size -= _bytes_of(shelf.pop(key))
+
+
+def _bytes_of(entry: Cached) -> int:
+    return entry.executable.serialised_bytes * room.BYTES_PER_SERIALISED_BYTE
 
 
 def count() -> int:

@@ -14,8 +14,8 @@ from dynamo_xla.compat.wording import original_name, resumed_line
 from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.frontend import graph_breaks, sharding
 from dynamo_xla.frontend.aot import AotCompiler, refuse
+from dynamo_xla.frontend.misses import MissHandler
 from dynamo_xla.frontend.options import Options
-from dynamo_xla.frontend.recompile_limit import LimitWatch
 from dynamo_xla.graph import events, interruptions
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.inputs import Input
@@ -34,7 +34,7 @@ def xla_backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    frames.wrap_running_callback(LimitWatch)
+    frames.wrap_running_callback(MissHandler)
     code = dynamo.traced_code()
     history = History(original_name(code.co_name) if code else "graph")
     history = _histories.setdefault(code, history) if code else history

@@ -14,7 +14,7 @@ from dynamo_xla.compat.wording import BreakKind
 from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.graph import events
 from dynamo_xla.graph.interruptions import FIXED_SHAPE, READ, RETURN_IT, Cause, Interruption
-from dynamo_xla.user_code import user_frames, user_line
+from dynamo_xla.user_code import torch_layer, user_frames, user_line
 
 #: The cause, the reason and the fix.
 _IN_PLAIN_WORDS = {
@@ -92,7 +92,9 @@ def around(module: GraphModule, code: types.CodeType | None) -> Breaks:
     if ending is not None:
         _claimed[id(ending)] = ending
     first, last = (b and from_dynamo(b.reason, b.user_stack) for b in (before, ending))
-    return Breaks(first, last, after_is_own=ending is not None and len(ending.user_stack) <= 1)
+    return Breaks(
+        first, last, after_is_own=ending is not None and len(user_frames(ending.user_stack)) <= 1
+    )
 
 
 def why_recompiled(code: types.CodeType | None, rename: Callable[[str], str]) -> str | None:
@@ -108,14 +110,23 @@ def _describe_guard(reason: str) -> str:
 
 
 def from_dynamo(message: str, stack: Iterable[traceback.FrameSummary] | None) -> Interruption:
-    frames = user_frames(stack or ())
+    stack = list(stack or ())
+    frames = user_frames(stack)
     where = frames[-1] if frames else None
     kind = wording.break_kind(message, where.text if where else "")
+    detail = wording.explanation(message)[:300].rstrip(". ")
+    layer = torch_layer(stack)
+    if kind is BreakKind.OP or (kind is None and layer):
+        op = layer or f"untraced: {detail[:80]}"
+        reason = f"{layer or 'an op'} runs in eager, because Dynamo cannot trace it ({detail})"
+        fix = "Use dense, unquantised tensors there; for a recurrent layer, dynamo_xla.compile."
+        return Interruption(Cause.FALLBACK, reason, fix, where, op, is_break=True)
     if kind is None:
-        detail = wording.explanation(message)[:300].rstrip(". ")
         fix = "Move this line out of the compiled function, or write it with tensor ops."
         reason = f"Dynamo cannot trace this Python ({detail})"
         return Interruption(Cause.BREAK, reason, fix, where, is_break=True)
     cause, reason, fix = _IN_PLAIN_WORDS[kind]
-    op = wording.broken_op(message) if cause is Cause.FALLBACK else None
-    return Interruption(cause, f"{reason} ({op})" if op else reason, fix, where, op, is_break=True)
+    name = wording.broken_op(message) if cause is Cause.FALLBACK else None
+    return Interruption(
+        cause, f"{reason} ({name})" if name else reason, fix, where, name, is_break=True
+    )

@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule
 
 from dynamo_xla.compat import capturing, dynamo, frames, pytree, wording
-from dynamo_xla.frontend import entry, graph_breaks, recompile_limit
+from dynamo_xla.frontend import entry, graph_breaks, misses
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.interruptions import Cause, Interruption
@@ -69,6 +69,11 @@ class Capture:
         except dynamo.BackendCompilerFailed as error:
             if isinstance(error.inner_exception, ValueError):  # a mistake in the options
                 raise error.inner_exception from None
+            if self.whole_step and isinstance(error.inner_exception, NotImplementedError):
+                detail = str(error.inner_exception).partition("\n")[0][:200]
+                reason = f"torch cannot trace its backward pass and update together ({detail})"
+                fix = "If gradients are sparse, make them dense."
+                raise NotCaptured(Interruption(Cause.BREAK, reason, fix, None)) from None
             raise
 
     def _at_recompile_limit(self) -> Interruption:
@@ -76,7 +81,7 @@ class Capture:
         reason = "Dynamo has recompiled it as often as it will" + (
             f", because {why}" if why else ""
         )
-        return Interruption(Cause.BREAK, reason, recompile_limit.FIX, None)
+        return Interruption(Cause.BREAK, reason, misses.LIMIT_FIX, None)
 
 
 class _Call(threading.local):

@@ -11,7 +11,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.conformance import cases, judge, report
+import torch
+
+from tests.conformance import cases, errors, judge, optimizers, report, verdicts
+from tests.helpers import ROOT
 
 _CASES_PER_WORKER = 150
 _SECONDS_PER_CASE = 300
@@ -22,11 +25,16 @@ def _arguments():
     parser.add_argument("--op", action="append", help="one entry, such as div.floor_rounding")
     parser.add_argument("--dtype", action="append", choices=cases.DTYPES)
     parser.add_argument("--slice", type=int, metavar="N", help="N cases, chosen by --seed")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", default="0", help="any text, such as a commit's hash")
+    parser.add_argument("--kind", action="append", choices=report.KINDS)
+    parser.add_argument("--recorded", action="store_true", help="only cases in verdicts.json")
+    parser.add_argument("--record", action="store_true", help="write the verdicts to that file")
     parser.add_argument("--samples", type=int, help="per entry (default: 12 in float32, else 3)")
     parser.add_argument("--results", type=Path, help="a JSON Lines file to resume and add to")
     parser.add_argument("--retry", action="append", default=[], help="rerun cases with a verdict")
-    parser.add_argument("--table", choices=["own", "xla2"], default="own", help="whose rules")
+    parser.add_argument(
+        "--table", choices=["own", "portable", "xla2"], default="own", help="whose rules"
+    )
     parser.add_argument("--warm", action="store_true", help="judge again from the disk cache")
     parser.add_argument("--page", type=Path, help="write the op-support page here")
     arguments = parser.parse_args()
@@ -40,15 +48,24 @@ def _work(todo, arguments, pipe):
         import dynamo_xla
 
         dynamo_xla.use_torch_xla2(prefer=True)
+    if arguments.table == "portable":
+        from dynamo_xla.lowering import targets
+
+        del targets.BY_PLATFORM["cpu"]
     for name, dtype in todo:
         samples = arguments.samples or (12 if dtype == "float32" else 3)
-        pipe.send((_judge_twice if arguments.warm else judge.judge)(name, dtype, samples))
+        pipe.send((_judge_twice if arguments.warm else _judge)(name, dtype, samples))
+
+
+def _judge(name, dtype, samples):
+    judges = {"errors": errors.judge_errors, "optimizer": optimizers.judge_optimizer}
+    return judges.get(cases.kind_of(name), judge.judge)(name, dtype, samples)
 
 
 def _judge_twice(*case):
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(DYNAMO_XLA_CACHE_DIR=folder, DYNAMO_XLA_CACHE_SIZE_MB="100")
-        cold, warm = judge.judge(*case), judge.judge(*case)
+        cold, warm = _judge(*case), _judge(*case)
     return cold if cold[0] == warm[0] else (judge.WRONG, f"{cold}, but when warm {warm}")
 
 
@@ -78,10 +95,13 @@ def main():
     arguments = _arguments()
     os.environ["DYNAMO_XLA_CACHE_SIZE_MB"] = "0"
     logging.disable(logging.ERROR)
+    recorded = verdicts.recorded()
     selected = [
         (name, dtype)
         for name, dtype in cases.all_cases()
         if name in (arguments.op or [name]) and dtype in (arguments.dtype or [dtype])
+        if not arguments.kind or cases.kind_of(name) in arguments.kind
+        if not arguments.recorded or (name, dtype) in recorded
     ]
     if arguments.slice:
         selected = random.Random(arguments.seed).sample(
@@ -101,9 +121,22 @@ def main():
     print(report.summary(results))
     if arguments.page:
         arguments.page.write_text(report.page(results))
-    wrong = sum(verdict == judge.WRONG for verdict, _ in results.values())
-    print(f"conformance: {len(results) - wrong} passed, {wrong} failed")
-    return 1 if wrong else 0
+    if arguments.record:
+        verdicts.record(results)
+    failed = {case for case, (verdict, _) in results.items() if verdict == judge.WRONG}
+    # Another torch traces and decomposes other ops, and another table has other rules.
+    if arguments.table == "own" and not arguments.record and _is_the_pinned_torch():
+        for case in results.keys() & recorded.keys() - failed:
+            if verdicts.is_worse(results[case][0], than=recorded[case]):
+                print(*case, f"was {recorded[case]}, and is now", *results[case], sep="  ")
+                failed.add(case)
+    print(f"conformance: {len(results) - len(failed)} passed, {len(failed)} failed")
+    return 1 if failed else 0
+
+
+def _is_the_pinned_torch():
+    pins = (ROOT / "constraints.txt").read_text().split()
+    return f"torch=={torch.__version__.partition('+')[0]}" in pins
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The entries of torch's `op_db` and `module_db`, as calls to compare."""
+"""The entries of torch's `op_db`, `module_db` and `optim_db`, as calls to compare."""
 
 import copy
 import functools
@@ -42,12 +42,23 @@ def _same_layout(tensor):
 def entries():
     from torch.testing._internal import common_methods_invocations as ops
     from torch.testing._internal.common_modules import module_db
+    from torch.testing._internal.common_optimizers import optim_db
 
     # It reseeds around each random op, which is a graph break and hides the randomness.
     ops.wrapper_set_seed = _call_directly
     found = {op.full_name: op for op in ops.op_db}
     assert len(found) == len(ops.op_db)
-    return found | {f"module:{module.name}": module for module in module_db}
+    return (
+        found
+        | {f"module:{module.name}": module for module in module_db}
+        | {f"reference:{name}": op for name, op in found.items() if op.reference_inputs_func}
+        | {f"errors:{name}": op for name, op in found.items() if op.error_inputs_func}
+        | {f"optimizer:{each.optim_cls.__name__}": each for each in optim_db}
+    )
+
+
+def kind_of(name):
+    return name.partition(":")[0] if ":" in name else "op"
 
 
 def _call_directly(op, *args, **kwargs):
@@ -59,8 +70,14 @@ def all_cases():
         (name, dtype)
         for dtype in DTYPES
         for name, entry in entries().items()
-        if getattr(torch, dtype) in entry.supported_dtypes("cpu")
+        if _runs_in(name, entry, dtype)
     ]
+
+
+def _runs_in(name, entry, dtype):
+    if kind_of(name) in ("errors", "optimizer"):  # these choose their own types
+        return dtype == "float32"
+    return getattr(torch, dtype) in entry.supported_dtypes("cpu")
 
 
 def calls(name, dtype_name, limit):
@@ -69,7 +86,7 @@ def calls(name, dtype_name, limit):
 
     torch.manual_seed(0)
     entry, dtype = entries()[name], getattr(torch, dtype_name)
-    found = list((_module_calls if name.startswith("module:") else _op_calls)(entry, dtype))
+    found = list(_CALLS[kind_of(name)](entry, dtype))
     chosen = random.Random(f"{name} {dtype}").sample(found, min(limit, len(found)))
 
     def strided(tensor):
@@ -104,3 +121,21 @@ def _module_calls(info, dtype):
                 if isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
                     module(*call.args, **call.kwargs)  # so that its copies get the same weights
                 yield Call(module.requires_grad_(grad), call.args, call.kwargs)
+
+
+def _reference_calls(op, dtype):
+    """Those that the ordinary samples lack: extreme values, odd strides, mixed types."""
+    ordinary = sum(1 for _ in op.sample_inputs("cpu", dtype))
+    samples = list(op.reference_inputs("cpu", dtype))
+    for sample in samples[ordinary:] or samples:
+        yield Call(op.op, (sample.input, *sample.args), sample.kwargs)
+
+
+def erring_calls(name):
+    torch.manual_seed(0)
+    op = entries()[name]
+    samples = (each.sample_input for each in op.error_inputs("cpu"))
+    return [Call(op.op, (sample.input, *sample.args), sample.kwargs) for sample in samples]
+
+
+_CALLS = {"op": _op_calls, "module": _module_calls, "reference": _reference_calls}

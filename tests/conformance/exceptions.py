@@ -64,32 +64,7 @@ _TOLERANCES = [
         1e-4,
         "eager's own series is less exact than ours, which runs in float64",
     ),
-    (["linalg.eigh"], SINGLE, 1e-4, "its gradient divides by the gaps between eigenvalues"),
-    (
-        ["native_layer_norm", f"{F}layer_norm"],
-        SINGLE,
-        1e-4,
-        "a gradient that is exactly 0 here is rounding noise in eager",
-    ),
     ([f"{F}conv_transpose3d"], SINGLE, 1e-5, "long sums that cancel, added in another order"),
-    (
-        [f"{F}scaled_dot_product_attention"],
-        SINGLE,
-        1e-4,
-        "gradients that cancel to 0, from scores in the hundreds",
-    ),
-    (
-        ["logcumsumexp"],
-        SINGLE,
-        1e-3,
-        "its gradient exponentiates differences of values in the thousands",
-    ),
-    (
-        [f"{F}grid_sample", "grid_sampler_2d", "grid_sampler_3d"],
-        SINGLE,
-        1e-4,
-        "the grid's gradient scales rounding by the image's size",
-    ),
     (["pca_lowrank"], SINGLE, 1e-3, "an approximation that starts from random numbers"),
     (["addbmm", f"{F}bilinear"], HALF, None, "eager rounds after each partial product"),
     (
@@ -158,6 +133,30 @@ _TOLERANCES = [
     ),
 ]
 
+#: The same, for gradients alone. The results of these entries are held to the usual tolerance.
+_GRADIENT_TOLERANCES = [
+    (["linalg.eigh"], SINGLE, 1e-4, "it divides by the gaps between eigenvalues"),
+    (
+        ["native_layer_norm", f"{F}layer_norm"],
+        SINGLE,
+        1e-4,
+        "one that is exactly 0 here is rounding noise in eager",
+    ),
+    (
+        [f"{F}scaled_dot_product_attention"],
+        SINGLE,
+        1e-4,
+        "they cancel to 0, from scores in the hundreds",
+    ),
+    (["logcumsumexp"], SINGLE, 1e-3, "it exponentiates differences of values in the thousands"),
+    (
+        [f"{F}grid_sample", "grid_sampler_2d", "grid_sampler_3d"],
+        SINGLE,
+        1e-4,
+        "the grid's scales rounding by the image's size",
+    ),
+]
+
 _EXCLUSIONS = {
     **dict.fromkeys(
         [("svd_lowrank", dtype) for dtype in ("float32", "float64", "complex64")],
@@ -177,8 +176,8 @@ _EXCLUSIONS = {
 }
 
 
-def tolerance(name, dtype):
-    for names, dtypes, value, _ in _TOLERANCES:
+def tolerance(name, dtype, part):
+    for names, dtypes, value, _ in _TOLERANCES + _GRADIENT_TOLERANCES * (part == "gradient"):
         if name in names and dtype in dtypes:
             return value or _HALF_TOLERANCE[dtype]
     return None
@@ -196,4 +195,6 @@ def listing():
     for names, dtypes, value, why in _TOLERANCES:
         amount = f"{value:.2g}" if value else "4 units in the last place"
         rows.append((names, f"{amount} in {' and '.join(dtypes)}", why))
+    for names, dtypes, value, why in _GRADIENT_TOLERANCES:
+        rows.append((names, f"gradients to {value:.2g} in {' and '.join(dtypes)}", why))
     return rows

@@ -96,17 +96,17 @@ def _compare(name, dtype, actual, expected, values=True):
                     if isinstance(e, torch.Tensor):
                         _check_metadata(a, e, name, part == "output")
                     if values and e is not None:
-                        _compare_values(name, dtype, a, e)
+                        _compare_values(name, dtype, part, a, e)
             except AssertionError as error:
                 raise AssertionError(f"sample {index}, {part}: {error}") from None
 
 
-def _compare_values(name, dtype, actual, expected):
+def _compare_values(name, dtype, part, actual, expected):
     if isinstance(expected, torch.dtype | torch.device | str):
         assert actual == expected, f"{actual}, not {expected}"
         return
     rtol, atol = _TOLERANCES.get(getattr(expected, "dtype", None), (None, None))
-    if isinstance(expected, torch.Tensor) and (wider := exceptions.tolerance(name, dtype)):
+    if isinstance(expected, torch.Tensor) and (wider := exceptions.tolerance(name, dtype, part)):
         finite = expected.detach().to_dense().to(torch.complex128).abs().nan_to_num(0, 0, 0)
         largest = float(finite.max()) if finite.numel() else 0
         if expected.is_floating_point() or expected.is_complex():
@@ -170,17 +170,18 @@ def _only_views(seen):
     return True
 
 
-def _first_line(error):
+def first_line(error):
     return " ".join(f"{type(error).__name__}: {error}".split())[:400]
 
 
 def judge(name, dtype, samples):
     """The verdict on one entry in one dtype, and a detail."""
-    if reason := exceptions.exclusion(name, dtype):
+    entry, name = name, name.removeprefix("reference:")  # an op's exceptions hold for both
+    if reason := exceptions.exclusion(entry, dtype) or exceptions.exclusion(name, dtype):
         return EXCLUDED, reason
     with warnings.catch_warnings(), torch._dynamo.config.patch(allow_rnn=True):
         warnings.simplefilter("ignore")
-        fixed, drawing = _usable(name, cases.calls(name, dtype, samples))
+        fixed, drawing = _usable(name, cases.calls(entry, dtype, samples))
         if not fixed and not drawing:
             return EXCLUDED, "eager accepts none of the samples"
         counters = torch._dynamo.utils.counters
@@ -189,10 +190,10 @@ def judge(name, dtype, samples):
         try:
             seen = _check(name, dtype, "xla", fixed, drawing)
         except AssertionError as error:
-            return WRONG, _first_line(error) + _also(name, dtype, fixed, drawing)
+            return WRONG, first_line(error) + _also(name, dtype, fixed, drawing)
         except Exception as error:
             same = _failure(name, dtype, fixed, drawing) is type(error)
-            return TORCH_FAILS if same else WRONG, _first_line(error)
+            return TORCH_FAILS if same else WRONG, first_line(error)
     counts = metrics.snapshot()
     breaks = [*counters["graph_break"], *counters["unimplemented"]]
     if counts.fallbacks or breaks:

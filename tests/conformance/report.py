@@ -9,6 +9,7 @@ import torch
 
 from tests.conformance import cases, exceptions, judge
 
+KINDS = ["op", "module", "reference", "errors", "optimizer"]
 _VERDICTS = [
     *(judge.LOWERED, judge.VIEW, judge.FELL_BACK),
     *(judge.TORCH_FAILS, judge.EXCLUDED, judge.WRONG),
@@ -33,12 +34,12 @@ def _table(header, rows):
 
 def summary(results):
     rows = []
-    for kind in ("ops", "modules"):
+    for kind in KINDS:
         for dtype in cases.DTYPES:
             counts = Counter(
                 verdict
                 for (name, each), (verdict, _) in results.items()
-                if each == dtype and name.startswith("module:") == (kind == "modules")
+                if each == dtype and cases.kind_of(name) == kind
             )
             if total := counts.total():
                 share = f"{(counts[judge.LOWERED] + counts[judge.VIEW]) / total:.1%}"

@@ -13,13 +13,11 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-import torch
-
 from dynamo_xla.runtime import in_flight
+from dynamo_xla.user_code import TORCH_FOLDER
 
 #: A running frame, and the instruction that it is at.
 _Position = tuple[int, int]
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_FOLDER = sysconfig.get_path("stdlib") + os.sep
 #: Functions of the standard library in which a thread only waits for work.
 _WAITS = {"wait", "select", "poll", "accept", "get", "join", "_worker", "_wait_for_tstate_lock"}
@@ -81,7 +79,7 @@ def _busy_positions() -> Iterator[_Position]:
         if not _is_idle(ident, top):
             yield _position(top)
         # `torch.save` keeps an address while it calls a file's `write`, which may wait.
-        in_torch = (f for f in _stack(top) if f.f_code.co_filename.startswith(_TORCH_FOLDER))
+        in_torch = (f for f in _stack(top) if f.f_code.co_filename.startswith(TORCH_FOLDER))
         if (innermost := next(in_torch, None)) is not None:
             yield _position(innermost)
 

@@ -1,0 +1,47 @@
+"""What happens when Dynamo has no graph for a frame: reuse, a trace, or counted eager."""
+
+import types
+import weakref
+from typing import Any
+
+from dynamo_xla.compat import dynamo, frames
+from dynamo_xla.compat.wording import original_name
+from dynamo_xla.graph import events
+from dynamo_xla.graph.interruptions import Cause, Interruption
+from dynamo_xla.user_code import SourceLine
+
+LIMIT_FIX = "Keep what changes in a tensor, or raise torch._dynamo.config.recompile_limit."
+
+
+class MissHandler:
+    """A `frames.Around`."""
+
+    def __init__(self) -> None:
+        self._exhausted: weakref.WeakKeyDictionary[types.CodeType, Any] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def __call__(self, miss: frames.Miss) -> Any:
+        with frames.compile_lock:
+            if reused := miss.graph_made_meanwhile():
+                return reused
+            code, circumstances = miss.code, (dynamo.config.recompile_limit, miss.graph_counts())
+            if self._exhausted.get(code) != circumstances:
+                verdict = self.trace(miss)
+                if not frames.hit_the_limit(verdict):
+                    return verdict
+                self._exhausted[code] = circumstances
+        # Left alone, Dynamo would stop asking about the frame, and nobody would count its calls.
+        name = original_name(code.co_name)
+        reason = f"{name} runs in eager: Dynamo has recompiled it as often as it will"
+        where = SourceLine(code.co_filename, code.co_firstlineno, name)
+        op = f"past the recompile limit: {name}"
+        events.hand_to_eager(Interruption(Cause.BREAK, reason, LIMIT_FIX, where, op))
+        return miss.in_eager_this_time()
+
+    def trace(self, miss: frames.Miss) -> Any:
+        # Twins and other backends' graphs do not count. torch's `isolate_recompiles` would see to
+        # the latter, but it is one switch for all threads, and older versions lack it.
+        others, limits = miss.graph_counts()[1], ("recompile_limit", "accumulated_recompile_limit")
+        with dynamo.config.patch({name: getattr(dynamo.config, name) + others for name in limits}):
+            return miss.trace()
