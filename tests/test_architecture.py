@@ -2,10 +2,18 @@
 
 import ast
 import configparser
+import graphlib
+import inspect
+import re
+from collections import Counter
+from pathlib import Path
 
+import dynamo_xla
+from dynamo_xla.lowering import registry
+from dynamo_xla.lowering.targets.cpu import CPU
 from tests.helpers import ROOT
 
-PACKAGE = ROOT / "dynamo_xla"
+PACKAGE = Path(dynamo_xla.__file__).parent  # the installed copy, if the tests run on one
 FILES = sorted({*PACKAGE.rglob("*.py"), *(PACKAGE / "lowering").rglob("*.py")})
 #: A part may import itself, and the parts on earlier rows.
 LAYERS = [
@@ -71,5 +79,74 @@ def test_private_names_stay_in_compat():
 def test_every_package_is_shipped():
     settings = configparser.ConfigParser()
     settings.read(ROOT / "setup.cfg")
-    packages = {".".join(path.parent.relative_to(ROOT).parts) for path in FILES}
+    packages = {".".join(path.parent.relative_to(PACKAGE.parent).parts) for path in FILES}
     assert set(settings["options"]["packages"].split()) == packages
+
+
+def module_of(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    modules = {module_of(path): path for path in FILES if path.name != "__init__.py"}
+    needs = {
+        module: {
+            m for name in imported(path) for m in (name, name.rpartition(".")[0]) if m in modules
+        }
+        for module, path in modules.items()
+    }
+    assert needs["dynamo_xla.graph.segment"] > {"dynamo_xla.graph.events"}
+    graphlib.TopologicalSorter(needs).prepare()
+
+
+def test_portable_code_never_asks_where_it_is():
+    portable = [p for p in FILES if part_of(p) == "lowering" and "targets" not in p.parts]
+    asking = [
+        path.name
+        for path in portable
+        if path != PACKAGE / "lowering" / "__init__.py"
+        and (
+            any(".targets" in name for name in imported(path))
+            or "target.name ==" in path.read_text()
+        )
+    ]
+    assert len(portable) > 40 and asking == []
+
+
+def test_a_class_name_means_one_thing_and_compat_goes_by_its_own_names():
+    trees = [ast.parse(path.read_text()) for path in FILES]
+    classes = Counter(n.name for tree in trees for n in tree.body if isinstance(n, ast.ClassDef))
+    assert [name for name, count in classes.items() if count > 1] == []
+    imports = [n for tree in trees for n in ast.walk(tree) if isinstance(n, ast.ImportFrom)]
+    assert not [a for n in imports if n.module == "dynamo_xla.compat" for a in n.names if a.asname]
+    assert not [path.name for path in FILES if any("mock" in name for name in imported(path))]
+
+
+def test_keys_of_node_meta_are_never_spelled_out():
+    spelled = re.compile(r"""\.meta(\[|\.get\()["']""")
+    assert not [p.name for p in FILES if part_of(p) != "compat" and spelled.search(p.read_text())]
+
+
+def test_rules_carry_their_ops_signature():
+    rules = [(op, rule.function) for op, rule in registry.built_in_rules().items()]
+    rules += [*registry.own_decompositions().items(), *CPU.replacements.items()]
+    hidden, checked = [], 0
+    for op, function in rules:
+        plain = inspect.unwrap(getattr(function, "func", function))
+        if not hasattr(op, "_schema") or not getattr(plain, "__module__", "").startswith(
+            "dynamo_xla"
+        ):
+            continue  # a building block, control flow, or a row that names one of JAX's functions
+        signature, arguments = inspect.signature(function), op._schema.arguments
+        checked += 1
+        try:
+            signature.bind(
+                *[a for a in arguments if not a.kwarg_only],
+                **{a.name: a for a in arguments if a.kwarg_only},
+            )
+        except TypeError as error:
+            hidden.append(f"{op}: {error}")
+        hidden += [str(op) for p in signature.parameters.values() if p.kind is p.VAR_POSITIONAL]
+    assert checked > 500 and hidden == []

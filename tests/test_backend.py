@@ -1,5 +1,6 @@
 """`torch.compile(backend="xla")` itself: options, shapes, scalars, training, threads, forks."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import dynamo_xla
 from dynamo_xla import metrics
-from dynamo_xla.compiling import memory_cache
+from dynamo_xla.compiling import memory_cache, room
 from tests.helpers import assert_close, check, gradients, on_xla, run_python, xla
 
 
@@ -195,3 +196,19 @@ def test_a_forked_worker_runs_in_eager_and_counts_it():
     ((actual, count),) = list(loader)
     assert_close(actual, expected)
     assert count == 1
+
+
+@pytest.mark.parametrize("resource", ["mappings", "bytes"])
+def test_the_cache_is_bounded_by_what_runs_out(resource, monkeypatch):
+    compiled = torch.compile(
+        lambda x: [x[:n] * n for n in range(2, 12)], backend="xla", dynamic=True
+    )
+    compiled(torch.ones(20, 2))
+    gc.collect()
+    mappings = room.mappings_in_use()
+    monkeypatch.setattr(room, f"{resource}_allowed", lambda: mappings * (resource == "mappings"))
+    for width in range(3, 28):
+        with on_xla(executions=1):
+            assert compiled(torch.ones(20, width))[-1].sum() == 121 * width
+    assert memory_cache.count() == 8
+    assert room.mappings_in_use() - mappings < 12 * 30  # three for each of ten kernels

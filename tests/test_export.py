@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 
+import jax
 import pytest
 import torch
 from torch import nn
@@ -151,3 +152,39 @@ def test_the_checked_in_version_1_bundle_loads():
     assert result["sums"].tolist() == [[2, 4], [12, 14], [4, 6]]
     with pytest.raises(IndexError):
         loaded(torch.tensor([[0, 4]]))
+
+
+@pytest.mark.parametrize("writer", ["0.10", "0.12"])
+def test_bundles_from_the_oldest_and_the_newest_jax_load_without_its_deserialiser(
+    writer, monkeypatch
+):
+    """The first is the first release's. Both hold state, a draw, top-k and a call to LAPACK."""
+    monkeypatch.delattr(jax.export, "deserialize")
+    loaded = dynamo_xla.load(VERSION_1.with_name(f"bundle-v1-jax-{writer}"))
+    ids = torch.tensor([[0, 5, 2, 2, 1]])
+    x = torch.nn.functional.gelu(torch.linspace(-1, 1, 24).view(6, 4)[ids])
+    factor = torch.linalg.cholesky(x[0].T @ x[0] + torch.eye(4))
+    with on_xla(executions=2):
+        for calls in (1, 2):
+            assert_close(
+                loaded(ids),
+                (x[:, 1:].topk(2).values * calls, factor, x.amax(1), torch.ones(3).bool()),
+            )
+
+
+def test_a_program_out_of_this_jaxs_reach_names_the_one_that_wrote_it(bundle):
+    content = manifest.read(bundle)
+    assert content["written_by"]["jax"] == jax.__version__
+    path = bundle / content["files"]["program"]["name"]
+    path.write_bytes(path.read_bytes().replace(b"func_v", b"futu_v"))
+    content["files"]["program"]["sha256"], content["written_by"]["jax"] = (
+        manifest.digest(path),
+        "9.1",
+    )
+    (bundle / "manifest.json").write_text(
+        json.dumps(content | {"sha256": manifest.checksum(content)})
+    )
+    with pytest.raises(
+        manifest.BundleError, match=r"jax 9.1 wrote.*Export the model again.*jax==9.1"
+    ):
+        dynamo_xla.load(bundle)

@@ -168,3 +168,28 @@ def test_torch_xla2_serves_an_op_that_has_no_rule_here():
         counts = dynamo_xla.metrics.snapshot()
         assert counts.executions == 1 and not counts.fallbacks
     """)
+
+
+@pytest.mark.parametrize("compile", [xla, dynamo_xla.compile])
+def test_calls_past_the_recompile_limit_are_counted_and_earlier_graphs_still_run(compile):
+    def function(x, word):
+        return x + len(word)
+
+    compiled, x = compile(function), torch.ones(2)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        with pytest.warns(dynamo_xla.XlaWarning, match="function runs in eager.*recompiled"):
+            results = [compiled(x, word)[0].item() for word in ("a", "bb", "ccc", "ccc", "dddd")]
+        assert results == [2, 3, 4, 4, 5]
+        assert metrics.snapshot().fallbacks == {"past the recompile limit: function": 3}
+        with on_xla(executions=1):
+            compiled(x, "a")
+
+
+@pytest.mark.parametrize("compile", [xla, dynamo_xla.compile])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_quantised_layer_is_counted_and_named(compile):
+    model = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(4, 4)))
+    compiled, x = compile(lambda x: model(x + 1) * 2), torch.randn(2, 4)
+    with pytest.warns(dynamo_xla.XlaWarning, match="quantized.*linear runs in eager"):
+        assert_close([compiled(x), compiled(x)], [model(x + 1) * 2] * 2)
+    assert metrics.snapshot().fallbacks.total() == 2

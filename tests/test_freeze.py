@@ -74,3 +74,29 @@ def test_a_deleted_model_frees_its_frozen_weights():
 def test_it_is_refused_where_gradients_are_needed():
     with torch.enable_grad(), pytest.raises(ValueError, match="no_grad"):
         dynamo_xla.compile(network(), freeze=True)(torch.randn(2, 3, 9, 9))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_training_in_eager_refolds(fused):
+    model, x = network(), torch.randn(2, 3, 9, 9)
+    compiled = xla(model, freeze=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1, fused=fused)
+    with on_xla(executions=3, compiles=1):
+        compiled(x)
+        with torch.enable_grad():
+            model(x).square().mean().backward()
+        optimizer.step()
+        assert_close(compiled(x), model(x))
+        model.train()(x * 3 + 2)  # only the running statistics change
+        assert_close(compiled.eval()(x), model.eval()(x))
+
+
+def test_narrow_weights_are_not_kept_widened():
+    layer = nn.Module()
+    layer.register_buffer("codes", torch.randint(-9, 9, (64, 64), dtype=torch.int8))
+    x = torch.randn(64, 64)
+    with on_xla(executions=1):
+        assert_close(
+            xla(lambda x: x @ layer.codes.float(), freeze=True)(x), x @ layer.codes.float()
+        )
+    assert not getattr(layer.codes.untyped_storage(), "_xla_copies", None)

@@ -14,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import dynamo_xla
 from dynamo_xla import metrics
+from dynamo_xla.compat import storages
 from tests.helpers import assert_close, check, on_xla, xla
 
 LAYOUTS = {
@@ -128,18 +129,71 @@ def from_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
-def test_checkpoint_weights_are_realigned_once_and_aliases_follow(from_checkpoint, mode):
+def test_checkpoint_weights_are_realigned_once_and_stay_live(from_checkpoint, mode):
     model, x = from_checkpoint, torch.randn(3, 32)
-    before, local_alias = model.state_dict(), model[2].weight.data
     compiled = xla(model)
     with mode(), on_xla():
         compiled(x)
-        after = model[0].weight.detach()[0]
-        for alias in (before["0.weight"], local_alias, after):
+        state, row = model.state_dict(), model[0].weight.detach()[0]
+        for alias in (state["0.weight"], model[2].weight.data, row):
             alias.mul_(0.5)
             assert_close(compiled(x), model(x))
     assert metrics.snapshot().bytes_copied == 0
-    assert before["0.weight"].data_ptr() == model[0].weight.data_ptr() == after.data_ptr()
+    assert state["0.weight"].data_ptr() == model[0].weight.data_ptr() == row.data_ptr()
+
+
+@torch.no_grad()
+def test_weights_that_something_else_holds_move_once_it_lets_go(from_checkpoint):
+    model, x = from_checkpoint, torch.randn(3, 32)
+    held, compiled = model.state_dict(), xla(model)
+    with pytest.warns(dynamo_xla.XlaWarning, match=r"something else holds.*state_dict"), on_xla():
+        compiled(x)
+        held["0.weight"].mul_(0.5)
+        assert_close(compiled(x), model(x))
+    assert held["0.weight"].data_ptr() == model[0].weight.data_ptr()
+    del held
+    metrics.reset()
+    assert_close(compiled(x), model(x))
+    assert metrics.snapshot().bytes_copied == 0
+
+
+@torch.no_grad()
+def test_checkpoint_tensors_passed_as_arguments_stop_being_copied(tmp_path):
+    save_file({"w": torch.randn(256, 256)}, tmp_path / "w.safetensors", {"shift": "x"})
+    weight, compiled = load_file(tmp_path / "w.safetensors")["w"], xla(lambda w: w.sum(0))
+    assert weight.data_ptr() % 64
+    compiled(weight), compiled(weight)
+    metrics.reset()
+    with on_xla(executions=1):
+        assert_close(compiled(weight), weight.sum(0))
+    assert metrics.snapshot().bytes_copied == 0
+
+
+@torch.no_grad()
+def test_a_call_leaves_the_callers_frame_and_the_heap_alone(from_checkpoint, monkeypatch):
+    looks = []
+    for name in ("get_objects", "get_referrers"):
+        monkeypatch.setattr(gc, name, lambda *args: looks.append(args) or [])
+    snapshot = locals()
+    held = from_checkpoint.state_dict()
+    with pytest.warns(dynamo_xla.XlaWarning), on_xla():
+        xla(from_checkpoint)(torch.randn(3, 32))
+    assert held and not looks and "from_checkpoint" in snapshot
+
+
+def test_where_storages_cannot_be_changed_everything_is_copied(from_checkpoint, monkeypatch):
+    monkeypatch.setattr(storages, "_fields", lambda: None)
+    model, x, state = from_checkpoint, torch.randn(3, 32), torch.zeros(3, 32)
+    addresses, compiled = (
+        (model[0].weight.data_ptr(), state.data_ptr()),
+        xla(lambda: state.add_(model(x)) * 1),
+    )
+    with torch.no_grad(), on_xla(), pytest.warns(dynamo_xla.XlaWarning, match="cannot move memory"):
+        compiled()
+        result = compiled()
+        assert_close((result, state), (2 * model(x),) * 2)
+    assert addresses == (model[0].weight.data_ptr(), state.data_ptr())
+    assert_close(result.resize_(4096)[:96], state.flatten())
 
 
 def test_tied_weights_stay_tied(from_checkpoint):
@@ -172,9 +226,9 @@ def test_exported_weights_never_move(from_checkpoint, export):
 
 def test_updates_are_in_place_from_the_second_call():
     state = torch.zeros(1 << 15)
-    view, compiled = state[:4], xla(lambda state: state.add_(1).sum())
+    compiled = xla(lambda state: state.add_(1).sum())
     compiled(state), compiled(state)
-    address = state.data_ptr()
+    view, address = state[:4], state.data_ptr()
     metrics.reset()
     for _ in range(3):
         compiled(state)

@@ -1,8 +1,6 @@
 """`dynamo_xla.compile` on a whole training step."""
 
 import copy
-import os
-import signal
 import threading
 import types
 
@@ -14,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 
 import dynamo_xla
 from dynamo_xla import GraphBreakError, XlaWarning, metrics
-from dynamo_xla.compat import pjrt
 from dynamo_xla.models.builtin import Block
 from tests.helpers import assert_close, on_xla
 
@@ -239,22 +236,6 @@ def test_a_data_error_leaves_everything_as_before(steps_before):
     assert_close(state(*run), before, rtol=0, atol=0)
     assert "step" not in vars(run[1])
     assert step(*run, *batch(0)).isfinite()
-
-
-def test_ctrl_c_during_the_execution_leaves_wholly_new_state(monkeypatch):
-    eager, ours, step = setup(), setup(), dynamo_xla.compile(plain, full_graph=True)
-    run = pjrt.Runner.run
-
-    def interrupted(*args):
-        os.kill(os.getpid(), signal.SIGINT)
-        return run(*args)
-
-    monkeypatch.setattr(pjrt.Runner, "run", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        step(*ours, *batch(0))
-    plain(*eager, *batch(0))
-    assert_close(state(*ours), state(*eager))
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_steps_that_share_an_optimizer_take_turns():

@@ -8,6 +8,7 @@ import torch
 import torch._decomp
 import torch._higher_order_ops.map
 import torch._higher_order_ops.scan
+import torch._inductor.inductor_prims  # defines prims.fma, which Dynamo puts in graphs
 import torch._refs
 import torch._refs.fft
 import torch._refs.linalg

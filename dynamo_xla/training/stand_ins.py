@@ -122,8 +122,9 @@ class StockStandIn(StandIn):
         """Only parameters that were stepped get state, as in eager."""
         super().finish(optimizer)
         for index in self.stepped if self._made else ():
-            p = self.slots[index][2][0]
-            made = self._made.pop(id(p), {})
+            p, *used = self.slots[index][2]
+            prepared = self._made.pop(id(p), {}).items()
+            made = {key: state for key, state in prepared if any(state is each for each in used)}
             if self.kind == "SGD" and "step" in made:
                 self._made[id(p)] = {"step": made.pop("step")}
             if made:

@@ -14,8 +14,8 @@ from torch.fx import Node
 from dynamo_xla.compat import meta, symints
 from dynamo_xla.layout import Layout
 from dynamo_xla.lowering import context, nodes, symbolic
-from dynamo_xla.lowering.ops.common import aten, checked_index, input_gradient, prims, wrap_dim
-from dynamo_xla.lowering.promotion import cast, is_complex
+from dynamo_xla.lowering.ops.common import aten, checked_index, prims, wrap_dim
+from dynamo_xla.lowering.promotion import cast, is_complex, widen
 from dynamo_xla.lowering.registry import lowers
 
 
@@ -205,7 +205,14 @@ def unfold(x: Array, dim: int, size: int, step: int) -> Array:
 
 @lowers(aten.unfold_backward)
 def unfold_backward(grad: Array, sizes: Sequence[int], dim: int, size: int, step: int) -> Array:
-    return input_gradient(lambda x: unfold(x, dim, size, step), sizes, grad)
+    """Also how a write through the view reaches its base, so it takes any type."""
+    if not sizes:
+        return jnp.sum(grad, dtype=grad.dtype)
+    dim %= len(sizes)
+    positions = step * jnp.arange(grad.shape[dim])[:, None] + jnp.arange(size)
+    windows = jnp.moveaxis(widen(grad), -1, dim + 1)
+    slots = jnp.zeros(sizes, windows.dtype).at[(slice(None),) * dim + (positions,)]
+    return slots.max(windows) if grad.dtype == np.bool_ else slots.add(windows)
 
 
 @lowers(aten._conj, aten._conj_copy, aten._conj_physical, prims.conj)

@@ -1,9 +1,9 @@
 """python -m tests.conformance: run, resume or report."""
 
 import argparse
+import functools
 import json
 import logging
-import multiprocessing
 import os
 import random
 import sys
@@ -13,11 +13,9 @@ from pathlib import Path
 
 import torch
 
+from tests import workers
 from tests.conformance import cases, errors, judge, optimizers, report, verdicts
 from tests.helpers import ROOT
-
-_CASES_PER_WORKER = 150
-_SECONDS_PER_CASE = 300
 
 
 def _arguments():
@@ -29,6 +27,7 @@ def _arguments():
     parser.add_argument("--kind", action="append", choices=report.KINDS)
     parser.add_argument("--recorded", action="store_true", help="only cases in verdicts.json")
     parser.add_argument("--record", action="store_true", help="write the verdicts to that file")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that judge at once")
     parser.add_argument("--samples", type=int, help="per entry (default: 12 in float32, else 3)")
     parser.add_argument("--results", type=Path, help="a JSON Lines file to resume and add to")
     parser.add_argument("--retry", action="append", default=[], help="rerun cases with a verdict")
@@ -43,18 +42,20 @@ def _arguments():
     return arguments
 
 
-def _work(todo, arguments, pipe):
-    if arguments.table == "xla2":
+def _choose_table(table):
+    if table == "xla2":
         import dynamo_xla
 
         dynamo_xla.use_torch_xla2(prefer=True)
-    if arguments.table == "portable":
+    if table == "portable":
         from dynamo_xla.lowering import targets
 
         del targets.BY_PLATFORM["cpu"]
-    for name, dtype in todo:
-        samples = arguments.samples or (12 if dtype == "float32" else 3)
-        pipe.send((_judge_twice if arguments.warm else _judge)(name, dtype, samples))
+
+
+def _verdict(arguments, case):
+    samples = arguments.samples or (12 if case[1] == "float32" else 3)
+    return (_judge_twice if arguments.warm else _judge)(*case, samples)
 
 
 def _judge(name, dtype, samples):
@@ -67,28 +68,6 @@ def _judge_twice(*case):
         os.environ.update(DYNAMO_XLA_CACHE_DIR=folder, DYNAMO_XLA_CACHE_SIZE_MB="100")
         cold, warm = _judge(*case), _judge(*case)
     return cold if cold[0] == warm[0] else (judge.WRONG, f"{cold}, but when warm {warm}")
-
-
-def _verdicts(todo, arguments):
-    """Judge in forked workers, so that a crash or a hang costs one case."""
-    context = multiprocessing.get_context("fork")
-    while todo:
-        batch = todo[:_CASES_PER_WORKER]
-        ours, theirs = context.Pipe(duplex=False)
-        worker = context.Process(target=_work, args=(batch, arguments, theirs), daemon=True)
-        worker.start()
-        theirs.close()
-        for case in batch:
-            todo = todo[1:]
-            try:
-                if not ours.poll(_SECONDS_PER_CASE):
-                    raise EOFError
-                yield case, ours.recv()
-            except EOFError:
-                yield case, (judge.WRONG, "the process crashed or hung")
-                break
-        worker.kill()
-        worker.join()
 
 
 def main():
@@ -110,7 +89,10 @@ def main():
     results = report.read(arguments.results)
     todo = [c for c in selected if c not in results or results[c][0] in arguments.retry]
     started = time.monotonic()
-    for case, verdict in _verdicts(todo, arguments):
+    judge_one = functools.partial(_verdict, arguments)
+    start = functools.partial(_choose_table, arguments.table)
+    for case, verdict in workers.in_forks(judge_one, todo, arguments.jobs, start):
+        verdict = verdict or (judge.WRONG, "the process crashed or hung")
         results[case] = verdict
         if arguments.results:
             with arguments.results.open("a") as file:

@@ -1,9 +1,11 @@
 """Workarounds that act while a program is compiled, and so protect stored bundles too."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
@@ -73,6 +75,22 @@ def _retype(op: ir.Operation) -> None:
         back = stablehlo.BitcastConvertOp(floats, result)
         back.operation.move_after(op)
         result.replace_all_uses_except(back.result, back.operation)
+    if op.name == "stablehlo.broadcast_in_dim" and _repeats_values(op):
+        with op.location, ir.InsertionPoint(back):
+            back.operation.operands[0] = _pinned(result)
+
+
+def _repeats_values(broadcast: ir.Operation) -> bool:
+    before, after = (math.prod(x.type.shape) for x in (broadcast.operands[0], broadcast.result))
+    return 1 < before < after
+
+
+def _pinned(bits: ir.Value) -> ir.Value:
+    """`bits | (iota & 0)`. The simplifier would move the conversion back ahead of a broadcast."""
+    zero = stablehlo.constant(ir.DenseElementsAttr.get(np.zeros((), np.uint16), signless=False))
+    (hidden,) = stablehlo.OptimizationBarrierOp([zero]).results
+    mask = stablehlo.broadcast_in_dim(bits.type, hidden, ir.DenseI64ArrayAttr.get([]))
+    return stablehlo.or_(bits, stablehlo.and_(stablehlo.iota(bits.type, 0), mask))
 
 
 CPU.reviews += filter(is_needed, [no_library_at_high_rank, product_apart_from_reduction])

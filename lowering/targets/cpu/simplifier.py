@@ -75,7 +75,10 @@ def operands_hidden_from_algebra(node: Node, args: Any) -> Any:
 def remember(node: Node, args: Any, result: Any) -> None:
     """Note what the simplifier could know of a rule's results."""
     name, operands = _name(node), _arrays(args)
-    is_known = all(map(is_constant, operands)) and not support.draws_random_numbers(node)
+    takes_only_a_shape = name.startswith(("new_", "fill", "zero")) or name.endswith("_like")
+    is_known = all(
+        map(is_constant, operands[takes_only_a_shape:])
+    ) and not support.draws_random_numbers(node)
     if name in _SUMS:
         is_mergeable = any(map(is_constant, args[:2])) or "alpha" in node.kwargs
     elif nodes.is_view(node) or node.target is torch.ops.aten.clone.default:

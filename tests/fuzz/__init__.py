@@ -1,0 +1,1 @@
+"""Random whole programs, in eager and on XLA. See docs/contributing.md."""

@@ -1,0 +1,133 @@
+"""Running one program in eager and on XLA, and making a failing one small."""
+
+import dataclasses
+import functools
+import warnings
+
+import torch
+
+import dynamo_xla
+from dynamo_xla import metrics
+from tests.fuzz.programs import GRADIENTS, INFERENCE, STEP
+
+AGREES, FELL_BACK, WRONG = "agrees", "agrees, but fell back", "wrong"
+#: The fault is then in torch's tracing, or the program has no gradient.
+TORCH_DIFFERS, EAGER_REFUSES = "aot_eager differs too", "eager refuses it"
+
+#: Relative to an element, and to the largest finite one.
+_TOLERANCES = {
+    torch.float64: (1e-7, 1e-9),
+    torch.float32: (1e-4, 1e-5),
+    torch.complex64: (1e-4, 1e-5),
+    torch.float16: (2**-9, 2**-11),
+    torch.bfloat16: (2**-6, 2**-8),
+}
+
+
+def _loss(results):
+    parts = [x.double() for x in results if x.requires_grad and not x.is_complex()]
+    return sum((x * (torch.arange(x.numel()) % 3 - 0.5).view(x.shape)).sum() for x in parts)
+
+
+def _observe(program, compile, compile_step):
+    inputs, function = [each.make() for each in program.inputs], program.function()
+    if program.mode == INFERENCE:
+        results = compile(function)(*inputs)
+        addresses = [x.untyped_storage().data_ptr() for x in (*inputs, *results) if x.numel()]
+        return {"results": results, "inputs": inputs}, [*map(addresses.index, addresses)]
+    weights = [x.requires_grad_() for x in inputs if x.is_floating_point()]
+    if program.mode == GRADIENTS:
+        results = compile(function)(*inputs)
+        _loss(results).backward()
+    else:
+        optimizer = eval(program.optimizer, vars(torch.optim).copy(), {"weights": weights})
+
+        def step(*inputs):
+            optimizer.zero_grad()
+            results = function(*inputs)
+            _loss(results).backward()
+            optimizer.step()
+            return [x.detach() for x in results]
+
+        results = compile_step(step)(*inputs)
+    grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in weights]
+    return {"results": results, "gradients": grads, "inputs": inputs}, []
+
+
+def _difference(actual, expected):
+    if actual[1] != expected[1]:
+        return f"memory is shared as {actual[1]}, not {expected[1]}"
+    for part, tensors in expected[0].items():
+        for index, (ours, eager) in enumerate(zip(actual[0][part], tensors, strict=True)):
+            ours, eager = ours.detach(), eager.detach()
+            rtol, atol = _TOLERANCES.get(eager.dtype, (0, 0))
+            if atol and eager.numel():
+                atol *= max(float(eager.abs().double().nan_to_num(0, 0, 0).max()), 1)
+            try:
+                torch.testing.assert_close(ours, eager, rtol=rtol, atol=atol, equal_nan=True)
+            except AssertionError as error:
+                return f"{part}[{index}]: {' '.join(str(error).split())[:240]}"
+    return None
+
+
+def _problem(program, expected, compile, compile_step):
+    torch._dynamo.reset()
+    try:
+        return _difference(_observe(program, compile, compile_step), expected)
+    except Exception as error:
+        return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def judge(program):
+    """The verdict, and a detail."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            expected = _observe(program, lambda f: f, lambda f: f)
+        except (
+            RuntimeError,
+            AttributeError,
+            NameError,
+            IndexError,
+            TypeError,
+            ValueError,
+        ) as error:
+            return EAGER_REFUSES, type(error).__name__
+        metrics.reset()
+        xla = functools.partial(torch.compile, backend="xla", fullgraph=True)
+        problem = _problem(program, expected, xla, dynamo_xla.compile)
+        counts = metrics.snapshot()
+        if problem is None:
+            is_split = program.mode == STEP and counts.executions != 1
+            has_fallen_back = counts.fallbacks or is_split
+            return (FELL_BACK, ", ".join(counts.fallbacks)) if has_fallen_back else (AGREES, "")
+        torchs = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+        with torch._dynamo.config.patch(trace_autograd_ops=True):
+            theirs = _problem(program, expected, torchs, functools.partial(torchs, fullgraph=False))
+    return TORCH_DIFFERS if theirs and theirs[:12] == problem[:12] else WRONG, problem
+
+
+def _smaller(program):
+    replace, lines, inputs = dataclasses.replace, program.lines, program.inputs
+    if len(program.results) > 1:
+        yield from (replace(program, results=(name,)) for name in program.results)
+    if program.mode != INFERENCE:
+        yield replace(program, mode=INFERENCE)
+    for at in reversed(range(len(lines))):
+        yield replace(program, lines=lines[:at] + lines[at + 1 :])
+    for at, each in enumerate(inputs):
+        yield replace(program, inputs=inputs[:at] + inputs[at + 1 :])
+        plainer = [replace(each, layout="dense"), replace(each, has_edge_values=False)]
+        for simple in (candidate for candidate in plainer if candidate != each):
+            yield replace(program, inputs=(*inputs[:at], simple, *inputs[at + 1 :]))
+    for size in sorted({n for each in inputs for n in each.shape if n > 3}, reverse=True):
+        shapes = [tuple(3 if n == size else n for n in each.shape) for each in inputs]
+        shrunk = (replace(each, shape=shape) for each, shape in zip(inputs, shapes, strict=True))
+        yield replace(program, inputs=tuple(shrunk))
+
+
+def shrink(program, is_failing=lambda program: judge(program)[0] == WRONG):
+    """Drop results, lines, inputs and sizes for as long as it still fails."""
+    while (smaller := next(filter(is_failing, _smaller(program)), None)) is not None:
+        program = smaller
+    return program

@@ -1,0 +1,90 @@
+"""The CPU's tuning stays on the CPU, and the portable rules are right without it."""
+
+import jax
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import dynamo_xla
+from dynamo_xla.lowering import targets
+from tests.helpers import assert_close, gradients, on_xla
+
+
+class Tuned(nn.Module):
+    """Each line takes a form of the CPU's own."""
+
+    def __init__(self):
+        super().__init__()
+        self.wide, self.depthwise = nn.Conv2d(128, 128, 3), nn.Conv2d(128, 128, 3, groups=128)
+        self.linear = nn.Linear(256, 256)
+
+    def forward(self, image, row, tokens):
+        image = F.max_pool2d(self.depthwise(self.wide(image)), 2)
+        attended = F.scaled_dot_product_attention(tokens, tokens, tokens, is_causal=True)
+        return image.amax(1) / 3, self.linear(row).exp().log(), attended
+
+
+def inputs():
+    return torch.randn(2, 128, 33, 33), torch.randn(1, 256), torch.randn(1, 4, 1100, 8)
+
+
+def marks_of_tuning(text):
+    marks = "optimization_barrier", "stablehlo.while", "reduce_precision"
+    return {mark for mark in marks if mark in text}
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_only_the_cpu_gets_its_tuning(platform, tmp_path):
+    dynamo_xla.export(Tuned().eval(), inputs(), tmp_path / "bundle", platforms=[platform])
+    (program,) = (tmp_path / "bundle").glob("*.stablehlo")
+    text = jax.export.deserialize(bytearray(program.read_bytes())).mlir_module()
+    options = targets.target_for(platform).compiler_options
+    if platform == "cpu":
+        assert len(marks_of_tuning(text)) == 3 and any("cpu" in name for name in options)
+    else:
+        assert not marks_of_tuning(text) and not any("cpu" in name for name in options)
+        assert text.count("stablehlo.convolution") == 2 and "reduce_window" in text
+
+
+def test_a_bundle_for_several_platforms_keeps_the_cpus_exactness_and_checks(tmp_path):
+    class Model(nn.Module):
+        def forward(self, x, index):
+            return x.amax(1)[index]
+
+    x, index = torch.ones(8, 8192), torch.tensor([0, 1])
+    x[0, 37] = torch.nan
+    dynamo_xla.export(Model(), (x, index), tmp_path / "bundle", platforms=["cuda", "cpu"])
+    loaded = dynamo_xla.load(tmp_path / "bundle")
+    with on_xla(executions=1):
+        assert_close(loaded(x, index), Model()(x, index))
+    with pytest.raises(IndexError, match="index 9"):
+        loaded(x, torch.tensor([0, 9]))
+
+
+@pytest.fixture
+def portable(monkeypatch):
+    monkeypatch.delitem(targets.BY_PLATFORM, "cpu")
+
+
+def test_the_portable_rules_give_eagers_results_and_gradients(portable):
+    model, args = Tuned(), [x.requires_grad_() for x in inputs()]
+
+    def flat(*args):
+        return torch.cat([each.flatten() for each in model(*args)])
+
+    expected = flat(*args)
+    with on_xla(executions=2):
+        actual = dynamo_xla.compile(flat)(*args)
+        assert_close((actual, gradients(actual, args)), (expected, gradients(expected, args)))
+    assert not marks_of_tuning(dynamo_xla.explain(flat, *args).graphs[0].stablehlo)
+
+
+@torch.no_grad()
+def test_frozen_weights_are_folded_everywhere_but_repacked_only_for_the_cpu(portable):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 3)).eval()
+    x = torch.randn(2, 3, 9, 9)
+    with on_xla(executions=1):
+        assert_close(dynamo_xla.compile(model, freeze=True)(x), model(x))
+    ((_, folded),) = model[0].weight.untyped_storage()._xla_copies.values()
+    assert folded.is_contiguous() and not hasattr(model[2].weight.untyped_storage(), "_xla_copies")
