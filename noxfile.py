@@ -4,9 +4,11 @@ import shutil
 from pathlib import Path
 
 import nox
+import platformdirs
 
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_existing_virtualenvs = True
+nox.options.envdir = str(platformdirs.user_cache_path("dynamo-xla-versions"))
 nox.options.sessions = ["versions"]
 
 #: Python, torch and jax. The last is what `pip install .` gives on that Python.
@@ -32,6 +34,7 @@ def _on(*names: str) -> list[nox.param]:
 def _install(session: nox.Session, extras: str, torch: str, jax: str) -> None:
     """Afterwards the session is in a folder that has the tests and docs, but not the source."""
     pins = f"torch=={torch}.*", f"jax=={jax}.*"
+    shutil.rmtree("build", ignore_errors=True)  # setuptools would ship the stale files in it
     session.install("--reinstall-package=dynamo-xla", f".[{extras}]", *pins)
     folder = Path(session.create_tmp()).resolve() / "work"
     shutil.rmtree(folder, ignore_errors=True)

@@ -40,7 +40,7 @@ def with_checks_first(
 ) -> Sequence[Array] | None:
     """Call `run(ok, *arrays)`, whose last result decides `ok`. None if that would be circular."""
     traced = jax.make_jaxpr(run)(np.True_, *arrays)
-    ok = np.True_
+    ok: Any = np.True_
     if has_checks():
         last_result, reads = jaxprs.only_last_result(traced)
         if reads[0]:

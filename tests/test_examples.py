@@ -26,7 +26,7 @@ def example(name, *arguments, **settings):
     [
         ("train_digits", "Executions:   176"),
         ("troubleshooting", "after: 1 executables"),
-        ("tiny_backend", "'aten.erf.default': 1"),
+        ("tiny_backend", "match eager: {'compiles': 4, 'executions': 4, 'aten.erf"),
         ("add_an_op", "Fallbacks:    0"),
         ("tensor_parallel", "The loss went from"),
     ],

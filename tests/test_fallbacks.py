@@ -9,7 +9,7 @@ import torch
 import dynamo_xla
 from dynamo_xla import metrics
 from dynamo_xla.lowering import registry
-from tests.helpers import assert_close, check, run_python, xla
+from tests.helpers import assert_close, check, on_xla, run_python, xla
 
 
 @torch.library.custom_op("tests::rank", mutates_args=())

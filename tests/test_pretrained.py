@@ -69,7 +69,7 @@ def test_it_matches_eager_in_one_execution_with_no_copy_of_the_weights(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
-def test_it_lowers_to_valid_stablehlo_for_cuda_and_tpu(name, tmp_path):
+def test_a_trace_on_the_cpu_exports_for_cuda_and_tpu_without_the_cpus_tuning(name, tmp_path):
     import jax
 
     model, inputs = load(name)
@@ -77,9 +77,9 @@ def test_it_lowers_to_valid_stablehlo_for_cuda_and_tpu(name, tmp_path):
     dynamo_xla.export(model, inputs, tmp_path / "bundle", platforms=["cuda", "tpu"])
     (program,) = (tmp_path / "bundle").glob("*.stablehlo")
     exported = jax.export.deserialize(bytearray(program.read_bytes()))
-    assert (
-        exported.platforms == ("cuda", "tpu") and "stablehlo.dot_general" in exported.mlir_module()
-    )
+    text = exported.mlir_module()
+    assert exported.platforms == ("cuda", "tpu") and "stablehlo.dot_general" in text
+    assert "optimization_barrier" not in text
 
 
 def sentences(count):

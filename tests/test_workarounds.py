@@ -70,18 +70,18 @@ SHOWS_FAULT = {
     "extreme_that_keeps_nan": lambda: run(lambda x: x.max(1), with_nan())[0] == 1,
     "larger_that_keeps_nan": lambda: run(lambda x: jnp.maximum(x, 0).sum(1), with_nan())[0] > 0,
     "window_maximum_that_keeps_nan": lambda: (
-        1
-        == run(
+        run(
             lambda x: lax.reduce_window(x, F32(-np.inf), lax.max, (2, 2), (2, 2), "VALID"),
             with_nan(),
         )[0, 0]
+        == 1
     ),
     "rounded_to_bfloat16": lambda: (
-        90 * 4096
-        != run(
+        run(
             lambda x: (x * 1.01).astype(jnp.bfloat16).astype(F32).sum(1),
             np.full((8, 4096), 89, F32),
         )[0]
+        != 90 * 4096
     ),
     "values_apart_from_their_target": lambda: (
         run(shifted_write, RAMP[:128].reshape(8, 16))[0, 1:] != RAMP[1:113].reshape(7, 16)

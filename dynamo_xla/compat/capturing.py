@@ -45,12 +45,19 @@ def traced_a_backward() -> bool:
     return output is not None and bool(output.autograd_grad_consumed_grad_fns)
 
 
+class _Unlogged(set[Any]):
+    """torch 2.11 logs a copy of its settings as JSON, and prints a traceback for functions."""
+
+    def __deepcopy__(self, memo: Any) -> set[Any]:
+        return set()
+
+
 def dynamo_settings(*, whole_step: bool, full_graph: bool) -> dict[str, Any]:
     # transformers adds these to every logger.
     once = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
     settings = {
         "allow_rnn": True,
-        "ignore_logging_functions": torch._dynamo.config.ignore_logging_functions | once,
+        "ignore_logging_functions": _Unlogged(torch._dynamo.config.ignore_logging_functions | once),
     }
     if whole_step:
         settings["trace_autograd_ops"] = True

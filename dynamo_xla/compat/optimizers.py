@@ -48,5 +48,6 @@ def is_given_a_loss_scale(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def starts_state_like(optimizer: torch.optim.Optimizer, stock: Any) -> bool:
-    ours, stocks = (inspect.unwrap(each._init_group) for each in (type(optimizer), stock))  # type: ignore[attr-defined]
+    own: Any = type(optimizer)
+    ours, stocks = inspect.unwrap(own._init_group), inspect.unwrap(stock._init_group)
     return ours is stocks and "_init_group" not in vars(optimizer)

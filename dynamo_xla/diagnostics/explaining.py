@@ -105,7 +105,7 @@ def _describe(segment: Segment, executable: Executable, args: Any) -> GraphRepor
     source = segment.source(*args)
     types = [jax.ShapeDtypeStruct(*kind) for kind in source.signature.argument_types()]
     with pjrt.own_jax_settings():
-        axes = source.processes and list(source.processes.shape.items())
+        axes = list(source.processes.shape.items()) if source.processes else None
         flops = count_flops(
             jax.make_jaxpr(lambda *a: source.function(*a)[0], axis_env=axes)(*types)
         )

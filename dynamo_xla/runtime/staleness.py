@@ -44,9 +44,8 @@ def stamp(tensor: Tensor) -> Stamp:
     """Changes with every write that torch's own ops make, and at `refresh`."""
     may_be_statistics = tensor.dim() == 1 and not isinstance(tensor, nn.Parameter)
     content = _content(tensor) if may_be_statistics and len(tensor) <= _MAX_CHANNELS else None
-    return Stamp(
-        copies_of(tensor).serial, tensor.storage_offset(), storages.version(tensor), content
-    )  # type: ignore[arg-type]
+    offset = int(tensor.storage_offset())
+    return Stamp(copies_of(tensor).serial, offset, storages.version(tensor), content)
 
 
 def _content(vector: Tensor) -> bytes:

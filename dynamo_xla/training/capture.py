@@ -176,8 +176,8 @@ def _with_detached_results(function: Any) -> Callable[..., Any]:
 def _globals_of(function: Any) -> dict[str, Any]:
     while isinstance(function, functools.partial):
         function = function.func
-    entry_points = function, getattr(function, "forward", None), function.__call__
+    entry_points = function, getattr(function, "forward", function), function.__call__
     spaces = (getattr(inspect.unwrap(each), "__globals__", None) for each in entry_points)
     found = next(filter(None, spaces), globals())
-    is_importable = getattr(sys.modules.get(found.get("__name__")), "__dict__", None) is found
+    is_importable = getattr(sys.modules.get(found.get("__name__", "")), "__dict__", None) is found
     return globals() if is_importable else found

@@ -51,7 +51,8 @@ def attention(
     if attn_mask is not None:
         scores += by_key_head(lax.broadcast_to_rank(attn_mask, 4), heads)
     if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
+        visible = jnp.tri(query.shape[2], key.shape[2], dtype=np.bool_)
+        scores = jnp.where(visible, scores, -np.inf)
     # A query that may attend to nothing gives zeros, as in eager.
     is_blind = jnp.all(scores == -np.inf, -1, keepdims=True)
     logsumexp = jax.nn.logsumexp(jnp.where(is_blind, 0, scores), -1, keepdims=True)

@@ -90,7 +90,8 @@ Kolmogorov-Smirnov tests.
 | wrong | Anything else |
 
 `--op NAME` runs one entry, `--results FILE` resumes, `--warm` judges each case again from the disk
-cache, and `--table xla2` scores torch-xla2's rules.
+cache, and `--table xla2` scores torch-xla2's rules. `--kind` picks among ops, modules, and three
+further kinds: an op's `reference_inputs`, its `error_inputs`, and whole steps with `optim_db`.
 
 ## Results
 

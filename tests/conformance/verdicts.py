@@ -38,7 +38,7 @@ def record(results):
     for (name, dtype), verdict in sorted((recorded() | fresh).items()):
         entries.setdefault(name, {}).setdefault(verdict, []).append(dtype)
     lines = [
-        f"{json.dumps(name)}: {json.dumps({v: ' '.join(dtypes) for v, dtypes in by_verdict.items()})}"
-        for name, by_verdict in entries.items()
+        json.dumps({name: {verdict: " ".join(dtypes) for verdict, dtypes in found.items()}})[1:-1]
+        for name, found in entries.items()
     ]
     FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -32,7 +32,8 @@ def realign(
     tensors: Sequence[torch.Tensor], weights: Collection[int], *, own_executions: int = 1
 ) -> dict[int, str]:
     """Move misaligned storages to aligned memory. Returns why some stayed, by their position."""
-    by_storage, obstacles = defaultdict(list), {}
+    by_storage: dict[int, list[int]] = defaultdict(list)
+    obstacles: dict[int, str] = {}
     for index, tensor in enumerate(tensors):
         if tensor.untyped_storage().data_ptr() % ALIGNMENT:
             by_storage[id(tensor.untyped_storage())].append(index)

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
@@ -87,7 +86,7 @@ def _repeats_values(broadcast: ir.Operation) -> bool:
 
 def _pinned(bits: ir.Value) -> ir.Value:
     """`bits | (iota & 0)`. The simplifier would move the conversion back ahead of a broadcast."""
-    zero = stablehlo.constant(ir.DenseElementsAttr.get(np.zeros((), np.uint16), signless=False))
+    zero = stablehlo.constant(ir.Attribute.parse("dense<0> : tensor<ui16>"))
     (hidden,) = stablehlo.OptimizationBarrierOp([zero]).results
     mask = stablehlo.broadcast_in_dim(bits.type, hidden, ir.DenseI64ArrayAttr.get([]))
     return stablehlo.or_(bits, stablehlo.and_(stablehlo.iota(bits.type, 0), mask))
