@@ -34,6 +34,8 @@ def _on(*names: str) -> list[nox.param]:
 def _install(session: nox.Session, extras: str, torch: str, jax: str) -> None:
     """Afterwards the session is in a folder that has the tests and docs, but not the source."""
     pins = f"torch=={torch}.*", f"jax=={jax}.*"
+    # uv installs no bytecode. If none may be kept, each of the tests' processes compiles torch.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
     shutil.rmtree("build", ignore_errors=True)  # setuptools would ship the stale files in it
     session.install("--reinstall-package=dynamo-xla", f".[{extras}]", *pins)
     folder = Path(session.create_tmp()).resolve() / "work"

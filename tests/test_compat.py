@@ -132,10 +132,11 @@ def test_the_precision_of_products_under_old_and_new_switches():
 
 
 def test_the_facts_that_tracing_leaves_on_nodes(monkeypatch):
-    seen, duplicate = [], aot.recompute.duplicate_checkpointed
+    seen, phases, duplicate = [], set(), aot.recompute.duplicate_checkpointed
 
     def look(graph):
         seen.extend(dict(node.meta) for node in graph.nodes if node.op == "call_function")
+        phases.update(map(meta.in_backward, graph.nodes))
         duplicate(graph)
 
     def step(weight):
@@ -146,7 +147,7 @@ def test_the_facts_that_tracing_leaves_on_nodes(monkeypatch):
         dynamo_xla.compile(step, full_graph=True)(torch.ones(3, requires_grad=True))
     assert all(meta.EXAMPLE in facts for facts in seen)
     assert any("test_compat.py" in facts.get(meta.STACK_TRACE, "") for facts in seen)
-    assert {bool(facts.get(meta.IN_BACKWARD)) for facts in seen} == {False, True}
+    assert phases == {False, True}
     checkpointed = [facts for facts in seen if meta.CHECKPOINT_BLOCK in facts]
     assert CheckpointPolicy.PREFER_RECOMPUTE in {
         f.get(meta.CHECKPOINT_POLICY) for f in checkpointed

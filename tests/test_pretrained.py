@@ -8,6 +8,7 @@ import transformers as hf
 from sklearn.datasets import load_sample_image
 
 import dynamo_xla
+from dynamo_xla.compat import versions
 from dynamo_xla.integrations.huggingface import without_cache
 from tests.helpers import assert_close, on_xla, pretrained, xla
 from tests.serving_helpers import serve
@@ -61,7 +62,9 @@ def load(name):
 def test_it_matches_eager_in_one_execution_with_no_copy_of_the_weights(name):
     model, inputs = load(name)
     expected = model(**inputs)[0]
-    with on_xla(executions=1):
+    # There Dynamo breaks the graph at the `deepcopy` of a config, in making T5's cache.
+    has_breaks = "t5" in name and versions.TORCH < (2, 12)
+    with on_xla(executions=4 if has_breaks else 1):
         actual = xla(model)(**inputs)[0]
     assert_close(actual, expected, rtol=0, atol=1e-4 * float(expected.abs().max()))
     assert dynamo_xla.metrics.snapshot().bytes_copied <= sum(x.nbytes for x in inputs.values())

@@ -19,6 +19,7 @@ from torch.autograd import profiler as _profiler
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
 
+from dynamo_xla.compat import lost_checks
 from dynamo_xla.compat.frames import TWIN
 
 __all__ = ["min_cut_rematerialization_partition"]
@@ -51,7 +52,10 @@ def aot_compile(
         keep_inference_input_mutations=True,
     )
     # torch's own recomputation pass refuses random ops; `passes/recompute.py` does its job.
-    with torch._functorch.config.patch(remat_using_tags_for_fwd_loss_bwd_graph=False):
+    with (
+        torch._functorch.config.patch(remat_using_tags_for_fwd_loss_bwd_graph=False),
+        lost_checks.kept(module),
+    ):
         return compile_graph(module, inputs)
 
 

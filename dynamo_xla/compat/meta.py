@@ -1,5 +1,8 @@
 """The keys under which Dynamo and AOTAutograd leave facts in `Node.meta`."""
 
+import torch
+from torch.fx import Node
+
 #: The fake tensor or symbolic number that the node gave when it was traced.
 EXAMPLE = "val"
 STACK_TRACE = "stack_trace"
@@ -8,5 +11,11 @@ DATA_DEPENDENT_SIZES = "unbacked_bindings"
 #: A `CheckpointPolicy`, on the ops of a checkpointed block.
 CHECKPOINT_POLICY = "recompute"
 CHECKPOINT_BLOCK = "ac_graph_id"
-#: True on the ops that a traced `backward()` has made.
-IN_BACKWARD = "autograd_backward"
+
+
+def in_backward(node: Node) -> bool:
+    """Whether a traced `backward()` has made this op. Older torch only names the call behind it."""
+    calls = node.meta.get("source_fn_stack") or ()
+    return bool(node.meta.get("autograd_backward")) or any(
+        function is torch.autograd.grad for _, function in calls
+    )

@@ -93,6 +93,11 @@ def own_jax_settings() -> Iterator[None]:
         yield
 
 
+def forget_lowered_programs() -> None:
+    """From jax 0.11 an entry of this weak cache holds its own key, and so its executable."""
+    _pxla._dce_jaxpr.cache_clear()
+
+
 def calls_python(lowered: jax.stages.Lowered) -> bool:
     """Such an executable holds addresses of this process, so it cannot be saved."""
     return bool(lowered._lowering.compile_args.get("host_callbacks"))  # type: ignore[attr-defined]

@@ -32,8 +32,9 @@ def _without_hints(message: str) -> str:
 
 
 def break_kind(message: str, source_line: str) -> BreakKind | None:
-    # A format spec on a tensor is reported as a TypeError that nothing handles.
-    if "exception handler" in message and re.search(r"""\bf["']|\bformat\(""", source_line):
+    # A format spec on a tensor is a TypeError that nothing handles, or gives an unknown value.
+    is_vague = "exception handler" in message or "<unknown type>" in message
+    if is_vague and re.search(r"""\bf["']|\bformat\(""", source_line):
         return BreakKind.PRINT
     return next((k for k in BreakKind if re.search(k.value, _without_hints(message))), None)
 

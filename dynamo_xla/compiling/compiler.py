@@ -50,7 +50,9 @@ def lower(source: Source, device: Device) -> tuple[jax.stages.Lowered, Descripti
         for kind, sharding in zip(types, shardings, strict=True)
     ]
     with pjrt.own_jax_settings(), jax.default_matmul_precision(_matmul_precision(device)):
-        return jitted.lower(*arguments), described[0]
+        lowered = jitted.lower(*arguments)
+    pjrt.forget_lowered_programs()
+    return lowered, described[0]
 
 
 def _matmul_precision(device: Device) -> str | None:

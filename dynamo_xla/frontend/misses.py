@@ -36,8 +36,11 @@ class MissHandler:
         reason = f"{name} runs in eager: Dynamo has recompiled it as often as it will"
         where = SourceLine(code.co_filename, code.co_firstlineno, name)
         op = f"past the recompile limit: {name}"
-        events.hand_to_eager(Interruption(Cause.BREAK, reason, LIMIT_FIX, where, op))
+        self.past_the_limit(Interruption(Cause.BREAK, reason, LIMIT_FIX, where, op))
         return miss.in_eager_this_time()
+
+    def past_the_limit(self, interruption: Interruption) -> None:
+        events.hand_to_eager(interruption)
 
     def trace(self, miss: frames.Miss) -> Any:
         # Twins and other backends' graphs do not count. torch's `isolate_recompiles` would see to

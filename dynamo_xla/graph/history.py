@@ -23,7 +23,7 @@ _PYTHON_REMEDY = "Move that Python state out of the function, or keep it in a te
 class History:
     def __init__(self, name: str, limit: int | None = None, *, quiet: bool = False) -> None:
         self.name, self.limit, self.quiet = name, limit, quiet
-        #: Calls that reached a compiled graph, which a skipped frame never does.
+        #: Calls that reached a compiled graph or the recompile limit. A skipped frame does neither.
         self.calls = 0
         self.last_change: str | None = None
         self.executables: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()

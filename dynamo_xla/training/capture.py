@@ -43,7 +43,7 @@ class Capture:
     ) -> None:
         self.history, self.whole_step = history, whole_step
         self.backend = _Backend(options, history, whole_step, positional_names(function))
-        self._tracer = Tracer(whole_step=whole_step, full_graph=options.full_graph)
+        self._tracer = Tracer(history, whole_step=whole_step, full_graph=options.full_graph)
         self._one_graph = whole_step or options.full_graph
         function = _with_detached_results(function) if whole_step else function
         self._compiled = frames.compiled(

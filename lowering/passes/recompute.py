@@ -50,7 +50,7 @@ def duplicate_checkpointed(graph: Graph) -> None:
         node.meta[nodes.RANDOM_SITE] = index
     copies: dict[Node, Node] = {}
     for node in order:
-        if not node.meta.get(meta.IN_BACKWARD):
+        if not meta.in_backward(node):
             continue
         gradient = next(filter(_is_backward_tensor, node.all_input_nodes), None)
         missing = _ancestors(node, checkpointed, copies)
@@ -68,14 +68,14 @@ def duplicate_checkpointed(graph: Graph) -> None:
 
 
 def _is_checkpointed(node: Node) -> bool:
-    if node.meta.get(meta.CHECKPOINT_POLICY) not in _RECOMPUTE or node.meta.get(meta.IN_BACKWARD):
+    if node.meta.get(meta.CHECKPOINT_POLICY) not in _RECOMPUTE or meta.in_backward(node):
         return False
     if nodes.is_getitem(node) and not _is_checkpointed(nodes.source_of(node)):
         return False
     # What passes from one checkpointed block to the next is kept; the rest is recomputed from it.
     block = node.meta.get(meta.CHECKPOINT_BLOCK)
     feeds_later_block = any(
-        not user.meta.get(meta.IN_BACKWARD) and user.meta.get(meta.CHECKPOINT_BLOCK, block) != block
+        not meta.in_backward(user) and user.meta.get(meta.CHECKPOINT_BLOCK, block) != block
         for user in node.users
     )
     runs_in_xla = not support.is_tensor_op(node) or support.refusal(node) is None
@@ -84,7 +84,7 @@ def _is_checkpointed(node: Node) -> bool:
 
 def _is_backward_tensor(node: Node) -> bool:
     is_tensor = isinstance(nodes.example(node), torch.Tensor)
-    return (is_tensor and bool(node.meta.get(meta.IN_BACKWARD)) and not nodes.is_view(node)) or (
+    return (is_tensor and meta.in_backward(node) and not nodes.is_view(node)) or (
         is_tensor and nodes.is_view(node) and _is_backward_tensor(nodes.view_root(node))
     )
 

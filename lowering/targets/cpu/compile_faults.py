@@ -34,7 +34,7 @@ def product_apart_from_reduction(hlo: str) -> dict[str, Any] | None:
     return {LIBRARY_FUSIONS: LONE_PRODUCTS} if is_fused else None
 
 
-@workaround(fixed_in=(0, 12, 1))
+@workaround(fixed_in=(0, 11, 2))
 def bfloat16_moved_as_bits(module: ir.Module) -> None:
     """Ops that only move bfloat16 values take them through float32, which alters a NaN's bits."""
     found: list[ir.Operation] = []

@@ -65,7 +65,11 @@ def operands_hidden_from_algebra(node: Node, args: Any) -> Any:
     def hidden(value: Any) -> Any:
         may_merge = isinstance(value, jax.Array) and context.noted(value, _MERGEABLE)
         is_inexact = may_merge and jnp.issubdtype(value.dtype, jnp.inexact)
-        return channels_last.pointwise(opaque, [value]) if is_inexact else value
+        if not is_inexact:
+            return value
+        result = channels_last.pointwise(opaque, [value])
+        context.note(result, _CONSTANT, is_constant(value))
+        return result
 
     # One object for equal operands, so that a square stays one.
     replaced = {id(value): hidden(value) for value in args}
@@ -116,7 +120,7 @@ def mask_that_multiplies(x: Array) -> Array:
 
 
 @CPU.replaces(arithmetic.mul)
-@workaround()
+@workaround(fixed_in=(0, 11, 2))
 def product_that_may_wrap(x: Array, y: Array) -> Array:
     """An integer's square is taken never to be negative."""
     if not jnp.issubdtype(x.dtype, jnp.signedinteger):
@@ -126,7 +130,7 @@ def product_that_may_wrap(x: Array, y: Array) -> Array:
 
 
 @CPU.replaces(unary.abs_)
-@workaround()
+@workaround(fixed_in=(0, 11, 2))
 def magnitude_that_may_wrap(x: Array) -> Array:
     """The magnitude of the lowest integer is taken not to be negative."""
     return jnp.where(x < 0, -x, x) if jnp.issubdtype(x.dtype, jnp.signedinteger) else jnp.abs(x)
