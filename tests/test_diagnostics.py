@@ -10,6 +10,7 @@ from torch import nn
 
 import dynamo_xla
 from dynamo_xla import GraphBreakError, metrics
+from dynamo_xla.compat import versions
 from tests.helpers import assert_close, on_xla, xla
 
 pytestmark = pytest.mark.filterwarnings("ignore::dynamo_xla.XlaWarning")
@@ -79,7 +80,7 @@ def test_full_graph_raises_before_any_change_and_the_same_code_runs_without_it(f
     assert "symbolic_convert" not in "".join(traceback.format_exception(caught.value))
     assert x.tolist() == [1, 1, 1] and metrics.snapshot().executions == 0
     assert_close(dynamo_xla.compile(function)(x), function(torch.ones(3)))
-    if function is formatting:  # Dynamo gives up on the whole frame
+    if function is formatting and versions.TORCH >= (2, 12):  # Dynamo gives up on the whole frame
         assert metrics.snapshot().fallbacks == {"skipped frame: formatting": 1}
     else:
         assert metrics.snapshot().executions > 0
