@@ -87,7 +87,11 @@ SHOWS_FAULT = {
         run(shifted_write, RAMP[:128].reshape(8, 16))[0, 1:] != RAMP[1:113].reshape(7, 16)
     ).any(),
     "atan2_of_zeros": lambda: np.isnan(run(angle_of_zeros, RAMP[:3])).any(),
-    "operands_hidden_from_algebra": lambda: run(lambda x: (x + 2.0**23) - 2.0**23, F32(0.3)) != 0,
+    "operands_hidden_from_algebra": lambda: (
+        run(lambda x: (x + 2.0**23) - 2.0**23, F32(0.3)) != 0
+        or np.isfinite(run(lambda x: jnp.log(jnp.exp(x)), F32(130)))
+        or np.isfinite(run(lambda x: jnp.sqrt(x * x), F32(1e30)))
+    ),
     "zero_that_is_added": lambda: np.signbit(run(lambda x: x + 0.0, F32(-0.0))),
     "mask_that_multiplies": lambda: (
         run(lambda x, m: x * m.astype(F32), F32([np.nan] * 2), np.array([False] * 2))[0] == 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -88,6 +89,8 @@ def own_jax_settings() -> Iterator[None]:
         jax.numpy_dtype_promotion("standard"),
         jax.default_matmul_precision(None),
         _config.enable_compilation_cache(False),
+        # From jax 0.12 a larger constant would become an argument, which only its dispatcher has.
+        _config.embedded_constants_max_bytes(sys.maxsize),
         _config.include_full_tracebacks_in_locations(False),
     ):
         yield

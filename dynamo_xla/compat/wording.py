@@ -18,7 +18,7 @@ class BreakKind(enum.Enum):
     REQUESTED = r"Call to `torch\._dynamo\.graph_break"
     DISABLED = r"torch\.compiler\.disable"
     #: A tensor op or a layer that Dynamo itself cannot take.
-    OP = r"convert args/kwargs to proxy|wrap RNN|([Ss]parse |[Qq]uantized |Nested)[Tt]ensor"
+    OP = r"args/kwargs to proxy|(wrap|support) RNN|([Ss]parse |[Qq]uantized |Nested)[Tt]ensor"
 
 
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_(\d+)")

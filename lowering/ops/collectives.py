@@ -55,15 +55,18 @@ def _refuses_wait(node: Node) -> str | None:
     return _refuses(awaited) if lowered else "its collective runs in torch"
 
 
-def all_reduce(x: Array, reduce_op: str, group_name: str) -> Array:
+# `config` tunes torch's own communication library, and has no bearing on a result.
+def all_reduce(x: Array, reduce_op: str, group_name: str, config: Any = None) -> Array:
     return _REDUCTIONS[reduce_op](x)
 
 
-def all_gather(x: Array, group_size: int, group_name: str) -> Array:
+def all_gather(x: Array, group_size: int, group_name: str, config: Any = None) -> Array:
     return lax.all_gather(jnp.atleast_1d(x), AXIS, tiled=True)
 
 
-def reduce_scatter(x: Array, reduce_op: str, group_size: int, group_name: str) -> Array:
+def reduce_scatter(
+    x: Array, reduce_op: str, group_size: int, group_name: str, config: Any = None
+) -> Array:
     if reduce_op == "sum":
         return lax.psum_scatter(x, AXIS, tiled=True)
     rows = x.shape[0] // group_size

@@ -55,7 +55,7 @@ def _arrays(tree: Any) -> list[Array]:
     return [tree] if isinstance(tree, jax.Array) else []
 
 
-@workaround()
+@workaround(fixed_in=(0, 12, 1))
 def operands_hidden_from_algebra(node: Node, args: Any) -> Any:
     """`log(exp(x))` and `(x + c) - c` become `x`, which hides overflow and rounding."""
     name = _name(node)
