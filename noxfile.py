@@ -31,13 +31,13 @@ def _on(*names: str) -> list[nox.param]:
     return [nox.param(*PAIRS[name], id=name) for name in names]
 
 
-def _install(session: nox.Session, extras: str, torch: str, jax: str) -> None:
+def _install(session: nox.Session, torch: str, jax: str) -> None:
     """Afterwards the session is in a folder that has the tests and docs, but not the source."""
     pins = f"torch=={torch}.*", f"jax=={jax}.*"
     # uv installs no bytecode. If none may be kept, each of the tests' processes compiles torch.
     session.env["PYTHONDONTWRITEBYTECODE"] = None
     shutil.rmtree("build", ignore_errors=True)  # setuptools would ship the stale files in it
-    session.install("--reinstall-package=dynamo-xla", f".[{extras}]", *pins)
+    session.install("--reinstall-package=dynamo-xla", ".[quick]", *pins)
     folder = Path(session.create_tmp()).resolve() / "work"
     shutil.rmtree(folder, ignore_errors=True)
     for name in ("tests", "docs"):
@@ -58,7 +58,7 @@ def _run_a_model(session: nox.Session) -> None:
 @nox.parametrize("python,torch,jax", _on(*PAIRS))
 def versions(session: nox.Session, torch: str, jax: str) -> None:
     """The quick tests, a slice of the conformance run, and the command line."""
-    _install(session, "quick", torch, jax)
+    _install(session, torch, jax)
     _run_a_model(session)
     session.run("python", "-m", "tests.conformance", "--recorded", "--slice=40", "--jobs=2")
     session.run(*_PYTEST, "-m", "not slow", *session.posargs)
@@ -68,6 +68,6 @@ def versions(session: nox.Session, torch: str, jax: str) -> None:
 @nox.parametrize("python,torch,jax", _on("oldest", "newest"))
 def contract(session: nox.Session, torch: str, jax: str) -> None:
     """For CI: what torch and JAX must keep to, a pretrained model, and whole training steps."""
-    _install(session, "hf,conformance,runner", torch, jax)
+    _install(session, torch, jax)
     _run_a_model(session)
     session.run(*_PYTEST, *_CONTRACT)
