@@ -60,7 +60,7 @@ def rounded_to_bfloat16(x: Array) -> Array:
 
 
 @CPU.replaces(views.written_values)
-@workaround(report="openxla/xla#49176")
+@workaround(report="openxla/xla#49176", fixed_in=(0, 12, 2))
 def values_apart_from_their_target(values: Array) -> Array:
     """A write in place is fused with a read of the same array, and reads what it has written."""
     return values if simplifier.is_constant(values) else lax.optimization_barrier(values)
