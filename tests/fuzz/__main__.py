@@ -34,7 +34,7 @@ def main():
     logging.disable(logging.ERROR)
     counts, started = Counter(), time.monotonic()
     seeds = range(arguments.first, arguments.first + arguments.count)
-    for seed, result in workers.in_forks(_verdict, seeds, arguments.jobs):
+    for seed, result in workers.in_forks(_verdict, seeds, arguments.jobs, cases_per_worker=500):
         verdict, detail = result or (judge.WRONG, "the process crashed or hung")
         counts[verdict] += 1
         if verdict == judge.WRONG or (arguments.verbose and verdict != judge.AGREES):
