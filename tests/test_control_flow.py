@@ -68,3 +68,14 @@ def test_recurrent_layers_are_scans_forward_and_backward(make):
         ours = gradients(actual[0].mean(0), weights)
     assert_close((actual, ours), (expected, gradients(expected[0].mean(0), weights)))
     assert dynamo_xla.explain(module, x).graphs[0].ops < 100
+
+
+def test_a_recurrent_layer_in_a_checkpointed_block_is_a_scan_too():
+    module, x = torch.nn.GRU(4, 5), torch.randn(40, 3, 4)
+
+    def block(x):
+        return torch.utils.checkpoint.checkpoint(lambda x: module(x)[0], x, use_reentrant=False)
+
+    with on_xla(executions=1):
+        assert_close(dynamo_xla.compile(block, full_graph=True)(x), block(x))
+    assert dynamo_xla.explain(block, x).graphs[0].ops < 100

@@ -1,12 +1,18 @@
 """The CPU's tuning stays on the CPU, and the portable rules are right without it."""
 
+import copy
+import dataclasses
+
 import jax
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import dynamo_xla
+from dynamo_xla.bundle import tracing
 from dynamo_xla.lowering import targets
 from tests.helpers import assert_close, gradients, on_xla
 
@@ -88,3 +94,23 @@ def test_frozen_weights_are_folded_everywhere_but_repacked_only_for_the_cpu(port
         assert_close(dynamo_xla.compile(model, freeze=True)(x), model(x))
     ((_, folded),) = model[0].weight.untyped_storage()._xla_copies.values()
     assert folded.is_contiguous() and not hasattr(model[2].weight.untyped_storage(), "_xla_copies")
+
+
+class OnItsOwnDevice(Tuned):
+    def forward(self, image, row, tokens):
+        return *super().forward(image, row, tokens), row + torch.arange(256, device=row.device)
+
+
+def test_a_graph_of_cuda_tensors_lowers_for_cuda_and_computes_what_eager_does():
+    model, args = OnItsOwnDevice().eval(), inputs()
+    on_cuda, weights = copy.deepcopy(model).requires_grad_(False), model.state_dict()
+    with FakeTensorMode():
+        fakes = [torch.empty(x.shape, device="cuda") for x in args]
+        state = {k: torch.empty(x.shape, device="cuda") for k, x in weights.items()}
+        on_cuda.load_state_dict(state, assign=True)
+    traced = tracing.trace(on_cuda, fakes, None, ["cuda"])
+    assert not marks_of_tuning(traced.exported.mlir_module())
+    arrays = [x.numpy() for x in (*map(weights.get, traced.weights), *args)]
+    with jax.enable_x64():  # it holds only portable ops, so the CPU can run it
+        results = dataclasses.replace(traced.exported, platforms=("cpu",)).call(*arrays)
+    assert_close([torch.tensor(np.asarray(x)) for x in results], model(*args))

@@ -51,15 +51,24 @@ def test_generation_compiles_nothing_per_token_or_per_prompt(make):
             )
 
 
+@torch.no_grad()
 def test_the_cache_is_updated_in_place():
-    model = dynamo_xla.compile_generation(llama())
-    copied = []
-    for new in (4, 24):
-        metrics.reset()
-        generate(model, 9, new)
-        copied.append(metrics.snapshot().bytes_copied)
-    cache = 2 * 2 * 2 * 128 * 8 * 4
-    assert copied[1] - copied[0] < cache / 8
+    eager = llama()
+    model, token = dynamo_xla.compile_generation(copy.deepcopy(eager)), torch.tensor([[5]])
+    ours, theirs = (hf.StaticCache(model.config, max_cache_len=8192) for _ in range(2))
+    for each, cache in ((model, ours), (eager, theirs)):
+        generate(each, 9, 4, past_key_values=cache)
+    held = [x for layer in ours.layers for x in (layer.keys, layer.values)]
+    addresses = [x.data_ptr() for x in held]
+    metrics.reset()
+    with on_xla(executions=1):
+        model(token, past_key_values=ours)
+    eager(token, past_key_values=theirs)
+    assert_close(held, [x for layer in theirs.layers for x in (layer.keys, layer.values)])
+    assert [x.data_ptr() for x in held] == addresses
+    assert metrics.snapshot().bytes_copied < held[0].nbytes
+    (graph,) = dynamo_xla.explain(model.forward, token, past_key_values=ours).graphs
+    assert graph.scratch_bytes < held[0].nbytes  # so XLA makes no copy of its own either
 
 
 def test_a_growing_cache_stays_correct_and_one_warning_names_the_remedy():

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import torch
 from torch._higher_order_ops import effects as _effects
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
-from dynamo_xla.compat import versions
+from dynamo_xla.compat import graphs, versions
 
 _LINALG_CHECK = "aten::_linalg_check_errors"
 
@@ -16,7 +16,7 @@ _LINALG_CHECK = "aten::_linalg_check_errors"
 def kept(module: GraphModule) -> Iterator[None]:
     """While AOTAutograd traces this graph of Dynamo's."""
     if versions.TORCH < (2, 13):
-        _check_classes(module)
+        graphs.rewrite_calls(module, _check_classes)
     with contextlib.ExitStack() as stack:
         if _effects._get_effect(_LINALG_CHECK) is None:  # so it would pass for dead code
             handle = _effects._register_effectful_op(_LINALG_CHECK, _effects._EffectType.ORDERED)
@@ -24,14 +24,11 @@ def kept(module: GraphModule) -> Iterator[None]:
         yield
 
 
-def _check_classes(module: GraphModule) -> None:
-    for part in module.modules():
-        if isinstance(part, GraphModule):
-            calls = [node for node in part.graph.nodes if node.target is torch._C._nn.one_hot]
-            for node in calls:
-                node.target = _checked_one_hot
-            if calls:
-                part.recompile()
+def _check_classes(node: Node) -> bool:
+    if node.target is not torch._C._nn.one_hot:
+        return False
+    node.target = _checked_one_hot
+    return True
 
 
 def _checked_one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
+from dynamo_xla.compat import graphs
 from dynamo_xla.lowering.ops.recurrent import recurrence
 
 _KINDS = {
@@ -19,12 +20,14 @@ _KINDS = {
 
 
 def scan_recurrent_layers(module: GraphModule) -> None:
-    # A packed sequence has its batch sizes second, and so its weights fourth.
-    calls = [n for n in module.graph.nodes if n.target in _KINDS and isinstance(n.args[3], bool)]
-    for node in calls:
+    def scan(node: Node) -> bool:
+        # A packed sequence has its batch sizes second, and so its weights fourth.
+        if node.target not in _KINDS or not isinstance(node.args[3], bool):
+            return False
         node.args, node.target = (_KINDS[node.target], *node.args), _stacked_layers
-    if calls:
-        module.recompile()
+        return True
+
+    graphs.rewrite_calls(module, scan)
 
 
 def _stacked_layers(
