@@ -28,6 +28,7 @@ class Rule:
 
 
 _built_in: dict[Any, Rule] = {}
+_by_name: dict[str, Rule] = {}
 _external: dict[Any, Rule] = {}
 _decompositions: dict[Any, Callable[..., Any]] = {}
 _revision = 0
@@ -88,6 +89,16 @@ def lowers(
     return register
 
 
+def lowers_by_name(name: str) -> Callable[[Function], Function]:
+    """For an op that another library defines, whenever that is imported."""
+
+    def register(function: Function) -> Function:
+        _by_name[name] = Rule(function)
+        return function
+
+    return register
+
+
 def decomposes(*ops: Any) -> Callable[[Function], Function]:
     """Register a function of torch tensors that defines an op in terms of others."""
 
@@ -114,7 +125,7 @@ def has_external_rules() -> bool:
 
 
 def rule_for(op: Any) -> Rule | None:
-    return _external.get(op) or _built_in.get(op)
+    return _external.get(op) or _built_in.get(op) or _by_name.get(str(op))
 
 
 def built_in_rules() -> dict[Any, Rule]:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import dynamo_xla
 from tests.helpers import assert_close, on_xla, xla
 
 TABLE = torch.arange(18.0).view(6, 3)
@@ -81,3 +82,17 @@ def test_an_error_leaves_every_updated_input_as_it_was():
                 compiled(*args, torch.tensor(position), torch.tensor(ids))
         assert_close(state, before, rtol=0, atol=0)
         assert compiled(*args, torch.tensor([2]), torch.tensor([2])).any()
+
+
+def test_a_check_of_a_whole_tensor_stays_in_the_graph():
+    @dynamo_xla.compile(full_graph=True)
+    def count(x):
+        torch._check_tensor_all(x > 0)
+        return x.add_(1)
+
+    good, bad = torch.ones(3), torch.tensor([1.0, -1.0, 1.0])
+    with on_xla(executions=1):
+        assert count(good).tolist() == [2, 2, 2]
+    with pytest.raises(RuntimeError, match="Expected cond to be True"):
+        count(bad)
+    assert bad.tolist() == [1, -1, 1]

@@ -1,7 +1,5 @@
 """Steps that do more to their optimizer than call it. Each gives eager's state, whole or split."""
 
-import warnings
-
 import pytest
 import torch
 from torch import nn, optim
@@ -83,33 +81,6 @@ def test_a_change_that_capture_would_miss_splits_the_step(change):
             dynamo_xla.compile, lambda m: optim.SGD(m.parameters(), 0.1, 0.9), CHANGES[change]
         )
     assert metrics.snapshot().executions
-
-
-@pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("kind", [optim.SGD, optim.AdamW])
-def test_a_loss_scale_is_undone_and_an_overflowed_step_is_skipped(kind, fused):
-    def run(wrap):
-        torch.manual_seed(0)
-        model, batches = nn.Linear(4, 3), torch.randn(3, 5, 4)
-        optimizer = kind(model.parameters(), lr=0.1, fused=fused)
-        scaler, batches[1, 0, 0] = torch.amp.GradScaler("cpu", init_scale=512.0), torch.inf
-
-        @wrap
-        def step(x):
-            optimizer.zero_grad()
-            scaler.scale(model(x).square().mean()).backward()
-            scaler.step(optimizer)
-            scaler.update()
-
-        for x in batches:
-            step(x)
-        return model.state_dict(), scaler.get_scale()
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", dynamo_xla.XlaWarning)
-        assert_close(run(dynamo_xla.compile), run(lambda step: step))
-    counts = metrics.snapshot()
-    assert counts.executions and counts.fallbacks[f"{kind.__name__}.step"] == 3 * fused
 
 
 def test_sparse_gradients_are_applied_in_eager_and_counted():

@@ -188,3 +188,28 @@ def test_a_traceable_optimizer_of_the_users_own_is_captured():
             step(x, y), eager.step(x, y)
     assert metrics.snapshot().compiles <= 2
     assert_same(ours, eager)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"nesterov": False, "ns_steps": 3, "adjust_lr_fn": "match_rms_adamw"}]
+)
+def test_muon_follows_its_scheduler_with_one_compile(settings):
+    def trained(wrap):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(*n, bias=False) for n in [(6, 9), (9, 4)]))
+        optimizer, x = torch.optim.Muon(model.parameters(), 0.02, **settings), torch.randn(32, 6)
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 5)
+
+        @wrap
+        def step():
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+
+        for _ in range(5):
+            step(), scheduler.step()
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    with on_xla(executions=5, compiles=1):
+        actual = trained(dynamo_xla.compile(full_graph=True))
+    assert_close(actual, trained(lambda step: step))

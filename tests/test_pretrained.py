@@ -62,8 +62,8 @@ def load(name):
 def test_it_matches_eager_in_one_execution_with_no_copy_of_the_weights(name):
     model, inputs = load(name)
     expected = model(**inputs)[0]
-    # There Dynamo breaks the graph at the `deepcopy` of a config, in making T5's cache.
-    has_breaks = "t5" in name and versions.TORCH < (2, 12)
+    # There Dynamo breaks the graph at the `deepcopy` of a config, in making a decoder's cache.
+    has_breaks = model.config.is_encoder_decoder and versions.TORCH < (2, 12)
     with on_xla(executions=4 if has_breaks else 1):
         actual = xla(model)(**inputs)[0]
     assert_close(actual, expected, rtol=0, atol=1e-4 * float(expected.abs().max()))

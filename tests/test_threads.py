@@ -110,6 +110,23 @@ def test_threads_that_start_cold_share_their_traces(compile):
     assert call_together([compiled] * 12, sizes=(1, 2, 3)) <= 3
 
 
+def test_a_warm_function_runs_while_another_thread_is_in_aot_autograd():
+    layer, x, results = nn.Linear(8, 2).requires_grad_(False), torch.ones(2, 8), []
+    warm = xla(layer)
+    warm(x)
+
+    @torch.compiler.allow_in_graph
+    def meanwhile(x):
+        with ThreadPoolExecutor(1) as pool:
+            results.append(pool.submit(lambda: warm(torch.ones(2, 8))).result())
+        return x + 1
+
+    with on_xla():
+        xla(lambda x: meanwhile(x))(x)
+    assert len(results) > 1  # Dynamo makes the first call, and AOTAutograd the rest
+    assert_close(results, [layer(x)] * len(results))
+
+
 def test_steps_on_two_threads_trace_once_each():
     def make_step():
         model = nn.Linear(8, 2)

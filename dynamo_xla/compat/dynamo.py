@@ -1,5 +1,6 @@
 """Dynamo and AOTAutograd."""
 
+import contextlib
 import functools
 import re
 import types
@@ -19,7 +20,7 @@ from torch.autograd import profiler as _profiler
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
 
-from dynamo_xla.compat import lost_checks
+from dynamo_xla.compat import lost_checks, patching
 from dynamo_xla.compat.frames import TWIN
 
 __all__ = ["min_cut_rematerialization_partition"]
@@ -55,8 +56,16 @@ def aot_compile(
     with (
         torch._functorch.config.patch(remat_using_tags_for_fwd_loss_bwd_graph=False),
         lost_checks.kept(module),
+        _marked_as_compiling(),
     ):
         return compile_graph(module, inputs)
+
+
+def _marked_as_compiling() -> contextlib.AbstractContextManager[None]:
+    """torch 2.11 omits this, so other threads' compiled calls take the trace for theirs, and raise."""
+    if torch.compiler.is_compiling():
+        return contextlib.nullcontext()
+    return patching.replaced(torch.compiler, "_is_compiling_flag", True)
 
 
 def make_plain(module: GraphModule, input_count: int) -> list[int] | None:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 import torch._decomp
+import torch._dynamo._trace_wrapped_higher_order_op  # defines flex_lib.zeros_and_scatter
+import torch._higher_order_ops.flex_attention
 import torch._higher_order_ops.map
 import torch._higher_order_ops.scan
 import torch._inductor.inductor_prims  # defines prims.fma, which Dynamo puts in graphs

@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from dynamo_xla import devices
-from dynamo_xla.compat import dynamo, frames
+from dynamo_xla.compat import assertions, dynamo, frames
 from dynamo_xla.compat.wording import original_name, resumed_line
 from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.frontend import graph_breaks, sharding
@@ -56,6 +56,7 @@ def compile_graph(
     events.starting()
     code = dynamo.traced_code()
     found = graph_breaks.around(module, code)
+    assertions.keep_on_the_device(module)
     if options.full_graph and (reads := dynamo.value_reads(module)):
         read = interruptions.from_op("item", support.READS_VALUE, nodes.line_of(reads[0]))
         return lambda *args: refuse(read, history.name, [*args])

@@ -21,6 +21,7 @@ _LEAVES = (torch.Tensor, str, bytes, int, float, type(None), type)
 @dataclass
 class Reach:
     optimizers: list[optim.Optimizer] = field(default_factory=list)
+    scalers: list[torch.amp.GradScaler] = field(default_factory=list)
     modules: list[nn.Module] = field(default_factory=list)
     tensors: list[torch.Tensor] = field(default_factory=list)
     #: Every attribute and global that the code on the way mentions.
@@ -45,7 +46,7 @@ def reach_of(function: Any, arguments: Iterable[Any], names: Iterable[str] = ())
     reach = Reach(names=set(names))
     while True:
         known = len(reach.names)
-        reach.optimizers, reach.modules, reach.tensors = [], [], []
+        reach.optimizers, reach.scalers, reach.modules, reach.tensors = [], [], [], []
         _walk([function, *_methods(function, ("forward", "__call__")), *arguments], reach)
         if len(reach.names) == known:
             return reach
@@ -63,6 +64,8 @@ def _walk(level: list[Any], reach: Reach) -> None:
                 reach.tensors.append(value)
             elif isinstance(value, optim.Optimizer):
                 reach.optimizers.append(value)
+            elif isinstance(value, torch.amp.GradScaler):
+                reach.scalers.append(value)
             elif not isinstance(value, _LEAVES):
                 following += _neighbours(value, reach)
         level = following

@@ -9,6 +9,8 @@ float64 coefficient to the parameter's type, as torch does with a Python number.
 from collections.abc import Callable
 from typing import Any
 
+from jax.numpy import bfloat16
+
 State = dict[str, Any]
 Low = Callable[[Any], Any]
 
@@ -20,11 +22,14 @@ def _decayed(xp: Any, p: Any, g: Any, h: Any, low: Low) -> tuple[Any, Any]:
     return p, xp.where(h.weight_decay == 0, g, g + low(h.weight_decay) * p)
 
 
-def _mean(xp: Any, state: State, name: str, sample: Any, keep: Any, low: Low) -> Any:
+def _between(xp: Any, start: Any, end: Any, share: Any) -> Any:
     """As `lerp`, which starts from the nearer end."""
-    old, share = state[name], low(1 - keep)
-    gap = sample - old
-    state[name] = xp.where(share < 0.5, old, sample) + xp.where(share < 0.5, share, share - 1) * gap
+    is_near = share < 0.5
+    return xp.where(is_near, start, end) + xp.where(is_near, share, share - 1) * (end - start)
+
+
+def _mean(xp: Any, state: State, name: str, sample: Any, keep: Any, low: Low) -> Any:
+    state[name] = _between(xp, state[name], sample, low(1 - keep))
     return state[name]
 
 
@@ -154,3 +159,31 @@ def adafactor(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
     change = g / xp.sqrt(xp.maximum(variance, floor * floor))
     clipping = xp.fmax(1, root_mean_square(change) / low(h.d))
     return p * low(1 - h.lr * h.weight_decay) - rate / clipping * change
+
+
+def muon(xp: Any, p: Any, g: Any, state: State, h: Any, low: Low) -> Any:
+    change = _mean(xp, state, "momentum_buffer", g, h.momentum, low)
+    if h.nesterov:
+        change = _between(xp, g, change, low(h.momentum))
+    rows, columns = p.shape
+    boosts = dict.fromkeys((None, "original"), max(1, rows / columns) ** 0.5)
+    boosts["match_rms_adamw"] = 0.2 * max(rows, columns) ** 0.5
+    turned = rows > columns
+    direction = _orthogonalised(xp, change.T if turned else change, h).astype(p.dtype)
+    rate = low(h.lr * boosts.get(h.adjust_lr_fn, 1))
+    return p * low(1 - h.lr * h.weight_decay) - rate * (direction.T if turned else direction)
+
+
+def _orthogonalised(xp: Any, x: Any, h: Any) -> Any:
+    """Newton-Schulz steps. Each of eager's ops computes in float32, and rounds to bfloat16."""
+
+    def rounded(value: Any) -> Any:
+        return xp.asarray(value).astype(bfloat16).astype(xp.float32)
+
+    a, b, c = (xp.asarray(each, xp.float32) for each in h.ns_coefficients)
+    x = rounded(x)
+    x = rounded(x / xp.maximum(rounded(xp.sqrt(xp.sum(x * x))), rounded(h.eps)))
+    for _ in range(h.ns_steps):
+        gram = rounded(x @ x.T)
+        x = rounded(a * x + rounded(b * gram + c * (gram @ gram)) @ x)
+    return x

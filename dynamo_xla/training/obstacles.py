@@ -12,7 +12,7 @@ from dynamo_xla.training.stand_ins import StandIn, StockStandIn
 
 #: Arguments that only choose torch's kernels, or that are covered elsewhere.
 _HARMLESS = {"params", "foreach", "fused", "capturable", "differentiable"}
-_HARMLESS |= {"initial_accumulator_value", *stock.SWITCHES}
+_HARMLESS |= {"initial_accumulator_value", *stock.SWITCHES, *stock.CONSTANTS}
 
 
 def before_call(optimizer: optim.Optimizer, stand_in: StandIn) -> str | None:
@@ -44,6 +44,10 @@ def at_step(optimizer: optim.Optimizer, stand_in: StandIn) -> str | None:
         return f"a GradScaler leaves unscaling to the fused {name}"
     if not optimizers.starts_state_like(optimizer, getattr(optim, stand_in.kind)):
         return f"{name} gathers its parameters and state in a way of its own"
+    if stand_in.kind == "Muon" and any(
+        group["ns_steps"] >= 100 or any(p.dim() != 2 for p in group["params"]) for group in groups
+    ):
+        return f"{name} has 100 steps or more, or a parameter that is no matrix"
     for key, default in unknown_arguments(stand_in.kind).items():
         if any(group.get(key, default) != default for group in groups):
             return f"{name}'s argument {key} is newer than this release of dynamo-xla"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from dynamo_xla.compat import capturing, modes, optimizers
+from dynamo_xla.compat import capturing, modes, optimizers, scalers
 from dynamo_xla.training import stock
 from dynamo_xla.training.update import update_in_place
 
@@ -73,14 +73,16 @@ class StockStandIn(StandIn):
         #: Per group: hyperparameters that are tensors, by position. They are read in the graph.
         self._tensors: list[dict[int, Tensor]] = []
         #: Per group: its switches and its list of parameters, as the slots were made for them.
-        self._prepared: list[tuple[list[bool], list[Tensor]]] = []
+        self._prepared: list[tuple[list[Any], list[Tensor]]] = []
         #: Whether the trace under way has changed one of those before the step.
         self.is_outdated = False
+        #: For each step of this call: whether a `GradScaler` skipped it, or None without one.
+        self.skips: tuple[Tensor | None, ...] = ()
 
     def prepare(self, optimizer: optim.Optimizer) -> None:
         self.groups, self.stepped, self.slots = optimizer.param_groups, (), []
         self._prepared = [(_switches(group), group["params"]) for group in self.groups]
-        self._tensors, self.is_outdated = [], False
+        self._tensors, self.is_outdated, self.skips = [], False, ()
         del self.numbers[len(self.groups) :]
         for index, group in enumerate(self.groups):
             self._load_numbers(index, group)
@@ -121,7 +123,7 @@ class StockStandIn(StandIn):
     def finish(self, optimizer: optim.Optimizer) -> None:
         """Only parameters that were stepped get state, as in eager."""
         super().finish(optimizer)
-        for index in self.stepped if self._made else ():
+        for index in self.stepped if self._made and self._keeps_state(optimizer) else ():
             p, *used = self.slots[index][2]
             prepared = self._made.pop(id(p), {}).items()
             made = {key: state for key, state in prepared if any(state is each for each in used)}
@@ -131,20 +133,29 @@ class StockStandIn(StandIn):
                 optimizer.state[p].update(made)
         self.slots = []  # state that the user drops must not live on here
 
+    def _keeps_state(self, optimizer: optim.Optimizer) -> bool:
+        """A fused Adam makes its state even for a step that it skips."""
+        is_fused = scalers.unscales_by_itself(optimizer) and self.kind != "SGD"
+        return is_fused or not all(self.skips)
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self.step_unless(None)
+        return loss
+
+    def step_unless(self, skips: Tensor | None) -> None:
         numbers = [self._current_numbers(index) for index in range(len(self.numbers))]
         stepped = []
         with torch.no_grad():
             for index, (group, recipe, tensors) in enumerate(self.slots):
                 if tensors[0].grad is not None:
-                    update_in_place(recipe, numbers[group], tensors[0].grad, tensors)
+                    update_in_place(recipe, numbers[group], tensors[0].grad, tensors, skips)
                     stepped.append(index)
         self.stepped += tuple(stepped)
-        return loss
+        self.skips += (skips,)
 
     @torch.compiler.assume_constant_result
     def _was_written(self, group: int) -> bool:
@@ -173,10 +184,12 @@ class StockStandIn(StandIn):
         return ((state, tensors[0]) for _, _, tensors in self.slots for state in tensors[1:])
 
 
-def _switches(group: stock.Group) -> list[bool]:
-    return [bool(group.get(key)) for key in stock.SWITCHES]
+def _switches(group: stock.Group) -> list[Any]:
+    switches = [bool(group.get(key)) for key in stock.SWITCHES]
+    return switches + [group.get(key) for key in stock.CONSTANTS]
 
 
+Pairs = Sequence[tuple[optim.Optimizer, StandIn]]
 _stand_ins: weakref.WeakKeyDictionary[optim.Optimizer, StandIn] = weakref.WeakKeyDictionary()
 _creation_lock = threading.Lock()
 
@@ -190,9 +203,9 @@ def stand_in_for(optimizer: optim.Optimizer) -> StandIn:
 
 
 @contextlib.contextmanager
-def shadowing(optimizer: optim.Optimizer, **methods: Callable[..., Any]) -> Iterator[None]:
+def shadowing(owner: object, **methods: Callable[..., Any]) -> Iterator[None]:
     """Put methods on the instance, where a scheduler puts its own `step` too."""
-    attributes = vars(optimizer)
+    attributes = vars(owner)
     before = {name: attributes[name] for name in methods if name in attributes}
     try:
         attributes.update(methods)

@@ -18,12 +18,10 @@ from dynamo_xla.graph.history import History
 from dynamo_xla.graph.interruptions import Cause, Interruption
 from dynamo_xla.notices import warn_once
 from dynamo_xla.runtime import signals
-from dynamo_xla.training import obstacles, stand_ins
+from dynamo_xla.training import loss_scale, obstacles, stand_ins
 from dynamo_xla.training.capture import Capture, NotCaptured, cannot_capture
 from dynamo_xla.training.discovery import Reach
-from dynamo_xla.training.stand_ins import StandIn, StockStandIn
-
-Pairs = Sequence[tuple[optim.Optimizer, StandIn]]
+from dynamo_xla.training.stand_ins import Pairs, StockStandIn
 
 
 class TrainingStep:
@@ -69,6 +67,8 @@ class TrainingStep:
                 stack.callback(stand_in.finish, optimizer)
                 methods = {"step": stand_in.step, "zero_grad": stand_in.zero_grad}
                 stack.enter_context(stand_ins.shadowing(optimizer, **methods))
+            for scaler in reach.scalers:
+                stack.enter_context(loss_scale.standing_in(scaler, pairs))
             return self.whole(args, kwargs)
 
     def _explain(self, failure: NotCaptured) -> None:

@@ -1,9 +1,12 @@
 """The stock optimizers: their hyperparameters, and the state that a first step creates."""
 
+import functools
 import inspect
+import itertools
+import json
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,8 +20,10 @@ FLAGS = ("maximize", "nesterov", "decoupled_weight_decay")
 SWITCHES = (*FLAGS, "amsgrad", "centered", "momentum", "dampening")
 #: State with one number per parameter, which formulas get in float64.
 SCALAR_STATE = ("step", "mu_product", "eta", "mu")
-#: Hyperparameters that are two numbers. So is Adafactor's `eps`.
-_PAIRS = ("betas", "etas", "step_sizes")
+#: Keys of a param group whose values are part of a `Recipe`.
+CONSTANTS = ("ns_steps", "adjust_lr_fn")
+#: Hyperparameters that are several numbers. So is Adafactor's `eps`.
+_LENGTHS = {"betas": 2, "etas": 2, "step_sizes": 2, "ns_coefficients": 3}
 
 
 @dataclass(frozen=True)
@@ -28,18 +33,20 @@ class Stock:
     hyperparameters: tuple[str, ...]
     #: The state's keys for a parameter in a group.
     state: Callable[[Tensor, Group], tuple[str, ...]]
-    pairs: tuple[str, ...] = _PAIRS
+    lengths: Mapping[str, int] = field(default_factory=_LENGTHS.copy)
 
     def values(self, group: Group) -> list[Any]:
         found: list[Any] = []
         for key in self.hyperparameters:
-            found += group[key] if key in self.pairs else [group[key]]
+            found += group[key] if key in self.lengths else [group[key]]
         return [math.nan if value is None else value for value in found]
 
     def named(self, values: Any) -> dict[str, Any]:
         remaining = iter(values)
         return {
-            key: (next(remaining), next(remaining)) if key in self.pairs else next(remaining)
+            key: [*itertools.islice(remaining, self.lengths[key])]
+            if key in self.lengths
+            else next(remaining)
             for key in self.hyperparameters
         }
 
@@ -104,7 +111,12 @@ STOCK = {
         formulas.adafactor,
         ("lr", "beta2_decay", "eps", "d", "weight_decay"),
         _adafactor_state,
-        pairs=("eps",),
+        lengths={"eps": 2},
+    ),
+    "Muon": Stock(
+        formulas.muon,
+        ("lr", "momentum", "ns_coefficients", "eps", "weight_decay"),
+        _always("momentum_buffer"),
     ),
 }
 
@@ -115,23 +127,30 @@ class Recipe:
 
     kind: str
     #: Those of `FLAGS` that are on.
-    flags: tuple[str, ...]
-    state: tuple[str, ...]
+    flags: Sequence[str]
+    state: Sequence[str]
+    constants: Mapping[str, Any]
 
     @classmethod
     def of(cls, kind: str, p: Tensor, group: Group) -> "Recipe":
         may_step = p.requires_grad or p.grad is not None
         flags = tuple(flag for flag in FLAGS if group.get(flag))
-        return cls(kind, flags, STOCK[kind].state(p, group) if may_step else ())
+        constants = {key: group[key] for key in CONSTANTS if key in group}
+        return cls(kind, flags, STOCK[kind].state(p, group) if may_step else (), constants)
 
     def encoded(self) -> str:
         """An op's argument cannot be an object."""
-        return ";".join([self.kind, " ".join(self.flags), " ".join(self.state)])
+        return _encoded(self.kind, self.flags, self.state, *self.constants.items())
 
     @classmethod
     def decoded(cls, text: str) -> "Recipe":
-        kind, flags, state = text.split(";")
-        return cls(kind, tuple(flags.split()), tuple(state.split()))
+        kind, flags, state, *constants = json.loads(text)
+        return cls(kind, flags, state, dict(constants))
+
+
+@functools.lru_cache(maxsize=256)
+def _encoded(*parts: Any) -> str:
+    return json.dumps(parts)
 
 
 def kind_of(optimizer: optim.Optimizer) -> str | None:

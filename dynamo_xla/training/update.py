@@ -23,6 +23,7 @@ def _apply(xp: Any, recipe: Recipe, numbers: Any, grad: Any, old: Sequence[Any])
     h = types.SimpleNamespace(
         **optimizer.named(numbers),
         **{flag: flag in recipe.flags for flag in stock.FLAGS},
+        **recipe.constants,
         machine_eps=float(jnp.finfo(old[0].dtype).eps),
     )
     state = {
@@ -66,6 +67,8 @@ def _rule(recipe: str, numbers: Array, grad: Array, old: Sequence[Array]) -> lis
 
 
 @torch.compiler.allow_in_graph
-def update_in_place(recipe: str, numbers: Tensor, grad: Tensor, old: list[Tensor]) -> None:
+def update_in_place(
+    recipe: str, numbers: Tensor, grad: Tensor, old: list[Tensor], skips: Tensor | None
+) -> None:
     for tensor, new in zip(old, optimizer_update(recipe, numbers, grad, old), strict=True):
-        tensor.copy_(new)
+        tensor.copy_(new if skips is None else torch.where(skips.to(new.device), tensor, new))

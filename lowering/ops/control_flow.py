@@ -26,7 +26,7 @@ def _refuses_changing_shapes(node: Node) -> str | None:
     return None
 
 
-def _call(body: GraphModule, inputs: Sequence[Any], failure: Array, turn: Any = 0) -> Any:
+def call_body(body: GraphModule, inputs: Sequence[Any], failure: Array, turn: Any = 0) -> Any:
     """Run a subgraph inside a JAX branch or loop. Returns its results and the failure so far."""
     trace = context.current()
     outer = trace.failure, trace.seed, trace.sizes
@@ -39,7 +39,7 @@ def _call(body: GraphModule, inputs: Sequence[Any], failure: Array, turn: Any = 
         trace.failure, trace.seed, trace.sizes = outer
 
 
-def _with_checks(run: Callable[[Array], tuple[Any, Array]]) -> Any:
+def with_checks(run: Callable[[Array], tuple[Any, Array]]) -> Any:
     """Carry the failure code through `run`, and keep it if a body checks anything."""
     trace = context.current()
     before = len(trace.checks)
@@ -53,39 +53,39 @@ def _with_checks(run: Callable[[Array], tuple[Any, Array]]) -> Any:
 def cond(predicate: Any, if_true: GraphModule, if_false: GraphModule, operands: Any) -> Any:
     def branch(body: GraphModule) -> Callable[[Array], Any]:
         def run(failure: Array) -> Any:
-            results, failure = _call(body, operands, failure)
+            results, failure = call_body(body, operands, failure)
             return list(results), failure
 
         return run
 
     chosen = cast(predicate, np.bool_).reshape(())
-    return _with_checks(lambda ok: lax.cond(chosen, branch(if_true), branch(if_false), ok))
+    return with_checks(lambda ok: lax.cond(chosen, branch(if_true), branch(if_false), ok))
 
 
 @lowers(higher_order.while_loop, refuses=_refuses_changing_shapes)
 def while_loop(condition: GraphModule, body: GraphModule, carried: Any, extra: Any) -> Any:
     def with_verdict(values: Any, failure: Array, turn: Any) -> Any:
-        verdict, failure = _call(condition, [*values, *extra], failure, turn)
+        verdict, failure = call_body(condition, [*values, *extra], failure, turn)
         go_on = cast(jax.tree.leaves(verdict)[0], np.bool_).reshape(()) & (failure[0] == 0)
         return go_on, list(values), failure, turn
 
     def step(state: Any) -> Any:
         _, values, failure, turn = state
-        values, failure = _call(body, [*values, *extra], failure, turn)
+        values, failure = call_body(body, [*values, *extra], failure, turn)
         return with_verdict(values, failure, turn + 1)
 
     def run(failure: Array) -> Any:
         start = with_verdict(carried, failure, jnp.int64(0))
         return lax.while_loop(lambda state: state[0], step, start)[1:3]
 
-    return _with_checks(run)
+    return with_checks(run)
 
 
 @lowers(higher_order.scan, refuses=_refuses_changing_shapes)
 def scan(body: GraphModule, initial: Any, sequences: Any, extra: Any) -> Any:
     def step(state: Any, item: Any) -> Any:
         (carried, failure), (turn, slices) = state, item
-        results, failure = _call(body, [*carried, *slices, *extra], failure, turn)
+        results, failure = call_body(body, [*carried, *slices, *extra], failure, turn)
         return (list(results[: len(initial)]), failure), list(results[len(initial) :])
 
     def run(failure: Array) -> Any:
@@ -93,7 +93,7 @@ def scan(body: GraphModule, initial: Any, sequences: Any, extra: Any) -> Any:
         (carried, failure), stacked = lax.scan(step, (list(initial), failure), items)
         return [*carried, *stacked], failure
 
-    return _with_checks(run)
+    return with_checks(run)
 
 
 @lowers(higher_order.map_impl, refuses=_refuses_changing_shapes)

@@ -111,8 +111,8 @@ def _logical(reduce: Callable[..., Array]) -> Callable[..., Array]:
     return rule
 
 
-lowers(aten.any)(_logical(jnp.any))
-lowers(aten.all)(_logical(jnp.all))
+lowers(aten.any, aten._is_any_true)(_logical(jnp.any))
+lowers(aten.all, aten._is_all_true)(_logical(jnp.all))
 
 
 @lowers(aten.var_mean.correction)

@@ -5,6 +5,7 @@ from dynamo_xla.lowering.targets.cpu import (  # noqa: F401
     casts,
     compile_faults,
     convolution,
+    grouped,
     images,
     matmul,
     pipeline,

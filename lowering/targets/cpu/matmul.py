@@ -29,9 +29,25 @@ def operand(x: Array) -> Array:
 def permuted(x: Array, order: Sequence[int]) -> Array:
     """Remembers a matrix that is stored the other way round, as the weight of `nn.Linear` is."""
     result = lax.transpose(x, order)
-    if tuple(order) == (1, 0):
+    if x.ndim > 1 and tuple(order) == (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2):
+        if (earlier := stored_turned(x)) is not None:
+            return earlier
         context.note(result, _TRANSPOSE_OF, x)
     return result
+
+
+def stored_turned(matrices: Array) -> Array | None:
+    return context.noted(matrices, _TRANSPOSE_OF)
+
+
+def times_transposed(x: Array, weight: Array) -> Array:
+    if has_few_rows(x.shape[0]):
+        return _few_rows_product(operand(x), operand(weight))
+    return einsum("ri,oi->ro", x, weight)
+
+
+def over_rows(left: Array, right: Array) -> Array:
+    return einsum("ri,ro->io", left, right)
 
 
 @CPU.replaces(matmul.product)

@@ -1,0 +1,46 @@
+"""`torch._check_tensor_all`, which Dynamo traces as a read of a value and checks on that number."""
+
+import torch
+from torch.fx import GraphModule, Node
+
+from dynamo_xla.compat import graphs
+
+_ASSERT = torch.ops.aten._assert_scalar.default
+
+
+def keep_on_the_device(module: GraphModule) -> None:
+    """Turn a `.item()` that is only asserted into an assertion on the tensor."""
+    graphs.rewrite_calls(module, _as_tensor_assertion)
+
+
+def _as_tensor_assertion(node: Node) -> bool:
+    if (node.op, node.target) != ("call_method", "item"):
+        return False
+    asserted = [user for user in node.users if user.target is _ASSERT]
+    derived = _derived_from(node)
+    if not asserted or not all(_only_checks(each, {node, *derived}) for each in derived):
+        return False
+    message = str(asserted[-1].args[1])
+    if message.startswith("Runtime assertion failed"):
+        message = "Expected cond to be True, but got False."
+    for each in sorted(derived, reverse=True):
+        node.graph.erase_node(each)
+    node.op, node.target, node.args = "call_function", torch._assert_async, (node.args[0], message)
+    node.meta = {key: value for key, value in node.meta.items() if "stack" in key}
+    return True
+
+
+def _derived_from(node: Node) -> set[Node]:
+    found, pending = set(), [node]
+    while pending:
+        fresh = pending.pop().users.keys() - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+def _only_checks(node: Node, known: set[Node]) -> bool:
+    is_arithmetic = getattr(node.target, "__module__", None) == "_operator"
+    return (is_arithmetic or node.target in (torch.sym_ite, _ASSERT)) and set(
+        node.all_input_nodes
+    ) <= known

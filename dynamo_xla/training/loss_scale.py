@@ -1,0 +1,113 @@
+"""What Dynamo traces in place of a `GradScaler`: an overflow chooses values, not a branch."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.amp import GradScaler
+
+from dynamo_xla.compat import modes, scalers
+from dynamo_xla.compat.scalers import READY, STEPPED, UNSCALED
+from dynamo_xla.training.stand_ins import Pairs, StockStandIn, shadowing
+
+
+class ScalerStandIn:
+    """It raises where the scaler would. The step is then run in pieces, with the real one."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+
+    def prepare(self, scaler: GradScaler, pairs: Pairs) -> None:
+        with modes.plain_torch():
+            self.factor, self.streak = scalers.scale_and_streak(scaler)
+        self.growth, self.backoff = scaler.get_growth_factor(), scaler.get_backoff_factor()
+        self.interval = scaler.get_growth_interval()
+        self.stand_ins = [stand_in for _, stand_in in pairs]
+        self.is_fused = [scalers.unscales_by_itself(optimizer) for optimizer, _ in pairs]
+        reached = [id(optimizer) for optimizer, _ in pairs]
+        self._ids = [*dict.fromkeys([*reached, *scalers.optimizers_under_way(scaler)])]
+        self.progress = tuple(scalers.progress_of(scaler, self._ids))
+
+    def finish(self, scaler: GradScaler) -> None:
+        scalers.set_progress(scaler, dict(zip(self._ids, self.progress, strict=True)))
+        self.stand_ins = []
+
+    def scale(self, outputs: Any) -> Any:
+        if isinstance(outputs, Tensor):
+            return outputs * self.factor.to(outputs.device)
+        return type(outputs)([self.scale(each) for each in outputs])
+
+    def unscale_(self, optimizer: optim.Optimizer) -> None:
+        self._unscale(self._index_of(optimizer))
+
+    def step(self, optimizer: optim.Optimizer) -> None:
+        index = self._index_of(optimizer)
+        stand_in = self.stand_ins[index]
+        if not isinstance(stand_in, StockStandIn) or self.progress[index][0] == STEPPED:
+            raise RuntimeError("GradScaler can skip only a stock optimizer's step, once per update")
+        if self.progress[index][0] == READY:
+            self._unscale(index, as_fused=self.is_fused[index])
+        overflowed: Any = self.progress[index][1]
+        stand_in.step_unless(overflowed != 0)
+        self._note(index, STEPPED, overflowed)
+
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        if isinstance(new_scale, float):
+            self.factor.fill_(new_scale)
+        elif new_scale is not None:
+            self.factor.copy_(new_scale)
+        else:
+            overflowed = torch.stack([x for _, x in self.progress if x is not None]).any()
+            shrunk, grown = (
+                (self.factor.double() * x).float() for x in (self.backoff, self.growth)
+            )
+            is_due = self.streak + 1 == self.interval
+            kept = torch.where(is_due & grown.isfinite(), grown, self.factor)
+            self.factor.copy_(torch.where(overflowed, shrunk, kept))
+            self.streak.copy_(torch.where(overflowed | is_due, 0, self.streak + 1))
+        self.progress = ((READY, None),) * len(self.progress)
+
+    def _index_of(self, optimizer: Any) -> int:
+        return [each is optimizer.step.__self__ for each in self.stand_ins].index(True)
+
+    def _note(self, index: int, stage: int, overflowed: Tensor) -> None:
+        self.progress = (*self.progress[:index], (stage, overflowed), *self.progress[index + 1 :])
+
+    def _unscale(self, index: int, as_fused: bool = False) -> None:
+        groups = self.stand_ins[index].groups
+        grads = [p.grad for group in groups for p in group["params"] if p.grad is not None]
+        if self.progress[index][0] != READY:
+            raise RuntimeError("GradScaler has already unscaled these gradients")
+        if not as_fused and any(grad.dtype == torch.float16 for grad in grads):
+            raise ValueError("GradScaler does not unscale float16 gradients")
+        with torch.no_grad():
+            overflowed = ~torch.stack([grad.isfinite().all() for grad in grads]).all()
+            if as_fused:  # a fused kernel that skips its step leaves the gradients alone
+                divisor = torch.where(overflowed, 1, self.factor)
+                for grad in grads:
+                    grad.div_(divisor)
+            else:
+                inverse = self.factor.double().reciprocal().float()
+                for grad in grads:
+                    grad.mul_(inverse)
+        self._note(index, UNSCALED, overflowed.float())
+
+
+_stand_ins: weakref.WeakKeyDictionary[GradScaler, ScalerStandIn] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def standing_in(scaler: GradScaler, pairs: Pairs) -> Iterator[None]:
+    """A scaler that is off, or that has methods of its own, is traced as it is."""
+    stand_in = _stand_ins.setdefault(scaler, ScalerStandIn())
+    with stand_in.lock, contextlib.ExitStack() as stack:
+        if scaler.is_enabled() and scalers.is_stock(scaler):
+            stand_in.prepare(scaler, pairs)
+            stack.callback(stand_in.finish, scaler)
+            methods = {name: getattr(stand_in, name) for name in scalers.METHODS}
+            stack.enter_context(shadowing(scaler, **methods))
+        yield

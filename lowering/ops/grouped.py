@@ -1,0 +1,62 @@
+"""Products in groups of uneven size, as mixtures of experts have them.
+
+`ends` holds where each group ends. Rows past the last group give zeros.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from dynamo_xla.lowering import context
+from dynamo_xla.lowering.ops.common import aten
+from dynamo_xla.lowering.ops.matmul import operand, product
+from dynamo_xla.lowering.ops.views import permuted
+from dynamo_xla.lowering.promotion import widened
+from dynamo_xla.lowering.registry import lowers, lowers_by_name
+
+_OVER_ROWS = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
+
+
+def _sizes(ends: Array) -> Array:
+    return jnp.diff(ends, prepend=0).astype(np.int32)
+
+
+def _swapped(x: Array) -> Array:
+    return permuted(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
+
+@context.building_block
+def each_by_its_matrix(rows: Array, matrices: Array, ends: Array) -> Array:
+    return lax.ragged_dot(operand(rows), operand(matrices), _sizes(ends), None, widened(rows.dtype))
+
+
+@context.building_block
+def summed_over_each_group(left: Array, right: Array, ends: Array) -> Array:
+    """`left[group].T @ right[group]`, for each group of rows."""
+    return lax.ragged_dot_general(
+        operand(left), operand(right), _sizes(ends), _OVER_ROWS, None, widened(left.dtype)
+    )
+
+
+@lowers(aten._grouped_mm)
+@lowers_by_name("transformers.grouped_mm_fallback.default")
+def grouped_mm(
+    x: Array, y: Array, ends: Array | None = None, bias: None = None, out_dtype: Any = None
+) -> Array:
+    if ends is None:
+        return product(x, y)
+    if y.ndim == 3:
+        return each_by_its_matrix(x, y, ends)
+    if x.ndim == 3:
+        return each_by_its_matrix(y.T, _swapped(x), ends).T
+    return summed_over_each_group(x.T, y, ends)
+
+
+@lowers_by_name("transformers.grouped_mm_fallback_backward.default")
+def grouped_mm_backward(x: Array, matrices: Array, ends: Array, grad: Array) -> list[Array]:
+    by_rows = each_by_its_matrix(grad, _swapped(matrices), ends)
+    if context.result_example(1).is_contiguous():
+        return [by_rows, summed_over_each_group(x, grad, ends)]
+    return [by_rows, summed_over_each_group(grad, x, ends).mT]  # in the order that it is stored
