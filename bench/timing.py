@@ -12,16 +12,17 @@ from torch.utils._pytree import tree_leaves
 Call = Callable[[], Any]
 #: Thread pools spin for some milliseconds after a call. The next contender waits that out.
 _SETTLE_SECONDS = 0.03
-_TURN_SECONDS = 0.15
 
 
-def interleaved(calls: Mapping[str, Call], rounds: int = 10) -> dict[str, dict[str, float]]:
+def interleaved(
+    calls: Mapping[str, Call], rounds: int = 10, turn_seconds: float = 0.15
+) -> dict[str, dict[str, float]]:
     """Contenders take turns, so that a noisy neighbour slows all alike. Times are in ms."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
             time.sleep(_SETTLE_SECONDS)
-            turn_ends = time.perf_counter() + _TURN_SECONDS
+            turn_ends = time.perf_counter() + turn_seconds
             while (started := time.perf_counter()) < turn_ends:
                 call()
                 samples[name].append((time.perf_counter() - started) * 1e3)
