@@ -103,7 +103,7 @@ LAYERS: dict[str, Make] = {
     "cumsum, outer": _function(lambda x: x.cumsum(1), (8, 256, 1024)),
     "cummax": _function(lambda x: x.cummax(-1).values, (256, 4096)),
     "logcumsumexp": _function(lambda x: x.logcumsumexp(-1), (256, 1024)),
-    "sort": _function(lambda x: x.sort(-1).values, (8, 50000)),
+    "sort": _function(lambda x: x.sort(stable=True).values, (8, 50000)),
     "top 50": _function(lambda x: x.topk(50).values, (8, 50000)),
     "top 2 of 64": _function(lambda x: x.topk(2).values, (8192, 64)),
     "median": _function(lambda x: x.median(-1).values, (256, 1024)),

@@ -24,6 +24,8 @@ from dynamo_xla.lowering.registry import Function
 from dynamo_xla.lowering.target import Target
 
 _GOLDEN_RATIO_64 = 0x9E3779B97F4A7C15
+#: Among more values than this, the offending one is looked for only if there is one.
+_WORTH_A_BRANCH = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -125,11 +127,18 @@ def check(ok: Array, error: type[Exception], message: str, values: Array | None 
         return
     trace = current()
     trace.checks.append(Check(error.__name__, message, trace.position))
-    culprit = 0
-    if values is not None:
-        culprit = jnp.max(jnp.where(ok, np.iinfo(np.int64).min, values.astype(np.int64)))  # type: ignore[assignment]
-    failure = jnp.stack([jnp.int64(len(trace.checks)), jnp.int64(culprit)])
-    merge_failure(jnp.where(jnp.all(ok), 0, failure))
+    code = jnp.int64(len(trace.checks))
+
+    def failure() -> Array:
+        if values is None:
+            return jnp.stack([code, jnp.int64(0)])
+        culprit = jnp.max(jnp.where(ok, np.iinfo(np.int64).min, values.astype(np.int64)))
+        return jnp.stack([code, culprit])
+
+    if values is not None and isinstance(ok.size, int) and ok.size > _WORTH_A_BRANCH:
+        merge_failure(jax.lax.cond(jnp.all(ok), lambda: jnp.zeros(2, np.int64), failure))
+    else:
+        merge_failure(jnp.where(jnp.all(ok), 0, failure()))
 
 
 def merge_failure(failure: Array) -> None:

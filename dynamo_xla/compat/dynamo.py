@@ -20,7 +20,7 @@ from torch.autograd import profiler as _profiler
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
 
-from dynamo_xla.compat import lost_checks, patching
+from dynamo_xla.compat import lost_checks, patching, upsampling
 from dynamo_xla.compat.frames import TWIN
 
 __all__ = ["min_cut_rematerialization_partition"]
@@ -52,6 +52,7 @@ def aot_compile(
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
+    upsampling.keep_whole(module)
     # torch's own recomputation pass refuses random ops; `passes/recompute.py` does its job.
     with (
         torch._functorch.config.patch(remat_using_tags_for_fwd_loss_bwd_graph=False),
@@ -62,7 +63,7 @@ def aot_compile(
 
 
 def _marked_as_compiling() -> contextlib.AbstractContextManager[None]:
-    """torch 2.11 omits this, so other threads' compiled calls take the trace for theirs, and raise."""
+    """torch 2.11 omits this, so other threads' calls take the trace for theirs, and raise."""
     if torch.compiler.is_compiling():
         return contextlib.nullcontext()
     return patching.replaced(torch.compiler, "_is_compiling_flag", True)

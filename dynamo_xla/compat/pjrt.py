@@ -64,6 +64,10 @@ class Runner:
         return self._execute(arrays).consume_with_handlers(self._handlers)
 
 
+def scratch_bytes(loaded: LoadedExecutable) -> int:
+    return loaded.get_compiled_memory_stats().temp_size_in_bytes
+
+
 def serialize(loaded: LoadedExecutable) -> bytes:
     return loaded.client.serialize_executable(loaded)
 

@@ -1,6 +1,7 @@
 """Activation functions and softmax. Rarer ones use torch's decompositions."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops.common import accepts_0d, aten, elementwise, larger, smaller
 from dynamo_xla.lowering.promotion import Number, for_compute
 from dynamo_xla.lowering.registry import lowers
@@ -32,14 +34,9 @@ def leaky_relu(x: Array, negative_slope: Any = 0.01) -> Array:
     return jnp.where(x > 0, x, x * negative_slope)
 
 
-@elementwise(aten.hardtanh)
-def hardtanh(x: Array, low: Any = -1, high: Any = 1) -> Array:
-    return smaller(larger(x, low), high)
-
-
 @elementwise(aten.hardsigmoid)
 def hardsigmoid(x: Array) -> Array:
-    return hardtanh(x + 3, 0, 6) / 6
+    return smaller(larger(x + 3, 0), 6) / 6
 
 
 @elementwise(aten.hardswish)
@@ -95,16 +92,22 @@ def softplus(x: Array, beta: Number = 1, threshold: Number = 20) -> Array:
     return jnp.where(x * beta > threshold, x, jnp.log1p(jnp.exp(x * beta)) / beta)
 
 
+@context.building_block
+def reduced_along(reduce: Callable[..., Array], x: Array, dim: int) -> Array:
+    """`jnp.max` or `jnp.sum`, shaped to broadcast against `x`."""
+    return reduce(x, dim, keepdims=True)
+
+
 def _shifted(x: Array, dim: int) -> Array:
     x = for_compute(x)
-    return x - jnp.max(x, dim, keepdims=True)
+    return x - reduced_along(jnp.max, x, dim)
 
 
 @lowers(aten._softmax)
 @accepts_0d
 def softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
     weights = jnp.exp(_shifted(x, dim))
-    return weights / jnp.sum(weights, dim, keepdims=True)
+    return weights / reduced_along(jnp.sum, weights, dim)
 
 
 @lowers(aten._safe_softmax)
@@ -117,18 +120,18 @@ def safe_softmax(x: Array, dim: int, dtype: Any = None) -> Array:
 @accepts_0d
 def log_softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
     shifted = _shifted(x, dim)
-    return shifted - jnp.log(jnp.sum(jnp.exp(shifted), dim, keepdims=True))
+    return shifted - jnp.log(reduced_along(jnp.sum, jnp.exp(shifted), dim))
 
 
 @lowers(aten._softmax_backward_data)
 @accepts_0d
 def softmax_backward(grad: Array, y: Array, dim: int, input_dtype: Any) -> Array:
     grad, y = for_compute(grad), for_compute(y)
-    return y * (grad - jnp.sum(grad * y, dim, keepdims=True))
+    return y * (grad - reduced_along(jnp.sum, grad * y, dim))
 
 
 @lowers(aten._log_softmax_backward_data)
 @accepts_0d
 def log_softmax_backward(grad: Array, y: Array, dim: int, input_dtype: Any) -> Array:
     grad = for_compute(grad)
-    return grad - jnp.exp(for_compute(y)) * jnp.sum(grad, dim, keepdims=True)
+    return grad - jnp.exp(for_compute(y)) * reduced_along(jnp.sum, grad, dim)

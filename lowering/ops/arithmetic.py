@@ -209,17 +209,6 @@ def nextafter(x: Array, y: Array) -> Array:
     return jnp.nextafter(cast(x, dtype), cast(y, dtype))
 
 
-@elementwise(aten.clamp)
-def clamp(x: Array, min: Any = None, max: Any = None) -> Array:
-    if min is not None:
-        x = larger(x, cast(min, x.dtype))
-    return x if max is None else smaller(x, cast(max, x.dtype))
-
-
-elementwise(aten.clamp_min)(larger)
-elementwise(aten.clamp_max)(smaller)
-
-
 @elementwise(aten.xlogy, rounded=2)
 def xlogy(x: Array, y: Array) -> Array:
     return jnp.where((x == 0) & ~jnp.isnan(y), 0, x * jnp.log(y))

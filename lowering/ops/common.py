@@ -74,6 +74,16 @@ def refuse_complex(node: Node) -> str | None:
     return "its rule takes no complex numbers" if any(t.is_complex() for t in tensors) else None
 
 
+def unless_valid(is_valid: Callable[..., Any], *names: str) -> Refusal:
+    """For arguments that tracing lets through. The op then runs in eager, which raises."""
+
+    def refusal(node: Node) -> str | None:
+        is_ok = is_valid(*(nodes.argument(node, name) for name in names))
+        return None if is_ok else "eager does not accept its arguments"
+
+    return refusal
+
+
 def wrap_dim(dim: int, rank: int) -> int:
     return dim % max(rank, 1)
 

@@ -30,6 +30,10 @@ class Window:
         rank = weight.ndim - 2
         return cls(*(o if isinstance(o, int) else per_dim(o, rank) for o in options))  # type: ignore[arg-type]
 
+    def spans(self, kernel: Sequence[int]) -> list[int]:
+        """The distance from a kernel's first tap to its last, along each axis."""
+        return [d * (k - 1) for d, k in zip(self.dilation, kernel, strict=True)]
+
 
 @context.building_block
 def to_channels_last(x: Array) -> Array:
@@ -42,23 +46,26 @@ def from_channels_last(x: Array) -> Array:
 
 
 @context.building_block
-def convolve(x: Array, weight: Array, window: Window, *, differentiable: bool = True) -> Array:
+def convolve(x: Array, weight: Array, window: Window) -> Array:
     """Channels-last in and out; the weight is in torch's order."""
     if window.transposed:
         return _transposed(x, weight, window)
     return _sliding(x, weight, window.stride, [(p, p) for p in window.padding], None, window)
 
 
-def _transposed(x: Array, weight: Array, window: Window) -> Array:
+def reversed_kernel(weight: Array, groups: int) -> Array:
+    """Inputs and outputs swapped, and taps in reverse: what a transposed convolution slides."""
     inputs, outputs, *kernel = weight.shape
-    grouped = weight.reshape(window.groups, inputs // window.groups, outputs, *kernel)
-    swapped = grouped.swapaxes(1, 2).reshape(window.groups * outputs, -1, *kernel)
-    reach = [
-        d * (k - 1) - p for d, k, p in zip(window.dilation, kernel, window.padding, strict=True)
-    ]
-    padding = [(r, r + extra) for r, extra in zip(reach, window.output_padding, strict=True)]
-    flipped = jnp.flip(swapped, tuple(range(2, weight.ndim)))
-    return _sliding(x, flipped, (1,) * len(kernel), padding, window.stride, window)
+    grouped = weight.reshape(groups, inputs // groups, outputs, *kernel)
+    swapped = grouped.swapaxes(1, 2).reshape(groups * outputs, inputs // groups, *kernel)
+    return jnp.flip(swapped, tuple(range(2, weight.ndim)))
+
+
+def _transposed(x: Array, weight: Array, window: Window) -> Array:
+    columns = window.spans(weight.shape[2:]), window.padding, window.output_padding
+    padding = [(span - p, span - p + extra) for span, p, extra in zip(*columns, strict=True)]
+    kernel = reversed_kernel(weight, window.groups)
+    return _sliding(x, kernel, (1,) * len(padding), padding, window.stride, window)
 
 
 def _sliding(
@@ -90,7 +97,7 @@ def convolution(
     groups: int,
 ) -> Array:
     window = Window.of(weight, stride, padding, dilation, transposed, output_padding, groups)
-    y = convolve(operand(to_channels_last(x)), operand(weight), window, differentiable=False)
+    y = convolve(operand(to_channels_last(x)), operand(weight), window)
     y = y if bias is None else widen(y) + widen(bias)
     return from_channels_last(cast(y, context.result_dtype()))
 
@@ -131,14 +138,28 @@ def convolution_backward(
     wanted: Sequence[bool],
 ) -> list[Array | None]:
     window = Window.of(weight, stride, padding, dilation, transposed, output_padding, groups)
-    grad = to_channels_last(grad)
-    y, pull_back = jax.vjp(
-        lambda x, weight: convolve(x, weight, window), operand(to_channels_last(x)), operand(weight)
-    )
-    grad_x, grad_weight = pull_back(cast(grad, y.dtype))
+    grad, image = (operand(to_channels_last(each)) for each in (grad, x))
+    weight = operand(weight)
     return where_wanted(
         wanted,
-        lambda: from_channels_last(cast(grad_x, x.dtype)),
-        lambda: grad_weight,
+        lambda: from_channels_last(cast(_image_gradient(grad, image, weight, window), x.dtype)),
+        lambda: weight_gradient(grad, image, weight, window),
         lambda: jnp.sum(widen(grad), tuple(range(grad.ndim - 1))),
     )
+
+
+def _image_gradient(grad: Array, x: Array, weight: Array, window: Window) -> Array:
+    """A convolution and its transposed form are each other's gradient."""
+    sizes, spans = x.shape[1:-1], window.spans(weight.shape[2:])
+    columns = zip(sizes, window.padding, spans, window.stride, strict=True)
+    unvisited = tuple(0 if window.transposed else (n + 2 * p - r - 1) % s for n, p, r, s in columns)
+    opposite = dataclasses.replace(
+        window, transposed=not window.transposed, output_padding=unvisited
+    )
+    return convolve(grad, weight, opposite)[:, *map(slice, sizes)]
+
+
+@context.building_block
+def weight_gradient(grad: Array, x: Array, weight: Array, window: Window) -> Array:
+    plain = context.portable_form(convolve)
+    return jax.vjp(lambda weight: plain(x, weight, window), weight)[1](grad)[0]

@@ -9,8 +9,9 @@ from jax import Array
 from torch.fx import Node
 
 from dynamo_xla.errors import OutOfBounds
-from dynamo_xla.lowering import nodes, support
+from dynamo_xla.lowering import context, nodes, support
 from dynamo_xla.lowering.ops.common import aten, checked_index
+from dynamo_xla.lowering.ops.views import EXPANDED_FROM
 from dynamo_xla.lowering.registry import lowers
 
 Indices = Sequence[Array | None]
@@ -51,19 +52,42 @@ def index_select(x: Array, dim: int, index: Array) -> Array:
 
 
 def positions_along(x: Array, dim: int, index: Array) -> tuple[Array, ...]:
-    """The full subscript that `gather` and `scatter` mean by one index tensor."""
+    """The subscript that `gather` and `scatter` mean by one index tensor.
+
+    Where it was expanded over the whole of the last dimensions, it names runs and not elements.
+    """
+    dim, source = dim % x.ndim, context.noted(index, EXPANDED_FROM)
+    while source is not None and index.ndim > dim + 1 and source.shape[index.ndim - 1] == 1:
+        if index.shape[-1] != x.shape[index.ndim - 1]:
+            break
+        index = index[..., 0]
     grid = list(jnp.indices(index.shape, sparse=True))
     grid[dim] = checked_index(index, x.shape[dim], RuntimeError)
     return tuple(grid)
 
 
+@context.building_block
+def addressed(x: Array, at: Sequence[Array]) -> tuple[Array, tuple[Array, ...]]:
+    """A reshaped `x`, and a subscript of it that names the same elements as `at` does."""
+    return x, tuple(at)
+
+
+def _read(x: Array, at: Sequence[Array]) -> Array:
+    x, at = addressed(x, at)
+    return x.at[at].get(mode=IN_BOUNDS, wrap_negative_indices=False)
+
+
+def picked(x: Array, axis: int, index: Array) -> Array:
+    """`gather`, for an index that is known to be in range."""
+    grid = list(jnp.indices(index.shape, sparse=True))
+    grid[axis] = index
+    return _read(x, grid)
+
+
 @lowers(aten.gather.default)
 def gather(x: Array, dim: int, index: Array, *, sparse_grad: bool = False) -> Array:
-    x, wanted = jnp.atleast_1d(x), jnp.atleast_1d(index)
-    dim %= x.ndim
-    x = x[tuple(slice(None if d == dim else size) for d, size in enumerate(wanted.shape))]
-    wanted = checked_index(wanted, x.shape[dim], RuntimeError)
-    return jnp.take_along_axis(x, wanted, dim, mode=IN_BOUNDS).reshape(index.shape)
+    x, wanted = (each if each.ndim else each[None] for each in (x, index))
+    return _read(x, positions_along(x, dim, wanted)).reshape(index.shape)
 
 
 @lowers(aten.take)

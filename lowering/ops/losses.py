@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from dynamo_xla.compat import operators
 from dynamo_xla.lowering.ops.common import aten, checked_index
-from dynamo_xla.lowering.ops.indexing import take
+from dynamo_xla.lowering.ops.indexing import picked, take
 from dynamo_xla.lowering.ops.reductions import vector_norm
 from dynamo_xla.lowering.promotion import widen
 from dynamo_xla.lowering.registry import decomposes, lowers
@@ -32,8 +32,8 @@ def nll_loss(
     counted = target.astype(np.int64) != ignore_index
     labels = checked_index(jnp.where(counted, target, 0), x.shape[axis], IndexError, "Target")
     weights = _label_weights(x, labels, weight, counted)
-    picked = jnp.take_along_axis(x, jnp.expand_dims(labels, axis), axis, mode="clip").squeeze(axis)
-    losses = jnp.where(counted, -widen(picked) * weights, 0)
+    scores = picked(x, axis, jnp.expand_dims(labels, axis)).squeeze(axis)
+    losses = jnp.where(counted, -widen(scores) * weights, 0)
     if reduction == _NONE and axis:
         return losses, jnp.zeros((), x.dtype)
     total = jnp.sum(weights)

@@ -17,7 +17,8 @@ Axes = tuple[int, ...]
 Optional = Array | None
 
 
-def _moments(x: Array, axes: Axes) -> tuple[Array, Array]:
+@context.building_block
+def moments(x: Array, axes: Axes) -> tuple[Array, Array]:
     mean, squares = centred(x, axes)
     return mean, squares / cast(math.prod(x.shape[axis] for axis in axes), x.dtype)
 
@@ -38,7 +39,7 @@ def layer_norm(
     x: Array, shape: Sequence[int], weight: Optional, bias: Optional, eps: Any
 ) -> tuple[Array, Array, Array]:
     x = widen(x)
-    mean, variance = _moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
+    mean, variance = moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
     inverse_std = lax.rsqrt(variance + cast(eps, x.dtype))
     return _affine((x - mean) * inverse_std, weight, bias), mean, inverse_std
 
@@ -66,12 +67,41 @@ def layer_norm_backward(
     )
 
 
-def _grouped(x: Array, batch: int, channels: int, area: int, groups: int) -> Array:
-    return widen(x).reshape(batch, groups, channels // groups, area)
+class Groups:
+    """An image as [row, channel, pixel], with its channels in groups."""
+
+    pixel_axes: Axes = (2,)
+
+    def __init__(self, like: Array, count: int) -> None:
+        self.like, self.count = like, count
+        self.size = math.prod(like.shape[1:]) // count
+
+    def image(self, x: Array) -> Array:
+        return widen(x).reshape(*x.shape[:2], math.prod(x.shape[2:]))
+
+    def result(self, y: Array) -> Array:
+        return cast(y, self.like.dtype).reshape(self.like.shape)
+
+    def moments(self, image: Array) -> tuple[Array, ...]:
+        grouped = image.reshape(image.shape[0], self.count, self.size)
+        return tuple(moment[..., 0] for moment in moments(grouped, (2,)))
+
+    def means(self, totals: Array) -> Array:
+        """From each channel's total, [row, channel], to [row, group]."""
+        grouped = totals.reshape(totals.shape[0], self.count, totals.shape[1] // self.count)
+        return grouped.sum(-1) / cast(self.size, totals.dtype)
+
+    def by_channel(self, by_group: Array) -> Array:
+        return jnp.repeat(widen(by_group), self.like.shape[1] // self.count, 1)
+
+    def spread(self, by_channel: Array) -> Array:
+        """[row, channel] or [channel], to broadcast against the image."""
+        return jnp.expand_dims(jnp.atleast_2d(widen(by_channel)), self.pixel_axes)
 
 
-def _per_group(vector: Optional, groups: int) -> Optional:
-    return None if vector is None else vector.reshape(groups, len(vector) // groups, 1)
+@context.building_block
+def groups_of(x: Array, count: int) -> Groups:
+    return Groups(x, count)
 
 
 @lowers(aten.native_group_norm)
@@ -85,13 +115,13 @@ def group_norm(
     groups: int,
     eps: float,
 ) -> tuple[Array, ...]:
-    grouped = _grouped(x, batch, channels, area, groups)
-    mean, variance = _moments(grouped, (2, 3))
+    form = groups_of(x, groups)
+    image = form.image(x)
+    mean, variance = form.moments(image)
     inverse_std = lax.rsqrt(variance + eps)
-    y = _affine(
-        (grouped - mean) * inverse_std, _per_group(weight, groups), _per_group(bias, groups)
-    )
-    return y.reshape(x.shape), mean[..., 0, 0], inverse_std[..., 0, 0]
+    scale = _affine(form.by_channel(inverse_std), weight, None)
+    y = (image - form.spread(form.by_channel(mean))) * form.spread(scale)
+    return form.result(y if bias is None else y + form.spread(bias)), mean, inverse_std
 
 
 @lowers(aten.native_group_norm_backward)
@@ -107,16 +137,20 @@ def group_norm_backward(
     groups: int,
     wanted: Sequence[bool],
 ) -> list[Optional]:
-    sizes = batch, channels, area, groups
-    grad, inverse_std = _grouped(grad, *sizes), widen(inverse_std)[..., None, None]
-    normalised = (_grouped(x, *sizes) - widen(mean)[..., None, None]) * inverse_std
-    weighted = _affine(grad, _per_group(weight, groups), None)
-    return where_wanted(
-        wanted,
-        lambda: _input_gradient(weighted, normalised, inverse_std, (2, 3)).reshape(x.shape),
-        lambda: jnp.sum(grad * normalised, (0, 3)).ravel(),
-        lambda: jnp.sum(grad, (0, 3)).ravel(),
-    )
+    form = groups_of(x, groups)
+    grad, inverse_std = form.image(grad), form.by_channel(inverse_std)
+    normalised = (form.image(x) - form.spread(form.by_channel(mean))) * form.spread(inverse_std)
+    along_input, total = (jnp.sum(g, form.pixel_axes) for g in (grad * normalised, grad))
+
+    def input_gradient() -> Array:
+        slope, offset = (
+            form.spread(form.by_channel(form.means(_affine(sums, weight, None))) * inverse_std)
+            for sums in (along_input, total)
+        )
+        scale = form.spread(_affine(inverse_std, weight, None))
+        return form.result(grad * scale - offset - normalised * slope)
+
+    return where_wanted(wanted, input_gradient, lambda: along_input.sum(0), lambda: total.sum(0))
 
 
 class Channels:
@@ -157,7 +191,7 @@ def batch_norm(
     channels = channels_of(x)
     image = channels.image(x)
     if training:
-        mean, variance = (moment.ravel() for moment in _moments(image, channels.others))
+        mean, variance = (moment.ravel() for moment in moments(image, channels.others))
     else:
         mean, variance = widen(running_mean), widen(running_var)
     inverse_std = lax.rsqrt(variance + cast(eps, variance.dtype))

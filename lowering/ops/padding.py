@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dynamo_xla.lowering.ops.common import aten, input_gradient, per_dim
+from dynamo_xla.lowering import context
+from dynamo_xla.lowering.ops.common import aten, per_dim
+from dynamo_xla.lowering.ops.taps import Taps, blended, blended_backward
 from dynamo_xla.lowering.promotion import cast, widen
 from dynamo_xla.lowering.registry import lowers
 
@@ -21,23 +23,29 @@ def _widths(pad: Sequence[int], rank: int) -> list[tuple[int, int]]:
     return [(0, 0)] * (rank - len(given)) + given[::-1]
 
 
+@context.building_block
+def padded(x: Array, value: Array, widths: Sequence[tuple[int, int]]) -> Array:
+    return lax.pad(x, value, [(*width, 0) for width in widths])
+
+
 @lowers(aten.constant_pad_nd, runtime=("value",))
 def constant_pad(x: Array, pad: Sequence[int], value: Any = 0) -> Array:
-    return lax.pad(x, cast(value, x.dtype), [(*width, 0) for width in _widths(pad, x.ndim)])
+    return padded(x, cast(value, x.dtype), _widths(pad, x.ndim))
 
 
 def _register_edge_pad(name: str, source_of: Positions) -> None:
+    def taps(x: Array, pad: Sequence[int]) -> dict[int, Taps]:
+        return {
+            axis: Taps(source_of(np.arange(-before, x.shape[axis] + after), x.shape[axis])[:, None])
+            for axis, (before, after) in enumerate(_widths(pad, x.ndim))
+            if before or after
+        }
+
     def forward(x: Array, pad: Sequence[int]) -> Array:
-        for axis, (before, after) in enumerate(_widths(pad, x.ndim)):
-            if before or after:
-                size = x.shape[axis]
-                x = jnp.take(
-                    x, source_of(np.arange(-before, size + after), size), axis, mode="clip"
-                )
-        return x
+        return blended(x, taps(x, pad))
 
     def backward(grad: Array, x: Array, pad: Sequence[int]) -> Array:
-        return input_gradient(lambda y: forward(y, pad), x.shape, widen(grad))
+        return blended_backward(widen(grad), taps(x, pad), x.shape)
 
     lowers(*(getattr(aten, f"{name}{rank}d") for rank in (1, 2, 3)))(forward)
     lowers(*(getattr(aten, f"{name}{rank}d_backward") for rank in (1, 2, 3)))(backward)

@@ -10,14 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops.common import (
-    along,
-    aten,
-    checked_index,
-    input_gradient,
-    per_dim,
-)
-from dynamo_xla.lowering.promotion import cast, lowest, widen
+from dynamo_xla.lowering.ops.common import along, aten, checked_index, per_dim
+from dynamo_xla.lowering.ops.taps import Taps, blended_backward
+from dynamo_xla.lowering.promotion import cast, lowest, widen, widened
 from dynamo_xla.lowering.registry import lowers
 
 Pair = tuple[Array, Array]
@@ -111,6 +106,7 @@ def _max_pool(
     return over_planes(x, rank, pool)
 
 
+@context.building_block
 def located_maximum(x: Array, windows: Windows) -> Pair:
     positions = jnp.broadcast_to(windows.spread(_flat_positions(windows.sizes)), x.shape)
     start = lowest(x.dtype), _NO_INDEX
@@ -128,7 +124,13 @@ def _max_pool_backward(
     ceil_mode: bool,
     indices: Array,
 ) -> Array:
-    return _adaptive_max_backward(rank, grad, x, indices)
+    windows = Windows(x, 0, grad.shape[-rank:], kernel, stride, padding, dilation)
+    return back_to_maxima(widen(grad), indices, windows)
+
+
+@context.building_block
+def back_to_maxima(grad: Array, indices: Array, windows: Windows) -> Array:
+    return _scatter_planes(grad, indices, windows.sizes, "add")
 
 
 def _adaptive_max_backward(rank: int, grad: Array, x: Array, indices: Array) -> Array:
@@ -149,9 +151,7 @@ def _max_unpool(
     return _scatter_planes(x, checked_index(at, math.prod(sizes), RuntimeError), sizes, "set")
 
 
-def _average(x: Array, windows: Windows, count_include_pad: bool, divisor: int | None) -> Array:
-    wide = widen(x)
-    total = lax.reduce_window(wide, np.zeros((), wide.dtype), lax.add, **windows.geometry())
+def _divisors(windows: Windows, count_include_pad: bool, divisor: int | None) -> np.ndarray:
     counts = np.ones((), np.int64)
     columns = windows.pooled, windows.sizes, windows.kernel, windows.stride, windows.padding
     for out, size, k, s, p in zip(*columns, strict=True):
@@ -159,8 +159,18 @@ def _average(x: Array, windows: Windows, count_include_pad: bool, divisor: int |
         counts = counts[..., None] * (
             np.minimum(start + k, size + margin) - np.maximum(start, -margin)
         )
-    by = jnp.broadcast_to(divisor or windows.spread(counts), total.shape).astype(total.dtype)
-    return cast(lax.div(total, by), x.dtype)
+    return np.full_like(counts, divisor) if divisor else counts
+
+
+@context.building_block
+def window_total(x: Array, windows: Windows) -> Array:
+    return lax.reduce_window(x, np.zeros((), x.dtype), lax.add, **windows.geometry())
+
+
+def _average(x: Array, windows: Windows, count_include_pad: bool, divisor: int | None) -> Array:
+    total = window_total(widen(x), windows)
+    by = windows.spread(_divisors(windows, count_include_pad, divisor))
+    return cast(lax.div(total, jnp.broadcast_to(by, total.shape).astype(total.dtype)), x.dtype)
 
 
 def _avg_pool(
@@ -192,9 +202,17 @@ def _avg_pool_backward(
     divisor: int | None,
 ) -> Array:
     windows = Windows(x, 0, grad.shape[-rank:], kernel, stride, padding, 1)
-    return input_gradient(
-        lambda y: _average(y, windows, count_include_pad, divisor), x.shape, widen(grad)
-    )
+
+    def shares(grad: Array, trailing: int) -> Array:
+        by = _divisors(windows, count_include_pad, divisor)
+        return widen(grad) / by.reshape(by.shape + (1,) * trailing).astype(widened(grad.dtype))
+
+    taps = {}
+    columns = windows.pooled, windows.sizes, windows.kernel, windows.stride, windows.padding
+    for axis, (out, size, k, s, p) in enumerate(zip(*columns, strict=True), x.ndim - rank):
+        positions = np.arange(out)[:, None] * s - p + np.arange(k)
+        taps[axis] = Taps(np.where(positions < size, positions, -1))
+    return blended_backward(over_planes(grad, rank, shares), taps, x.shape)
 
 
 def _adaptive_windows(size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -205,8 +223,12 @@ def _adaptive_windows(size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _adaptive_average(x: Array, pooled: Sequence[int]) -> Array:
+    return over_planes(x, len(pooled), functools.partial(_adaptive_means, pooled))
+
+
+def _adaptive_means(pooled: Sequence[int], x: Array, trailing: int) -> Array:
     x = widen(x)
-    for axis, count in enumerate(pooled, x.ndim - len(pooled)):
+    for axis, count in enumerate(pooled, x.ndim - len(pooled) - trailing):
         size = x.shape[axis]
         if size % count == 0:
             x = x.reshape(*x.shape[:axis], count, size // count, *x.shape[axis + 1 :]).mean(
@@ -222,7 +244,12 @@ def _adaptive_average(x: Array, pooled: Sequence[int]) -> Array:
 
 
 def _adaptive_average_backward(rank: int, grad: Array, x: Array) -> Array:
-    return input_gradient(lambda y: _adaptive_average(y, grad.shape[-rank:]), x.shape, widen(grad))
+    taps = {}
+    for axis in range(x.ndim - rank, x.ndim):
+        positions, lengths = _adaptive_windows(x.shape[axis], grad.shape[axis])
+        inside = np.arange(positions.shape[1]) < lengths[:, None]
+        taps[axis] = Taps(np.where(inside, positions, -1), inside / lengths[:, None])
+    return blended_backward(widen(grad), taps, x.shape)
 
 
 def _adaptive_max(x: Array, pooled: Sequence[int]) -> Pair:

@@ -75,6 +75,8 @@ def rand(size_or_like: Any = None, **options: Any) -> Array:
 
 @draws(aten.uniform, runtime=ALL_SCALARS)
 def uniform(x: Array, low: Any = 0.0, high: Any = 1.0, **generator: Any) -> Array:
+    if (is_ordered := low <= high) is not True:
+        context.check(jnp.asarray(is_ordered), RuntimeError, "uniform_ expects from <= to")
     low, high = for_compute(low), for_compute(high)
     start = low * (1 + 1j) if is_complex(x.dtype) else low
     value = cast(start + rand() * (high - low), x.dtype)
@@ -204,6 +206,8 @@ def rrelu(
 
 @draws(aten.multinomial)
 def multinomial(weights: Array, count: int, replacement: bool = False, **generator: Any) -> Array:
+    if not is_float(weights.dtype):
+        context.check(jnp.array(False), RuntimeError, "probabilities must be floating-point")
     weights = cast(weights, np.float64)
     valid = jnp.all(jnp.isfinite(weights) & (weights >= 0), -1) & (weights.sum(-1) > 0)
     context.check(valid, RuntimeError, "probabilities must be finite, >= 0 and not all 0")

@@ -1,21 +1,18 @@
-"""Interpolation. Along each axis an output is a weighted sum of a few inputs, its taps."""
+"""Interpolation."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from torch.fx import Node
 
 from dynamo_xla.lowering import nodes
-from dynamo_xla.lowering.ops.common import along, aten, input_gradient
+from dynamo_xla.lowering.ops.common import aten
+from dynamo_xla.lowering.ops.taps import Taps, blended, blended_backward
 from dynamo_xla.lowering.promotion import widen
 from dynamo_xla.lowering.registry import lowers
 
-#: Positions and weights, both [output, tap]. Without weights, the one tap is copied.
-#: A negative position is no tap: even with weight 0 it would spread NaN.
-Taps = tuple[np.ndarray, np.ndarray | None]
 Sizes = Sequence[int]
 Scale = float | None
 TapFinder = Callable[[int, int, bool, float | None, Any], Taps]
@@ -39,30 +36,31 @@ def _nearest(offset: float) -> TapFinder:
     def taps(size: int, count: int, corners: bool, scale: float | None, real: Any) -> Taps:
         step = _step(size, count, False, scale, np.float32)
         source = np.floor((np.arange(count, dtype=np.float32) + np.float32(offset)) * step)
-        return np.minimum(source.astype(np.int64), size - 1)[:, None], None
+        return Taps(np.minimum(source.astype(np.int64), size - 1)[:, None])
 
     return taps
 
 
 def _centres(size: int, count: int, corners: bool, scale: float | None, real: Any) -> np.ndarray:
     step, index = _step(size, count, corners, scale, real), np.arange(count, dtype=real)
-    return step * index if corners else step * (index + real(0.5)) - real(0.5)
+    # Rounded once, as by the fused multiply-add in eager's kernels.
+    return step * index if corners else (np.float64(step) * (index + 0.5) - 0.5).astype(real)
 
 
 def _linear(size: int, count: int, corners: bool, scale: float | None, real: Any) -> Taps:
     if size == count:
-        return np.arange(size)[:, None], None
+        return Taps(np.arange(size)[:, None])
     centres = np.maximum(_centres(size, count, corners, scale, real), 0)
     left = np.minimum(centres.astype(np.int64), size - 1)
     fraction = np.clip(centres - left, 0, 1)
     positions = np.stack([left, np.minimum(left + 1, size - 1)], 1)
-    return positions, np.stack([1 - fraction, fraction], 1)
+    return Taps(positions, np.stack([1 - fraction, fraction], 1))
 
 
 def _cubic(size: int, count: int, corners: bool, scale: float | None, real: Any) -> Taps:
     centres = _centres(size, count, corners, scale, real)[:, None]
     positions = np.floor(centres).astype(np.int64) + np.arange(-1, 3)
-    return np.clip(positions, 0, size - 1), cubic_weight(np.abs(positions - centres))
+    return Taps(np.clip(positions, 0, size - 1), cubic_weight(np.abs(positions - centres)))
 
 
 def _antialiased(radius: int, kernel: Callable[[np.ndarray], np.ndarray]) -> TapFinder:
@@ -75,7 +73,7 @@ def _antialiased(radius: int, kernel: Callable[[np.ndarray], np.ndarray]) -> Tap
         distance = np.abs(positions - centres + 0.5) / stretch
         covered = positions < np.minimum((centres + radius * stretch + 0.5).astype(np.int64), size)
         weights = np.where(covered & (distance < radius), kernel(distance), 0)
-        return np.where(covered, positions, -1), weights / weights.sum(1, keepdims=True)
+        return Taps(np.where(covered, positions, -1), weights / weights.sum(1, keepdims=True))
 
     return taps
 
@@ -85,21 +83,19 @@ def _refuses_integers(node: Node) -> str | None:
     return None if is_float else "eager interpolates integers in fixed point"
 
 
-def _resampled(
-    find_taps: TapFinder, x: Array, counts: Sequence[int], corners: bool, scales: Sequence[Scale]
-) -> Array:
-    x, real = widen(x), np.float64 if x.dtype == np.float64 else np.float32
-    for axis, count in reversed(list(enumerate(counts, 2))):
-        positions, weights = find_taps(x.shape[axis], count, corners, scales[axis - 2], real)
-        taken = [jnp.take(x, column, axis, mode="clip") for column in positions.T]
-        if weights is not None:
-            factors = [along(column.astype(real), axis, x.ndim) for column in weights.T]
-            taken = [tap * factor for tap, factor in zip(taken, factors, strict=True)]
-        if (positions < 0).any():
-            present = (along(column >= 0, axis, x.ndim) for column in positions.T)
-            taken = [jnp.where(is_tap, tap, 0) for is_tap, tap in zip(present, taken, strict=True)]
-        x = sum(taken[1:], taken[0])
-    return x
+def _taps(
+    find: TapFinder,
+    sizes: Sizes,
+    counts: Sizes,
+    corners: bool,
+    scales: Sequence[Scale],
+    like: Array,
+) -> dict[int, Taps]:
+    real = np.float64 if like.dtype == np.float64 else np.float32
+    return {
+        axis: find(sizes[axis], count, corners, scales[axis - 2], real)
+        for axis, count in enumerate(counts, 2)
+    }
 
 
 # An op has one scale for each of its spatial dimensions, from the outermost on.
@@ -108,7 +104,7 @@ def _register_nearest(name: str, find_taps: TapFinder) -> None:
     def nearest(
         x: Array, counts: Sizes, first: Scale = None, second: Scale = None, third: Scale = None
     ) -> Array:
-        return _resampled(find_taps, x, counts, False, (first, second, third))
+        return blended(x, _taps(find_taps, x.shape, counts, False, (first, second, third), x))
 
     @lowers(getattr(aten, f"{name}_backward").default)
     def backward(
@@ -119,9 +115,8 @@ def _register_nearest(name: str, find_taps: TapFinder) -> None:
         second: Scale = None,
         third: Scale = None,
     ) -> Array:
-        return input_gradient(
-            lambda x: nearest(x, counts, first, second, third), sizes, widen(grad)
-        )
+        taps = _taps(find_taps, sizes, counts, False, (first, second, third), grad)
+        return blended_backward(widen(grad), taps, sizes)
 
 
 def _register(name: str, find_taps: TapFinder) -> None:
@@ -134,7 +129,8 @@ def _register(name: str, find_taps: TapFinder) -> None:
         second: Scale = None,
         third: Scale = None,
     ) -> Array:
-        return _resampled(find_taps, x, counts, corners, (first, second, third))
+        taps = _taps(find_taps, x.shape, counts, corners, (first, second, third), x)
+        return blended(widen(x), taps)
 
     @lowers(getattr(aten, f"{name}_backward").default)
     def backward(
@@ -146,8 +142,8 @@ def _register(name: str, find_taps: TapFinder) -> None:
         second: Scale = None,
         third: Scale = None,
     ) -> Array:
-        scales = first, second, third
-        return input_gradient(lambda x: blend(x, counts, corners, *scales), sizes, widen(grad))
+        taps = _taps(find_taps, sizes, counts, corners, (first, second, third), grad)
+        return blended_backward(widen(grad), taps, sizes)
 
 
 for _rank, _linear_name in enumerate(("linear", "bilinear", "trilinear"), 1):

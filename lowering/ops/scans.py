@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops.common import accepts_0d, aten, refuse_complex
 from dynamo_xla.lowering.promotion import accumulator, cast, for_compute, is_exact
 from dynamo_xla.lowering.registry import lowers
@@ -22,7 +23,12 @@ def _running(x: Array) -> Array:
 @lowers(aten.cumsum)
 @accepts_0d
 def cumsum(x: Array, dim: int, **dtype: Any) -> Array:
-    return lax.cumsum(_running(x), dim % x.ndim)
+    return running_total(for_compute(x), dim % x.ndim)
+
+
+@context.building_block
+def running_total(x: Array, axis: int) -> Array:
+    return lax.cumsum(cast(x, accumulator(x.dtype)), axis)
 
 
 @lowers(aten.cumprod)

@@ -4,16 +4,19 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array
 from torch.fx import Node
 
+from dynamo_xla.compat import symints
 from dynamo_xla.errors import OutOfBounds
 from dynamo_xla.lowering import context, nodes, support
 from dynamo_xla.lowering.ops.arithmetic import scaled
-from dynamo_xla.lowering.ops.common import accepts_0d, aten, checked_index
+from dynamo_xla.lowering.ops.common import accepts_0d, aten, checked_index, unless_valid
 from dynamo_xla.lowering.ops.indexing import (
     IN_BOUNDS,
     Indices,
+    addressed,
     has_mask,
     positions_along,
     subscript,
@@ -98,10 +101,13 @@ def scatter(
 ) -> Array:
     if index.size == 0:
         return x
-    index, source = jnp.atleast_1d(index), cast(source, x.dtype)
+    index, source = index if index.ndim else index[None], cast(source, x.dtype)
     if source.ndim:
         source = source[tuple(slice(size) for size in index.shape)]
-    return _write(x, positions_along(x, dim, index), source, reduce, include_self)
+    at = positions_along(x, dim, index)
+    if context.write_condition() is not None:  # such a write must keep its target's shape
+        return _write(x, at, source, reduce, include_self)
+    return _write(*addressed(x, at), source, reduce, include_self).reshape(x.shape)
 
 
 lowers(aten.scatter_reduce.two)(scatter)
@@ -117,13 +123,22 @@ def _slices(x: Array, dim: int, index: Array, *, wraps: bool = False) -> tuple[A
     return (slice(None),) * (dim % x.ndim) + (at,)
 
 
-@lowers(aten.index_add, runtime=("alpha",))
+def _fits_the_slices(x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor) -> bool:
+    sizes, given = ([*map(symints.size_hint, each.shape or (1,))] for each in (x, source))
+    sizes[dim] = symints.size_hint(index.numel())
+    return sizes == given and index.dim() <= 1
+
+
+_refuses_other_shapes = unless_valid(_fits_the_slices, "self", "dim", "index", "source")
+
+
+@lowers(aten.index_add, runtime=("alpha",), refuses=_refuses_other_shapes)
 @accepts_0d
 def index_add(x: Array, dim: int, index: Array, source: Array, *, alpha: Any = 1) -> Array:
     return _write(x, _slices(x, dim, index), scaled(source, alpha), "add")
 
 
-@lowers(aten.index_reduce)
+@lowers(aten.index_reduce, refuses=_refuses_other_shapes)
 @accepts_0d
 def index_reduce(
     x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool = True
@@ -149,7 +164,7 @@ def put(x: Array, index: Array, source: Array, accumulate: bool = False) -> Arra
     return _write(x.ravel(), at, source.ravel(), "add" if accumulate else None).reshape(x.shape)
 
 
-@lowers(aten.masked_scatter)
+@lowers(aten.masked_scatter, refuses=unless_valid(lambda mask: mask.dtype == torch.bool, "mask"))
 def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     x, mask = jnp.broadcast_arrays(x, mask)
     taken = jnp.cumsum(mask.ravel())

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops.common import accepts_0d, aten
+from dynamo_xla.lowering.ops.common import accepts_0d, aten, unless_valid
+from dynamo_xla.lowering.ops.indexing import picked
 from dynamo_xla.lowering.promotion import cast, common_dtype
 from dynamo_xla.lowering.registry import lowers
 
@@ -19,8 +20,13 @@ Pair = tuple[Array, Array]
 @lowers(aten.sort.default, aten.sort.stable)
 @accepts_0d
 def sort(x: Array, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Pair:
-    order = jnp.argsort(x, dim, stable=True, descending=descending)
-    return jnp.take_along_axis(x, order, dim, mode="clip"), order
+    order = sorting_order(x, dim % x.ndim, descending)
+    return picked(x, dim % x.ndim, order), order
+
+
+@context.building_block
+def sorting_order(x: Array, axis: int, descending: bool) -> Array:
+    return jnp.argsort(x, axis, stable=True, descending=descending)
 
 
 @lowers(aten.topk)
@@ -95,6 +101,6 @@ def searchsorted(
     return search(sequence, values)
 
 
-@lowers(aten.bucketize)
+@lowers(aten.bucketize, refuses=unless_valid(lambda edges: edges.dim() == 1, "boundaries"))
 def bucketize(values: Any, boundaries: Array, **options: Any) -> Array:
     return searchsorted(boundaries, values, **options)

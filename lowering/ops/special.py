@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -13,6 +12,9 @@ from jax.scipy import special
 from dynamo_xla.lowering.ops.common import aten, elementwise, prims
 from dynamo_xla.lowering.promotion import cast, for_compute
 from dynamo_xla.lowering.registry import lowers
+
+#: Beyond this power XLA's zeta overflows, and all but its first terms underflow.
+_STEEP = 500
 
 
 def _in_double(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -48,8 +50,20 @@ def _zeta(power: Array, q: Array) -> Array:
 
     start = jnp.zeros_like(q), jnp.where(at_pole | undefined, 1, q)
     total, q = lax.while_loop(lambda state: jnp.any(state[1] < 0), add_term, start)
-    value = jnp.where(at_pole, np.inf, total + lax.zeta(power, q))
+    head = sum((q + k) ** -power for k in range(5))
+    value = jnp.where(at_pole, np.inf, total + jnp.where(power > _STEEP, head, lax.zeta(power, q)))
     return jnp.where(power == 1, np.inf, jnp.where(undefined, np.nan, value))
+
+
+def _incomplete_gamma(function: Callable[..., Array], at_zero: int) -> Callable[..., Array]:
+    """The limits, in the order in which eager tries them. `at_zero` is the value where x is 0."""
+
+    def rule(a: Array, x: Array) -> Array:
+        undefined = (a < 0) | (x < 0) | ((a == 0) & ~(x > 0)) | (jnp.isinf(a) & jnp.isinf(x))
+        cases = [undefined, a == 0, (x == 0) | jnp.isinf(a), jnp.isinf(x)]
+        return jnp.select(cases, [np.nan, 1 - at_zero, at_zero, 1 - at_zero], function(a, x))
+
+    return rule
 
 
 def _log_ndtr(x: Array) -> Array:
@@ -74,8 +88,8 @@ elementwise(aten.special_ndtri, prims.ndtri)(_in_double(special.ndtri))
 elementwise(aten.special_log_ndtr)(_in_double(_log_ndtr))
 elementwise(aten.lgamma, prims.lgamma)(_in_double(lax.lgamma))
 elementwise(aten.digamma, prims.digamma)(_in_double(_digamma))
-elementwise(aten.igamma, prims.igamma)(_in_double(lax.igamma))
-elementwise(aten.igammac, prims.igammac)(_in_double(lax.igammac))
+elementwise(aten.igamma, prims.igamma)(_in_double(_incomplete_gamma(lax.igamma, 0)))
+elementwise(aten.igammac, prims.igammac)(_in_double(_incomplete_gamma(lax.igammac, 1)))
 elementwise(aten.special_zeta, prims.zeta)(_in_double(_zeta))
 
 
@@ -91,48 +105,3 @@ def polygamma(order: int, x: Array) -> Array:
     return (
         (-1) ** (order + 1) * float(math.factorial(order)) * _zeta(jnp.full_like(x, order + 1), x)
     )
-
-
-def _polynomial(
-    first: Callable[[Array], Array], step: Callable[[Array, Array, Array, Array], Array]
-) -> Callable[[Array, Array], Array]:
-    """A family given by its degree-1 member and `step(x, k, P[k], P[k-1]) = P[k+1]`."""
-
-    def rule(x: Array, degree: Array) -> Array:
-        x, degree = jnp.broadcast_arrays(x, jnp.trunc(degree))
-
-        def advance(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            now, before = state
-            following = step(x, k.astype(x.dtype), now, before)
-            return jnp.where(k < degree, following, now), now
-
-        top = jnp.max(jnp.where(jnp.isfinite(degree), degree, 0)).astype(np.int64)
-        value, _ = jax.lax.fori_loop(1, top, advance, (first(x), jnp.ones_like(x)))
-        return jnp.where(degree >= 1, value, jnp.where(degree == 0, 1, 0))
-
-    return rule
-
-
-def _chebyshev(first: Callable[[Array], Array]) -> Callable[[Array, Array], Array]:
-    return _polynomial(first, lambda x, k, now, before: 2 * x * now - before)
-
-
-def _shifted(family: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
-    return lambda x, degree: family(2 * x - 1, degree)
-
-
-for _kind, _first in {
-    "t": lambda x: x,
-    "u": lambda x: 2 * x,
-    "v": lambda x: 2 * x - 1,
-    "w": lambda x: 2 * x + 1,
-}.items():
-    _family = _chebyshev(_first)
-    elementwise(getattr(aten, f"special_chebyshev_polynomial_{_kind}"))(_family)
-    elementwise(getattr(aten, f"special_shifted_chebyshev_polynomial_{_kind}"))(_shifted(_family))
-elementwise(aten.special_laguerre_polynomial_l)(
-    _polynomial(lambda x: 1 - x, lambda x, k, p, q: ((2 * k + 1 - x) * p - k * q) / (k + 1))
-)
-elementwise(aten.special_legendre_polynomial_p)(
-    _polynomial(lambda x: x, lambda x, k, p, q: ((2 * k + 1) * x * p - k * q) / (k + 1))
-)

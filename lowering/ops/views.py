@@ -18,14 +18,21 @@ from dynamo_xla.lowering.ops.common import aten, checked_index, prims, wrap_dim
 from dynamo_xla.lowering.promotion import cast, is_complex, widen
 from dynamo_xla.lowering.registry import lowers
 
+EXPANDED_FROM = "expanded from"
+
 
 @lowers(aten.alias, aten.detach, aten.lift_fresh, prims.view_of)
 def alias(x: Array) -> Array:
     return x
 
 
+@context.building_block
+def reshaped(x: Array, shape: Sequence[int]) -> Array:
+    return x.reshape(shape)
+
+
 def _reshaped(x: Array) -> Array:
-    return x.reshape(context.result_shape())
+    return reshaped(x, context.result_shape())
 
 
 @lowers(aten.view.default, aten._unsafe_view, aten.view_copy.default, prims.reshape)
@@ -71,7 +78,10 @@ def transpose(x: Array, first: int = 0, second: int = -1) -> Array:
 
 @lowers(aten.expand, aten.expand_copy)
 def expand(x: Array, sizes: Sequence[int], *, implicit: bool = False) -> Array:
-    return jnp.broadcast_to(x, context.result_shape())
+    expanded = jnp.broadcast_to(x, context.result_shape())
+    if expanded is not x:
+        context.note(expanded, EXPANDED_FROM, lax.broadcast_to_rank(x, expanded.ndim))
+    return expanded
 
 
 @lowers(prims.broadcast_in_dim)
@@ -96,7 +106,12 @@ def slice_(x: Array, dim: int = 0, start: Any = None, end: Any = None, step: int
     span = (context.result_shape()[dim] - 1) * step + 1
     if isinstance(start, jax.Array):
         x, start = lax.dynamic_slice_in_dim(x, start, span, dim), 0
-    return lax.slice_in_dim(x, start, start + span, step, dim)
+    return sliced(x, start, start + span, step, dim)
+
+
+@context.building_block
+def sliced(x: Array, start: int, stop: int, step: int, axis: int) -> Array:
+    return lax.slice_in_dim(x, start, stop, step, axis)
 
 
 @context.building_block
@@ -129,7 +144,14 @@ def _write_slice(x: Array, source: Array, dim: int, start: Any, step: int = 1) -
 def slice_backward(
     grad: Array, sizes: Sequence[int], dim: int, start: int, end: int, step: int
 ) -> Array:
+    if step == 1:
+        return among_zeros(grad, sizes, dim % grad.ndim, _slice_start(start, sizes[dim]))
     return _write_slice(jnp.zeros(sizes, grad.dtype), grad, dim, start, step)
+
+
+@context.building_block
+def among_zeros(part: Array, sizes: Sequence[int], axis: int, start: Any) -> Array:
+    return _write_slice(jnp.zeros(sizes, part.dtype), part, axis, start)
 
 
 def _position(index: Any, size: Any) -> Any:
@@ -153,8 +175,8 @@ def select_scatter(x: Array, source: Array, dim: int, index: Any) -> Array:
 
 @lowers(aten.select_backward, runtime=("index",))
 def select_backward(grad: Array, sizes: Sequence[int], dim: int, index: Any) -> Array:
-    zeros = jnp.zeros(sizes, grad.dtype)
-    return _write_slice(zeros, jnp.expand_dims(grad, dim), dim, _position(index, sizes[dim]))
+    start = _position(index, sizes[dim])
+    return among_zeros(jnp.expand_dims(grad, dim), sizes, dim % len(sizes), start)
 
 
 @lowers(
@@ -164,7 +186,7 @@ def select_backward(grad: Array, sizes: Sequence[int], dim: int, index: Any) -> 
 def split(x: Array, sizes: Any, dim: int = 0) -> list[Array]:
     count = len(context.current().node.meta[meta.EXAMPLE])
     ends = [0, *itertools.accumulate(context.result_shape(i)[dim] for i in range(count))]
-    return [lax.slice_in_dim(x, *bounds, axis=dim % x.ndim) for bounds in itertools.pairwise(ends)]
+    return [sliced(x, start, stop, 1, dim % x.ndim) for start, stop in itertools.pairwise(ends)]
 
 
 @lowers(aten.unbind.int, aten.unbind_copy.int)

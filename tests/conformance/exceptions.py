@@ -33,6 +33,15 @@ def _recomposed(call, output):
     return (u * s[..., None, :] @ v.mH).contiguous(), s
 
 
+def _where_defined(call, output):
+    return output.masked_fill(torch.as_tensor(call.args[0]).isnan(), 0)
+
+
+_POLYNOMIALS = [
+    *(f"{shift}chebyshev_polynomial_{kind}" for shift in ("", "shifted_") for kind in "tuvw"),
+    *("laguerre_polynomial_l", "legendre_polynomial_p"),
+]
+_UNDEFINED = "not compared at NaN", "there eager returns a variable that it has not initialised"
 _TIES = (
     "compared by the values that the indices select",
     "torch leaves the order of equal values open",
@@ -46,11 +55,16 @@ CANONICAL = {
     "linalg.svd": (_magnitudes, *_SIGNS),
     "svd": (_magnitudes, *_SIGNS),
     "pca_lowrank": (_recomposed, *_RANDOM_BASIS),
+    **{f"special.{name}": (_where_defined, *_UNDEFINED) for name in _POLYNOMIALS},
 }
 
 _UNPOOL = "eager keeps a channels-last input's order, but torch's tracing says contiguous"
 _NO_DROPOUT = "where nothing is dropped eager returns its input, and torch's tracing a dense copy"
+_PERMUTED = "for a permuted input, torch's tracing gives the result another order than eager does"
 OTHER_STRIDES = {
+    **dict.fromkeys(
+        ["floor_divide", "xlogy", "special.xlog1py", f"{F}logsigmoid", f"{F}rrelu"], _PERMUTED
+    ),
     f"{F}max_unpool2d": _UNPOOL,
     f"{F}max_unpool2d.grad": _UNPOOL,
     f"{F}dropout": _NO_DROPOUT,
@@ -170,6 +184,8 @@ _EXCLUSIONS = {
         [
             ("module:nn.MultiLabelMarginLoss", "float32"),
             ("module:nn.MultiLabelMarginLoss", "float64"),
+            (f"reference:{F}multilabel_margin_loss", "float32"),
+            (f"reference:{F}multilabel_margin_loss", "float64"),
         ],
         "for unbatched input, torch's tracing gives shape [1] where eager gives []",
     ),

@@ -54,13 +54,25 @@ def _observe(program, compile, compile_step):
     return {"results": results, "gradients": grads, "inputs": inputs}, []
 
 
-def _difference(actual, expected):
+def _tolerance(program, part, dtype):
+    """A gradient that has passed through float32 is no more exact than that."""
+    is_narrowed = (
+        part != "results"
+        and program.mode != INFERENCE
+        and any(".float()" in line for line in program.lines)
+    )
+    return _TOLERANCES.get(
+        torch.float32 if is_narrowed and dtype == torch.float64 else dtype, (0, 0)
+    )
+
+
+def _difference(program, actual, expected):
     if actual[1] != expected[1]:
         return f"memory is shared as {actual[1]}, not {expected[1]}"
     for part, tensors in expected[0].items():
         for index, (ours, eager) in enumerate(zip(actual[0][part], tensors, strict=True)):
             ours, eager = ours.detach(), eager.detach()
-            rtol, atol = _TOLERANCES.get(eager.dtype, (0, 0))
+            rtol, atol = _tolerance(program, part, eager.dtype)
             if atol and eager.numel():
                 atol *= max(float(eager.abs().double().nan_to_num(0, 0, 0).max()), 1)
             try:
@@ -73,7 +85,7 @@ def _difference(actual, expected):
 def _problem(program, expected, compile, compile_step):
     torch._dynamo.reset()
     try:
-        return _difference(_observe(program, compile, compile_step), expected)
+        return _difference(program, _observe(program, compile, compile_step), expected)
     except Exception as error:
         return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 

@@ -18,7 +18,7 @@ from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.executable import Executable, Output, Signature
 from dynamo_xla.layout import Layout, dense_strides
 from dynamo_xla.notices import warn_once
-from dynamo_xla.runtime.memory import aliases, moves, ownership
+from dynamo_xla.runtime.memory import aliases, moves, ownership, scratch
 from dynamo_xla.runtime.memory.aliases import NeedsCopy
 from dynamo_xla.runtime.memory.strategy import Strategy, with_strides
 
@@ -30,6 +30,7 @@ _FAILURE = ctypes.c_int64 * 2
 class Host(Strategy):
     def __init__(self, device: Device, executable: Executable, signature: Signature) -> None:
         super().__init__(device, executable, signature)
+        scratch.keep_for_reuse(pjrt.scratch_bytes(executable.loaded))
         self._data = aliases.data_on(device)
         self._aliases = [
             self._data.aliases(layout.stored_shape, TO_NUMPY[layout.dtype])

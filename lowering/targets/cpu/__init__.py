@@ -2,14 +2,20 @@
 
 from dynamo_xla.lowering.targets.cpu import (  # noqa: F401
     attention,
+    blending,
     casts,
     compile_faults,
     convolution,
     grouped,
     images,
+    indexing,
     matmul,
+    normalization,
     pipeline,
+    pooling,
     repacking,
+    scans,
+    sorting,
     workarounds,
 )
 from dynamo_xla.lowering.targets.cpu.target import CPU

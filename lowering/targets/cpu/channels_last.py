@@ -10,30 +10,71 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops import convolution
+from dynamo_xla.lowering.ops import convolution, views
+from dynamo_xla.lowering.targets.cpu.layouts import stored
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
-_NOTE = "channels_last"
+_NOTE, _COPY = "channels_last", "channels_last copy"
+_LARGE = 1 << 14
+#: The floats in a vector register.
+_RUN = 8
 
 
 def is_channels_last(x: Any) -> bool:
     return context.noted(x, _NOTE) is not None
 
 
+def moved(x: Array) -> Array:
+    """Channels-last, for a loop that reads `x` once."""
+    known = context.noted(x, _NOTE)
+    return jnp.moveaxis(x, 1, -1) if known is None else known
+
+
 @CPU.replaces(convolution.to_channels_last)
 def to_channels_last(x: Array) -> Array:
-    stored = context.noted(x, _NOTE)
-    return jnp.moveaxis(x, 1, -1) if stored is None else stored
+    if is_channels_last(x) or not _is_worth_a_copy(x.size, x.shape[1], x.shape[0]):
+        return moved(x)
+    if context.noted(x, _COPY) is None:
+        context.note(x, _COPY, stored(jnp.moveaxis(lax.optimization_barrier(x), 1, -1)))
+    return context.noted(x, _COPY)
 
 
 @CPU.replaces(convolution.from_channels_last)
-def from_channels_last(stored: Array) -> Array:
-    x = jnp.moveaxis(stored, -1, 1)
-    context.note(x, _NOTE, stored)
+def from_channels_last(y: Array) -> Array:
+    # The barrier is dead code, unless an op that knows nothing of this order reads the result.
+    is_large = _is_worth_a_copy(y.size, y.shape[-1], y.shape[0])
+    x = jnp.moveaxis(lax.optimization_barrier(y) if is_large else y, -1, 1)
+    context.note(x, _NOTE, y)
     return x
+
+
+def _is_worth_a_copy(size: Any, channels: Any, rows: Any) -> bool:
+    """Whether a transpose should stand alone; see `layouts.py`."""
+    return isinstance(size, int) and size >= _LARGE and 1 < channels < size // rows
+
+
+def permuted(x: Array, order: Sequence[int]) -> Array:
+    source, axes = x, [*order]
+    if is_channels_last(x):
+        source, axes = moved(x), [stored_axis(axis, x.ndim) for axis in order]
+    result = lax.transpose(source, axes)
+    if x.ndim > 2 and axes == [0, x.ndim - 1, *range(1, x.ndim - 1)]:
+        context.note(result, _NOTE, source)
+    return result
+
+
+def stored_axis(axis: int, rank: int) -> int:
+    return rank - 1 if axis == 1 else max(axis - 1, 0)
+
+
+@CPU.replaces(views.reshaped)
+def reshaped(x: Array, shape: Sequence[int]) -> Array:
+    if is_channels_last(x) and len(shape) > 2 and tuple(shape[:2]) == x.shape[:2]:
+        return from_channels_last(moved(x).reshape(shape[0], *shape[2:], shape[1]))
+    return x.reshape(shape)
 
 
 def pointwise(function: Callable[..., Array], operands: Sequence[Any]) -> Array:
@@ -42,9 +83,15 @@ def pointwise(function: Callable[..., Array], operands: Sequence[Any]) -> Array:
     if rank < 3 or not any(is_channels_last(x) and x.ndim == rank for x in operands):
         return function(*operands)
 
-    def moved(x: Any) -> Any:
+    def aligned(x: Any) -> Any:
         if not isinstance(x, jax.Array) or x.ndim == 0:
             return x
-        return to_channels_last(x if x.ndim == rank else jax.lax.broadcast_to_rank(x, rank))
+        return moved(x if x.ndim == rank else lax.broadcast_to_rank(x, rank))
 
-    return from_channels_last(function(*map(moved, operands)))
+    return from_channels_last(function(*map(aligned, operands)))
+
+
+def suits(x: Array) -> bool:
+    """Whether an op that gathers pixels should work channels-last, even if that takes a copy."""
+    has_long_runs = x.ndim > 3 and isinstance(x.shape[1], int) and x.shape[1] >= _RUN
+    return is_channels_last(x) or has_long_runs

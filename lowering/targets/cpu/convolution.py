@@ -1,5 +1,6 @@
 """The algorithms that beat XLA:CPU's own convolution, and the choice among them."""
 
+import dataclasses
 import enum
 import functools
 import itertools
@@ -16,12 +17,15 @@ from dynamo_xla.lowering.ops import convolution
 from dynamo_xla.lowering.ops.convolution import Window
 from dynamo_xla.lowering.ops.matmul import einsum
 from dynamo_xla.lowering.promotion import is_float
-from dynamo_xla.lowering.targets.cpu import winograd
+from dynamo_xla.lowering.targets.cpu import depthwise, planes, transposed, winograd
+from dynamo_xla.lowering.targets.cpu.matmul import over_rows
 from dynamo_xla.lowering.targets.cpu.target import CPU
 from dynamo_xla.lowering.targets.cpu.windows import window_shifts
 
 _MAX_UNROLLED = 49
 _PIXELS_PER_OUTPUT = 2
+#: With fewer channels in a group, XLA's own convolution spends its time on cutting out patches.
+_MANY_CHANNELS = 32
 
 
 class Algorithm(enum.Enum):
@@ -31,49 +35,96 @@ class Algorithm(enum.Enum):
     DEPTHWISE = enum.auto()
     COLUMNS = enum.auto()
     PATCHES = enum.auto()
+    PLANES = enum.auto()
 
 
 def choose(pixels: Any, weight_shape: Sequence[int], window: Window, may_round: bool) -> Algorithm:
     """For an input with that many pixels in its batch. Only Winograd's needs `may_round`."""
     outputs, inputs, *kernel = weight_shape
-    if window.transposed:
-        return Algorithm.XLAS_OWN
     is_plain = {window.groups, *window.stride, *window.dilation} == {1}
     if may_round and is_plain and winograd.pays(pixels, weight_shape):
         return Algorithm.WINOGRAD
     if window.groups == 1 and set(kernel) == {1} and not any(window.padding):
         return Algorithm.POINTWISE
-    if math.prod(kernel) <= _MAX_UNROLLED:
-        if inputs == 1 and window.groups > 1:
-            return Algorithm.DEPTHWISE
-        visited = pixels // math.prod(window.stride)
-        if (
-            window.groups == 1
-            and isinstance(visited, int)
-            and visited <= outputs * _PIXELS_PER_OUTPUT
-        ):
-            return Algorithm.COLUMNS
-    return Algorithm.PATCHES if _cuts_patches(kernel, window) else Algorithm.XLAS_OWN
+    if inputs == 1 and window.groups > 1:
+        return Algorithm.DEPTHWISE
+    is_sparse = _has_few_pixels(pixels, outputs, window)
+    if window.groups == 1 and is_sparse and math.prod(kernel) <= _MAX_UNROLLED:
+        return Algorithm.COLUMNS
+    if _cuts_patches(kernel, window):
+        return Algorithm.PATCHES
+    is_narrow = window.groups > 1 and isinstance(pixels, int) and inputs < _MANY_CHANNELS
+    return Algorithm.PLANES if is_narrow or is_sparse else Algorithm.XLAS_OWN
+
+
+def _has_few_pixels(pixels: Any, outputs: int, window: Window) -> bool:
+    """Then it is cheaper to rearrange the image than the weight."""
+    visited = pixels // math.prod(window.stride)
+    return isinstance(visited, int) and visited <= outputs // window.groups * _PIXELS_PER_OUTPUT
 
 
 @CPU.replaces(convolution.convolve)
-def convolve(x: Array, weight: Array, window: Window, *, differentiable: bool = True) -> Array:
-    pixels = math.prod(x.shape[:-1])
+def convolve(x: Array, weight: Array, window: Window) -> Array:
     xlas_own = functools.partial(context.portable_form(convolution.convolve), x, weight, window)
-    # Winograd's form holds a loop, which JAX cannot differentiate and XLA cannot shard.
-    may_round = is_float(x.dtype) and not (differentiable or context.current().partitioned)
+    if 0 in (*x.shape, *weight.shape):
+        return xlas_own()
+    if window.transposed:
+        y = _transposed(x, weight, window)
+        return xlas_own() if y is None else y
+    pixels = math.prod(x.shape[:-1])
+    # Winograd's form holds a loop, which XLA cannot shard.
+    may_round = is_float(x.dtype) and not context.current().partitioned
     match choose(pixels, weight.shape, window, may_round):
         case Algorithm.WINOGRAD:
             return winograd.convolve(x, weight, window.padding, xlas_own)
         case Algorithm.POINTWISE:
             return _as_product(lax.slice(x, [0] * x.ndim, x.shape, (1, *window.stride, 1)), weight)
         case Algorithm.DEPTHWISE:
-            return _depthwise(x, weight, window)
+            shifts = _shifts(depthwise.for_each_output(x, len(weight)), weight, window)
+            return depthwise.convolve(shifts, weight)
         case Algorithm.COLUMNS:
             return _by_columns(x, weight, window, pixels // math.prod(window.stride))
         case Algorithm.PATCHES:
             return _by_patches(x, weight)
+        case Algorithm.PLANES:
+            is_sparse = _has_few_pixels(pixels, len(weight), window)
+            return planes.convolve(x, weight, window, keeps_weight=is_sparse)
     return xlas_own()
+
+
+def _transposed(x: Array, weight: Array, window: Window) -> Array | None:
+    spans = window.spans(weight.shape[2:])
+    padding = tuple(span - pad for span, pad in zip(spans, window.padding, strict=True))
+    if set(window.stride) == {1} and not any(window.output_padding) and min(padding) >= 0:
+        if window.groups == 1 and not any(spans):  # here the weight need not be turned
+            flat = einsum("pi,io->po", x.reshape(-1, len(weight)), weight.reshape(len(weight), -1))
+            return flat.reshape(*x.shape[:-1], -1)
+        direct = dataclasses.replace(window, transposed=False, padding=padding)
+        return convolve(x, convolution.reversed_kernel(weight, window.groups), direct)
+    if not all(isinstance(size, int) for size in x.shape[1:]):
+        return None
+    overlaps = transposed.overlaps_of(x, weight, window)
+    return transposed.convolve(x, weight, window.groups, overlaps) if overlaps.are_few else None
+
+
+@CPU.replaces(convolution.weight_gradient)
+def weight_gradient(grad: Array, x: Array, weight: Array, window: Window) -> Array:
+    xlas_own = context.portable_form(convolution.weight_gradient)
+    if not all(isinstance(size, int) and size for size in (*x.shape, *grad.shape)):
+        return xlas_own(grad, x, weight, window)
+    outputs, inputs, *kernel = weight.shape
+    is_dense = {window.groups, *window.stride} == {1} and min(outputs, inputs) >= _MANY_CHANNELS
+    pixels = math.prod(x.shape[:-1])
+    if is_dense and set(kernel) != {1} and not _has_few_pixels(pixels, outputs, window):
+        return xlas_own(grad, x, weight, window)
+    if window.transposed:
+        grad, x = x, grad
+    if inputs == 1 and window.groups > 1:
+        return depthwise.weight_gradient(grad, x, weight.shape, window)
+    if window.groups == 1 and set(kernel) == {1} and not any(window.padding):
+        x = x[:, *(slice(0, n * s, s) for n, s in zip(grad.shape[1:], window.stride, strict=False))]
+        return over_rows(grad.reshape(-1, outputs), x.reshape(-1, inputs)).reshape(weight.shape)
+    return planes.weight_gradient(grad, x, weight.shape, window)
 
 
 def _as_product(columns: Array, weight: Array) -> Array:
@@ -90,15 +141,7 @@ def _shifts(x: Array, weight: Array, window: Window) -> list[Array]:
     return list(window_shifts(x, 0, sizes, strides, padding, dilation))
 
 
-def _depthwise(x: Array, weight: Array, window: Window) -> Array:
-    """One fused loop. XLA:CPU's own grouped convolution is twenty times slower."""
-    x = jnp.repeat(x, len(weight) // window.groups, -1) if len(weight) > window.groups else x
-    taps = lax.optimization_barrier(weight.reshape(len(weight), -1).T)
-    return functools.reduce(jnp.add, map(jnp.multiply, _shifts(x, weight, window), taps))
-
-
 def _by_columns(x: Array, weight: Array, window: Window, pixels: int) -> Array:
-    """With few pixels it is cheaper to rearrange the image than the weight."""
     shifts = _shifts(x, weight, window)
     if pixels * 4 <= len(weight) and not _is_spatial_first():
         columns = jnp.stack(shifts, -1)

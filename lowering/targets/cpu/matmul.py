@@ -11,6 +11,7 @@ from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops import matmul, views
 from dynamo_xla.lowering.ops.matmul import einsum
 from dynamo_xla.lowering.promotion import widen
+from dynamo_xla.lowering.targets.cpu import channels_last
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 _FEW_ROWS = 32
@@ -28,7 +29,7 @@ def operand(x: Array) -> Array:
 @CPU.replaces(views.permuted)
 def permuted(x: Array, order: Sequence[int]) -> Array:
     """Remembers a matrix that is stored the other way round, as the weight of `nn.Linear` is."""
-    result = lax.transpose(x, order)
+    result = channels_last.permuted(x, order)
     if x.ndim > 1 and tuple(order) == (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2):
         if (earlier := stored_turned(x)) is not None:
             return earlier

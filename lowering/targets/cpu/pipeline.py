@@ -8,12 +8,14 @@ from torch.fx import Node
 
 from dynamo_xla.lowering import context, interpreter
 from dynamo_xla.lowering.registry import Rule
-from dynamo_xla.lowering.targets.cpu import channels_last, reuse, simplifier
+from dynamo_xla.lowering.targets.cpu import channels_last, reuse, simplifier, slice_gradients
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 
 @CPU.replaces(interpreter.apply_rule)
 def apply_rule(node: Node, rule: Rule, args: Any, kwargs: Any) -> Any:
+    if (total := slice_gradients.added(node, args)) is not None:
+        return total
     operands = args
     if rule.pointwise:
         operands = simplifier.operands_hidden_from_algebra(node, args)
@@ -21,8 +23,7 @@ def apply_rule(node: Node, rule: Rule, args: Any, kwargs: Any) -> Any:
         function = functools.partial(rule.function, **kwargs)
         rule = dataclasses.replace(rule, function=lambda *xs: channels_last.pointwise(function, xs))
     unchanged = context.portable_form(interpreter.apply_rule)
-    result = reuse.stored_once(
-        node, unchanged(node, rule, operands, {} if rule.pointwise else kwargs)
-    )
+    result = unchanged(node, rule, operands, {} if rule.pointwise else kwargs)
+    result = reuse.stored_once(node, args, result, rule.pointwise)
     simplifier.remember(node, (*args, *kwargs.values()), result)
     return result

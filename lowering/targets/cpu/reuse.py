@@ -6,24 +6,49 @@ the results of all the blocks before it, and keeps those alive.
 
 from typing import Any
 
+import jax
 import torch
 from jax import Array, lax
 from torch.fx import Node
 
+from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops import scatter
-from dynamo_xla.lowering.targets.cpu import channels_last
+from dynamo_xla.lowering.targets.cpu import channels_last, simplifier
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 aten = torch.ops.aten
+#: A note on a value that exists only inside a loop: the stored arrays that it is computed from.
+_SOURCES = "sources"
+#: From this many on, reading them again costs more than writing the value and reading that.
+_MANY_SOURCES = 3
 
 
-def stored_once(node: Node, value: Any) -> Any:
-    is_shared = len(node.users) > 1 and torch.Tag.pointwise in getattr(node.target, "tags", ())
-    if not (is_shared and channels_last.is_channels_last(value)):
+def stored_once(node: Node, operands: Any, value: Any, is_pointwise: bool) -> Any:
+    is_fused = is_pointwise or nodes.is_view(node) or node.target is aten.clone.default
+    if not (is_fused and isinstance(value, jax.Array)):
         return value
-    if not any(user.target is aten.convolution.default for user in node.users):
-        return value
-    return channels_last.pointwise(lax.optimization_barrier, [value])
+    sources = frozenset().union(*(_sources(x, value) for x in operands))
+    if len(node.users) > 1 and not (nodes.is_view(node) and _changes_order(node)):
+        is_convolved = any(user.target is aten.convolution.default for user in node.users)
+        is_image = is_convolved and channels_last.is_channels_last(value)
+        if len(sources) >= _MANY_SOURCES or (is_image and is_pointwise):
+            return channels_last.pointwise(lax.optimization_barrier, [value])
+    context.note(value, _SOURCES, sources)
+    return value
+
+
+def _changes_order(view: Node) -> bool:
+    return not nodes.example(view).is_contiguous()
+
+
+def _sources(operand: Any, value: Array) -> frozenset[int]:
+    if not isinstance(operand, jax.Array) or simplifier.is_constant(operand):
+        return frozenset()
+    sources = context.noted(operand, _SOURCES)
+    if sources is not None:
+        return sources
+    is_broadcast = isinstance(value.size, int) and operand.size * 4 <= value.size
+    return frozenset() if is_broadcast or operand.ndim == 0 else frozenset([id(operand)])
 
 
 @CPU.replaces(scatter.in_place)

@@ -1,0 +1,25 @@
+"""Keeping an executable's scratch memory from being faulted in again on every call.
+
+XLA:CPU allocates it anew each time. glibc learns to reuse a block that it sees freed, but only up
+to 32 MB. This raises its two thresholds as it would itself without that cap.
+"""
+
+import ctypes
+import os
+import platform
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt(3)
+_GLIBCS_CAP, _OUR_CAP = 32 << 20, 512 << 20
+_USERS_SETTINGS = "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_", "GLIBC_TUNABLES"
+_reused = _GLIBCS_CAP // 4
+
+
+def keep_for_reuse(size: int) -> None:
+    global _reused
+    if not _reused < size <= _OUR_CAP or any(name in os.environ for name in _USERS_SETTINGS):
+        return
+    if platform.libc_ver()[0] == "glibc":
+        _reused, mallopt = size, ctypes.CDLL(None).mallopt
+        threshold = max(size + (1 << 20), _GLIBCS_CAP)
+        if mallopt(_MMAP_THRESHOLD, threshold):  # before 2.35, glibc refuses more than its cap
+            mallopt(_TRIM_THRESHOLD, 3 * threshold)

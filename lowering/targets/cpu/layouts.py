@@ -1,0 +1,56 @@
+"""Deciding in what order, and at which point, XLA:CPU writes an array to memory.
+
+A barrier fixes the point but not the order, so XLA would put off a transpose and fuse it into
+its reader. Alone, a transpose is copied in blocks; fused, it is up to ten times slower.
+"""
+
+import numpy as np
+from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from dynamo_xla.lowering import context
+from dynamo_xla.lowering.targets.cpu.target import CPU
+
+_MARK = "row_major"
+
+
+def stored(x: Array) -> Array:
+    """Written out here, row by row."""
+    if x.ndim < 2 or context.current().partitioned:  # a constraint would gather the shards
+        return lax.optimization_barrier(x)
+    with set_xla_metadata(**{_MARK: "true"}):
+        return lax.optimization_barrier(x)
+
+
+def turned(matrix: Array) -> Array:
+    return stored(stored(matrix).T)
+
+
+def constrain_marked_barriers(module: ir.Module) -> None:
+    """The constraint is added only now, as JAX does not promise to load it from a bundle."""
+    marked: list[ir.Operation] = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        is_barrier = op.name == "stablehlo.optimization_barrier"
+        if is_barrier and "mhlo.frontend_attributes" in op.attributes:
+            marked.extend([op] * (_MARK in str(op.attributes["mhlo.frontend_attributes"])))
+        return ir.WalkResult.ADVANCE
+
+    with module.context:
+        module.operation.walk(visit)
+        for op in marked:
+            with op.location, ir.InsertionPoint(op):
+                op.operands[0] = _row_major(op.operands[0])
+
+
+def _row_major(x: ir.Value) -> ir.Value:
+    minor_first = np.arange(ir.RankedTensorType(x.type).rank)[::-1].copy()
+    layouts = ir.ArrayAttr.get([ir.DenseIntElementsAttr.get(minor_first, type=ir.IndexType.get())])
+    return stablehlo.CustomCallOp(
+        [x.type], [x], "LayoutConstraint", operand_layouts=layouts, result_layouts=layouts
+    ).result
+
+
+CPU.module_passes.append(constrain_marked_barriers)

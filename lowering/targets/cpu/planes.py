@@ -1,0 +1,77 @@
+"""Convolutions as batched products, with the pixels of each channel next to each other.
+
+Where a group has few channels, only this order gives the copies long runs.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from dynamo_xla.lowering import context
+from dynamo_xla.lowering.ops.convolution import Window
+from dynamo_xla.lowering.ops.matmul import einsum
+from dynamo_xla.lowering.targets.cpu.layouts import stored, turned
+from dynamo_xla.lowering.targets.cpu.sums import summed
+from dynamo_xla.lowering.targets.cpu.windows import Shifts, tap_offsets
+
+#: The most elements of shifted copies made at once, where the batch can be split.
+_PIECE_SIZE = 1 << 21
+
+
+def convolve(x: Array, weight: Array, window: Window, *, keeps_weight: bool) -> Array:
+    """Unless `keeps_weight`, the first axis's taps shift the product, which needs fewer copies."""
+    outputs, inputs, *kernel = weight.shape
+    columns = zip(x.shape[1:], window.padding, window.spans(kernel), window.stride, strict=False)
+    counts = [(n + 2 * p - span - 1) // s + 1 for n, p, span, s in columns]
+    later = 1 if keeps_weight or window.stride[0] > 1 or len(kernel) == 1 else kernel[0]
+    earlier, step = [kernel[0] // later, *kernel[1:]], window.dilation[0]
+    reach = [counts[0] + (later - 1) * step, *counts[1:]]
+    grouped = weight.reshape(window.groups, outputs // window.groups, inputs, later, -1)
+    matrices = grouped.swapaxes(2, 3).reshape(window.groups, -1, inputs * math.prod(earlier))
+
+    def of_images(x: Array) -> Array:
+        products = einsum("goc,gcp->gop", matrices, _columns(x, earlier, reach, window))
+        rows = stored(products).reshape(outputs, later, len(x), *reach)
+        terms = (rows[:, tap, :, tap * step :][:, :, : counts[0]] for tap in range(later))
+        y = functools.reduce(jnp.add, terms)
+        return turned(y.reshape(outputs, -1)).reshape(len(x), *counts, outputs)
+
+    y = _by_pieces(of_images, x.size // math.prod(window.stride) * math.prod(earlier), x)
+    return y.reshape(len(x), *counts, outputs)
+
+
+def weight_gradient(grad: Array, x: Array, shape: Sequence[int], window: Window) -> Array:
+    def of_images(grad: Array, x: Array) -> Array:
+        rows = _planes(grad).reshape(window.groups, shape[0] // window.groups, -1)
+        return einsum("gop,gcp->goc", rows, _columns(x, shape[2:], grad.shape[1:-1], window))
+
+    copied = math.prod((*grad.shape[:-1], x.shape[-1], *shape[2:]))
+    if math.prod(shape) * len(x) > _PIECE_SIZE:  # each piece would give a large gradient
+        return of_images(grad, x).reshape(shape)
+    return summed(_by_pieces(of_images, copied, grad, x), (0,)).reshape(shape)
+
+
+def _planes(x: Array) -> Array:
+    """[channel, row, *pixel]."""
+    return turned(x.reshape(-1, x.shape[-1])).reshape(x.shape[-1], *x.shape[:-1])
+
+
+def _columns(x: Array, kernel: Sequence[int], counts: Sequence[int], window: Window) -> Array:
+    """[group, channel and tap, row and pixel]."""
+    shifts = Shifts(_planes(x), 2, window.padding, window.stride)
+    copies = shifts.at(tap_offsets(kernel, window.dilation), counts, 1)
+    return stored(copies).reshape(window.groups, -1, len(x) * math.prod(counts))
+
+
+def _by_pieces(function: Callable[..., Array], copied: int, *batches: Array) -> Array:
+    """The stacked results for equal parts of the batch, each small enough to stay in cache."""
+    rows = len(batches[0])
+    enough = (n for n in range(1, rows) if rows % n == 0 and copied <= n * _PIECE_SIZE)
+    count = 1 if context.current().partitioned else next(enough, rows)
+    if count == 1:
+        return function(*batches)[None]
+    pieces = [x.reshape(count, -1, *x.shape[1:]) for x in batches]
+    return lax.map(lambda piece: function(*piece), pieces)

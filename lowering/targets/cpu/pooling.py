@@ -1,0 +1,88 @@
+"""Pooling as fused loops over shifted copies. XLA:CPU's windows go element by element."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dynamo_xla.lowering import context
+from dynamo_xla.lowering.ops import pooling
+from dynamo_xla.lowering.ops.common import along
+from dynamo_xla.lowering.ops.pooling import Windows
+from dynamo_xla.lowering.promotion import lowest
+from dynamo_xla.lowering.targets.cpu import channels_last
+from dynamo_xla.lowering.targets.cpu.layouts import stored
+from dynamo_xla.lowering.targets.cpu.overlaps import MAX_TERMS, Overlaps, taken, total
+from dynamo_xla.lowering.targets.cpu.target import CPU
+from dynamo_xla.lowering.targets.cpu.windows import tap_offsets, window_shifts
+
+
+@CPU.replaces(pooling.over_planes)
+def over_planes(x: Array, rank: int, pool: Callable[[Array, int], Any]) -> Any:
+    if not (x.ndim == rank + 2 and channels_last.is_channels_last(x)):
+        return pool(x, 0)
+    pooled = pool(channels_last.to_channels_last(x), 1)
+    return jax.tree.map(channels_last.from_channels_last, pooled)
+
+
+def _is_unrolled(windows: Windows) -> bool:
+    is_static = all(isinstance(size, int) for size in windows.sizes)
+    is_small = is_static and math.prod(windows.sizes) <= np.iinfo(np.int32).max
+    return is_small and math.prod(windows.kernel) <= MAX_TERMS
+
+
+@CPU.replaces(pooling.window_total)
+def window_total(x: Array, windows: Windows) -> Array:
+    if not _is_unrolled(windows):
+        return context.portable_form(pooling.window_total)(x, windows)
+    return stored(total(window_shifts(x, 0, *windows.geometry().values())))
+
+
+@CPU.replaces(pooling.located_maximum)
+def located_maximum(x: Array, windows: Windows) -> tuple[Array, Array]:
+    if not _is_unrolled(windows):
+        return context.portable_form(pooling.located_maximum)(x, windows)
+    shifts = [*window_shifts(x, lowest(x.dtype), *windows.geometry().values())]
+    offsets = tap_offsets(windows.kernel, windows.dilation)
+    best, at = shifts[0], jnp.int32(-1)
+    for shift, offset in zip(shifts, offsets, strict=True):
+        position = _positions(windows, offset)
+        # The first maximum wins; among NaNs, the last. Padding never does.
+        wins = (shift > best) | (shift != shift) | (at < 0)
+        best, at = jnp.where(wins, shift, best), jnp.where(wins, position, at)
+    return stored(best), stored(at).astype(np.int64)
+
+
+def _positions(windows: Windows, offset: np.ndarray) -> Array:
+    """The flat position of one tap in each window; negative in the padding."""
+    rank = len(windows.sizes) + windows.trailing
+    columns = windows.pooled, windows.sizes, windows.stride, offset - windows.padding
+    places = [
+        (along(np.arange(count, dtype=np.int32) * s + np.int32(first), axis, rank), size)
+        for axis, (count, size, s, first) in enumerate(zip(*columns, strict=True))
+    ]
+    flat = functools.reduce(lambda f, p: f * p[1] + p[0], places, jnp.int32(0))
+    inside = functools.reduce(jnp.logical_and, ((p >= 0) & (p < n) for p, n in places))
+    return jnp.where(inside, flat, -1)
+
+
+@CPU.replaces(pooling.back_to_maxima)
+def back_to_maxima(grad: Array, indices: Array, windows: Windows) -> Array:
+    """Each pixel collects from the windows that cover it, if it was their maximum."""
+    sizes, steps = windows.sizes, (windows.stride, windows.padding, windows.dilation)
+    if not (_is_unrolled(windows) and grad.ndim == len(sizes) + 2 and channels_last.suits(grad)):
+        return context.portable_form(pooling.back_to_maxima)(grad, indices, windows)
+    flat = grad.shape[0], math.prod(windows.pooled), grad.shape[1]
+    grad = stored(channels_last.to_channels_last(grad)).reshape(flat)
+    winners = stored(channels_last.to_channels_last(indices).astype(np.int32)).reshape(flat)
+    own = jnp.arange(math.prod(sizes), dtype=np.int32).reshape(*sizes, 1)
+    terms = (
+        jnp.where(exists[..., None] & (taken(winners, at, 1) == own), taken(grad, at, 1), 0)
+        for exists, at, _ in Overlaps(sizes, windows.pooled, windows.kernel, *steps).terms()
+    )
+    return channels_last.from_channels_last(stored(total(terms)))

@@ -1,0 +1,64 @@
+"""Adding up the gradients of slices in place.
+
+A loop over time steps gives one full-sized gradient for each step, zero but for one slice. Adding
+those takes time that grows with the square of the length.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from torch.fx import Node
+
+from dynamo_xla.lowering import context
+from dynamo_xla.lowering.nodes import aten
+from dynamo_xla.lowering.ops import padding, views
+from dynamo_xla.lowering.targets.cpu.target import CPU
+
+_PART, _SUM = "part among zeros", "sum of parts"
+#: Fewer parts than this are padded and added in one loop.
+_MANY_PARTS = 4
+
+
+class _Part(NamedTuple):
+    values: Array
+    axis: int
+    start: int
+
+
+@CPU.replaces(views.among_zeros)
+def among_zeros(part: Array, sizes: Sequence[int], axis: int, start: Any) -> Array:
+    if not all(isinstance(number, int) for number in (start, sizes[axis], part.shape[axis])):
+        return context.portable_form(views.among_zeros)(part, sizes, axis, start)
+    if part.shape[axis] == sizes[axis]:
+        return part
+    widths = [(0, 0)] * part.ndim
+    widths[axis] = start, sizes[axis] - start - part.shape[axis]
+    whole = padding.padded(part, jnp.zeros((), part.dtype), widths)
+    if part.shape[axis] * _MANY_PARTS <= sizes[axis]:
+        context.note(whole, _PART, _Part(part, axis, start))
+    return whole
+
+
+def added(node: Node, args: Any) -> Array | None:
+    """The node's result, if it adds such a gradient to others."""
+    if node.target is not aten.add.Tensor or node.kwargs:
+        return None
+    total, term = args if context.noted(args[1], _PART) else args[::-1]
+    first, part = context.noted(total, _PART), context.noted(term, _PART)
+    if part is None or not (first or context.noted(total, _SUM)):
+        return None
+    if (total.shape, total.dtype) != (term.shape, term.dtype):
+        return None
+    total = _with(_with(jnp.zeros_like(total), first) if first else total, part)
+    context.note(total, _SUM)
+    return total
+
+
+def _with(total: Array, part: _Part) -> Array:
+    values, axis, start = part
+    before = lax.slice_in_dim(total, start, start + values.shape[axis], axis=axis)
+    after = before + jnp.where(values == 0, 0, values)  # -0.0 + 0.0 is 0.0
+    written = lax.dynamic_update_slice_in_dim(total, views.written_values(after), start, axis)
+    return lax.optimization_barrier(written)

@@ -1,0 +1,55 @@
+"""Reductions across long rows, for which the library of jaxlib 0.10 takes fifty times too long."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from dynamo_xla.lowering import context
+from dynamo_xla.lowering.ops import activations
+from dynamo_xla.lowering.promotion import is_float
+from dynamo_xla.lowering.targets.cpu.layouts import stored
+from dynamo_xla.lowering.targets.cpu.target import CPU
+
+_LONG_ROW = 1 << 14
+_TERMS_PER_LOOP = 16
+
+
+def summed(x: Array, axes: tuple[int, ...]) -> Array:
+    """The reduced dimensions are kept."""
+    if not _crosses_long_rows(x, axes):
+        return jnp.sum(x, axes, x.dtype, keepdims=True)
+    for axis in axes:
+        x = _folded(jnp.add, x, axis)
+    return jnp.where(x == 0, 0, x)  # a sum starts from 0.0, so it is never -0.0
+
+
+def _crosses_long_rows(x: Array, axes: tuple[int, ...]) -> bool:
+    is_plain = isinstance(x.size, int) and x.size > 0 and not context.current().partitioned
+    if not (axes and is_plain and is_float(x.dtype)):
+        return False
+    return math.prod(x.shape[max(axes) + 1 :]) > _LONG_ROW
+
+
+def _folded(combine: Callable[[Array, Array], Array], x: Array, axis: int) -> Array:
+    """Bands of rows are combined in fused loops, until one row is left."""
+    length = x.shape[axis]
+    if length == 1:
+        return x
+    x, height = lax.optimization_barrier(x), -(-length // _TERMS_PER_LOOP)
+    whole = length - length % height
+    bands = (lax.slice_in_dim(x, at, at + height, axis=axis) for at in range(0, whole, height))
+    folded = _folded(combine, stored(functools.reduce(combine, bands)), axis)
+    if whole == length:
+        return folded
+    return combine(folded, _folded(combine, lax.slice_in_dim(x, whole, length, axis=axis), axis))
+
+
+@CPU.replaces(activations.reduced_along)
+def reduced_along(reduce: Callable[..., Array], x: Array, dim: int) -> Array:
+    axis = dim % x.ndim
+    if _crosses_long_rows(x, (axis,)):
+        return _folded(jnp.add if reduce is jnp.sum else jnp.maximum, x, axis)
+    return reduce(x, axis, keepdims=True)
