@@ -60,3 +60,12 @@ def test_the_distribution_is_eagers(name):
     with on_xla(executions=1):
         actual = xla(SAMPLERS[name])(x)
     assert stats.ks_2samp(actual, SAMPLERS[name](x)).pvalue > 1e-4
+
+
+def test_a_draw_for_each_row_is_not_made_again_for_each_element():
+    def drop_path(x):
+        return x + x.roll(3, 1) * (torch.rand(len(x), 1, 1) + 0.9).floor()
+
+    (graph,) = dynamo_xla.explain(drop_path, torch.randn(1, 56, 96)).graphs
+    loops = [body for body in graph.hlo.split("\n\n") if " xor(" in body]
+    assert loops and not any("[1,56,96]" in body for body in loops)

@@ -36,6 +36,7 @@ def _taps(
     """Positions and weights along one axis, for coordinates from -1 to 1."""
     at = (unit + 1) * ((size - 1) / 2) if corners else ((unit + 1) * size - 1) / 2
     if mode == _CUBIC:
+        at = lax.optimization_barrier(at)  # rounded as in eager, not fused into the differences
         left = lax.stop_gradient(jnp.floor(at))
         return [
             (

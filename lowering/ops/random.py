@@ -6,15 +6,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 from torch.fx import Node
 
+from dynamo_xla.compat import symints
 from dynamo_xla.lowering import context, nodes
-from dynamo_xla.lowering.ops.common import aten
+from dynamo_xla.lowering.ops.common import aten, unless_valid
 from dynamo_xla.lowering.promotion import cast, for_compute, is_complex, is_float, widen
 from dynamo_xla.lowering.registry import ALL_SCALARS, lowers
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_FUSED_FROM = 1 << 14
 _ROUNDS = 13  # the fewest with which Threefry-2x32 passes BigCrush (Salmon et al., 2011)
 
 
@@ -44,7 +47,10 @@ def _random_words(shape: tuple[int, ...]) -> tuple[Array, Array]:
         if turn % 4 == 3:
             injection = turn // 4 + 1
             x, y = x + keys[injection % 3], y + (keys[(injection + 1) % 3] + injection)
-    return x, y
+    # A draw that is likely to be broadcast is stored: fused, it would be made again for each
+    # reader, and LLVM takes exponential time over rounds that do not change within a loop.
+    is_shared = isinstance(size, int) and (size < _FUSED_FROM or shape[-1] == 1)
+    return lax.optimization_barrier((x, y)) if is_shared else (x, y)
 
 
 def _random_uint64(shape: tuple[int, ...]) -> Array:
@@ -204,10 +210,17 @@ def rrelu(
     return widen(x) * slope, slope if training else noise
 
 
-@draws(aten.multinomial)
+def _can_be_drawn(weights: torch.Tensor, count: Any, replacement: bool | None) -> bool:
+    count, categories = map(symints.size_hint, (count, weights.shape[-1]))
+    fits = count > 0 and 0 < categories <= 2**24 and (replacement or count <= categories)
+    return weights.is_floating_point() and fits
+
+
+_refuses_the_draw = unless_valid(_can_be_drawn, "self", "num_samples", "replacement")
+
+
+@lowers(aten.multinomial, refuses=lambda node: _refuses_generator(node) or _refuses_the_draw(node))
 def multinomial(weights: Array, count: int, replacement: bool = False, **generator: Any) -> Array:
-    if not is_float(weights.dtype):
-        context.check(jnp.array(False), RuntimeError, "probabilities must be floating-point")
     weights = cast(weights, np.float64)
     valid = jnp.all(jnp.isfinite(weights) & (weights >= 0), -1) & (weights.sum(-1) > 0)
     context.check(valid, RuntimeError, "probabilities must be finite, >= 0 and not all 0")

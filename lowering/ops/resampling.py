@@ -67,7 +67,7 @@ def _antialiased(radius: int, kernel: Callable[[np.ndarray], np.ndarray]) -> Tap
     def taps(size: int, count: int, corners: bool, scale: float | None, real: Any) -> Taps:
         step = float(_step(size, count, corners, scale, real))
         stretch = max(step, 1)
-        centres = step * (np.arange(count)[:, None] + 0.5)
+        centres = (step * (np.arange(count)[:, None] + 0.5)).astype(real).astype(np.float64)
         first = np.maximum((centres - radius * stretch + 0.5).astype(np.int64), 0)
         positions = first + np.arange(2 * int(np.ceil(radius * stretch)) + 1)
         distance = np.abs(positions - centres + 0.5) / stretch

@@ -15,6 +15,8 @@ from dynamo_xla.lowering.registry import lowers
 
 #: Beyond this power XLA's zeta overflows, and all but its first terms underflow.
 _STEEP = 500
+#: Beyond this one the coefficients of eager's series overflow, and it gives NaN.
+_OVERFLOWING = 2.5e13
 
 
 def _in_double(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -51,6 +53,7 @@ def _zeta(power: Array, q: Array) -> Array:
     start = jnp.zeros_like(q), jnp.where(at_pole | undefined, 1, q)
     total, q = lax.while_loop(lambda state: jnp.any(state[1] < 0), add_term, start)
     head = sum((q + k) ** -power for k in range(5))
+    head = jnp.where((power > _OVERFLOWING) & (q > 1), np.nan, head)
     value = jnp.where(at_pole, np.inf, total + jnp.where(power > _STEEP, head, lax.zeta(power, q)))
     return jnp.where(power == 1, np.inf, jnp.where(undefined, np.nan, value))
 
@@ -102,6 +105,8 @@ def polygamma(order: int, x: Array) -> Array:
     if order == 1:  # reflected as in eager, which makes the poles large but finite
         mirrored = _zeta(jnp.full_like(x, 2), jnp.where(x < 0.5, 1 - x, x))
         return jnp.where(x < 0.5, (math.pi / jnp.sin(math.pi * given)) ** 2 - mirrored, mirrored)
-    return (
-        (-1) ** (order + 1) * float(math.factorial(order)) * _zeta(jnp.full_like(x, order + 1), x)
-    )
+    # Eager rounds the first term, which shows where the terms on both sides of 0 cancel.
+    first = x ** -(order + 1)
+    rounding = jnp.nan_to_num(cast(cast(first, given.dtype), "d") - first, posinf=0, neginf=0)
+    series = _zeta(jnp.full_like(x, order + 1), x) + rounding
+    return (-1) ** (order + 1) * float(math.factorial(order)) * series

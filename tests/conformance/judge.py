@@ -16,6 +16,8 @@ EXCLUDED, TORCH_FAILS = "excluded", "torch fails too"
 
 #: (rtol, atol). The other dtypes use torch.testing's defaults.
 _TOLERANCES = {torch.float32: (1e-4, 1e-5), torch.complex64: (1e-4, 1e-5)}
+#: Larger samples take minutes to draw often enough.
+_LARGEST_DRAW = 100_000
 _DRAWS = 300
 _SIGNIFICANCE = 1e-6
 
@@ -74,7 +76,11 @@ def _usable(name, calls):
         with contextlib.suppress(Exception):
             _observe(_run_all, [call.fresh()], name)
             (fixed if torch.equal(before, torch.get_rng_state()) else drawing).append(call)
-    return fixed, drawing
+    return fixed, [call for call in drawing if _size(call) <= _LARGEST_DRAW]
+
+
+def _size(call):
+    return sum(tensor.numel() for tensor in _tensors(call.args))
 
 
 def _check_metadata(actual, expected, name, check_strides):

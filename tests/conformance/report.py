@@ -78,7 +78,7 @@ its samples in float32 and up to 3 in other dtypes, and one more runs with non-c
 Outputs, their dtypes and strides, and the inputs afterwards are compared; in float32, gradients
 too. The tolerance is 1e-4 relative and 1e-5 absolute in float32 and complex64, and
 `torch.testing`'s default elsewhere. Random ops are drawn 300 times on each side and compared by
-Kolmogorov-Smirnov tests.
+Kolmogorov-Smirnov tests, on samples of up to 100,000 elements.
 
 | Verdict | Meaning |
 | --- | --- |

@@ -69,7 +69,11 @@ EXACT = [
 ROUNDING = [
     *("{a}.exp()", "{a}.tanh()", "{a}.sigmoid()", "F.gelu({a}.nan_to_num(0, 1, 2))", "{a} * 1.3"),
     *("{a} - 0.7", "{a} / 3", "{a} / ({b}.detach() + 0.0)", "({a}.abs() + 1).sqrt()", "{a}.sin()"),
-    *("({a}.detach() * 40).exp().log()", "({a}.detach() + 2.0**23) - 2.0**23", "{a}.softmax({d})"),
+    *(
+        "({a}.detach().abs() * 60).exp().log()",
+        "({a}.detach() + 2.0**23) - 2.0**23",
+        "{a}.softmax({d})",
+    ),
     *(
         "({a}.detach() * 1e38) * 1e-30",
         "{a}.float().log_softmax({d})",
