@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from scipy import stats
 
+import dynamo_xla
 from tests.helpers import on_xla, xla
 
 

@@ -27,8 +27,8 @@ def _trained(info, settings, wrap):
     else:
         has_vectors = info.optim_cls.__name__ != "Muon"
         model, x = torch.nn.Linear(4, 3, bias=has_vectors), torch.randn(5, 4)
-    if info.step_requires_closure:  # in float32, rounding decides where LBFGS's search ends
-        model, x = model.double(), x.double()
+    if info.step_requires_closure:  # near its minimum, rounding steers LBFGS's search
+        model, x, settings = model.double(), x.double(), {"max_iter": 8} | settings
     optimizer = info.optim_cls(model.parameters(), **copy.deepcopy(settings))
 
     def closure():
