@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dynamo_xla
-from dynamo_xla.lowering.targets.cpu import winograd
+from dynamo_xla.lowering.targets.cpu import matmul, winograd
 from tests.helpers import assert_close, check, on_xla, xla
 
 
@@ -107,3 +107,35 @@ def test_scratch_memory_does_not_grow_along_a_residual_path():
         return dynamo_xla.explain(network, *args).graphs[0].scratch_bytes
 
     assert scratch(10) <= scratch(4)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 40])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float16])
+def test_a_narrow_weight_is_widened_one_block_at_a_time(monkeypatch, rows, dtype):
+    monkeypatch.setattr(matmul, "_BLOCK_SIZE", 1 << 14)
+
+    def products(x, weight, turned):
+        return F.linear(x, weight.float()), x @ weight.T.float(), x @ turned.float()
+
+    x, weight = torch.randint(-3, 4, (rows, 256)).float(), torch.randint(-9, 9, (2011, 256))
+    args = x, weight.to(dtype), weight.to(dtype).T.contiguous()
+    check(products, *args, rtol=0, atol=0)
+    assert dynamo_xla.explain(products, *args).graphs[0].scratch_bytes < weight.numel() * 4 / 2
+
+
+@pytest.mark.parametrize(("rows", "inner", "outputs"), [(1, 512, 600), (33, 96, 64), (2, 3, 1)])
+def test_products_of_bytes_are_exact(rows, inner, outputs):
+    extremes = torch.tensor([-128, -128, 127, 5], dtype=torch.int8)
+    x, weight = (extremes[torch.randint(4, (n, inner))] for n in (rows, outputs))
+    check(lambda x, w: (torch._int_mm(x, w.T), torch._int_mm(x, w.T.contiguous())), x, weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_packed_int8_weight(dtype):
+    x, weight = torch.randint(-3, 4, (3, 64)), torch.randint(-9, 9, (32, 64), dtype=torch.int8)
+    check(torch._weight_int8pack_mm, x.to(dtype), weight, torch.rand(32).to(dtype))
+
+
+def test_a_softmax_of_a_product_keeps_the_librarys_reductions():
+    text = hlo(lambda x, w: (x @ w).softmax(-1), torch.randn(256, 64), torch.randn(64, 128))
+    assert " reduce(" in text and "reduce-window" not in text

@@ -34,6 +34,16 @@ class Window:
         """The distance from a kernel's first tap to its last, along each axis."""
         return [d * (k - 1) for d, k in zip(self.dilation, kernel, strict=True)]
 
+    def counts(self, sizes: Sequence[int], kernel: Sequence[int]) -> list[int]:
+        """The size of the result along each axis."""
+        columns = sizes, self.stride, self.padding, self.spans(kernel), self.output_padding
+        return [
+            (n - 1) * s - 2 * p + span + 1 + extra
+            if self.transposed
+            else (n + 2 * p - span - 1) // s + 1
+            for n, s, p, span, extra in zip(*columns, strict=True)
+        ]
+
 
 @context.building_block
 def to_channels_last(x: Array) -> Array:

@@ -34,9 +34,9 @@ def _taps(
     unit: Array, size: int, mode: int, padding: int, corners: bool
 ) -> list[tuple[Array, Any]]:
     """Positions and weights along one axis, for coordinates from -1 to 1."""
-    at = (unit + 1) * ((size - 1) / 2) if corners else ((unit + 1) * size - 1) / 2
+    from_edge = lax.optimization_barrier(unit + 1)  # multiplied out, it would cancel near -1
+    at = from_edge * ((size - 1) / 2) if corners else (from_edge * size - 1) / 2
     if mode == _CUBIC:
-        at = lax.optimization_barrier(at)  # rounded as in eager, not fused into the differences
         left = lax.stop_gradient(jnp.floor(at))
         return [
             (

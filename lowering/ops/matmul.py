@@ -11,6 +11,7 @@ from jax import Array, lax
 from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops.arithmetic import scaled
 from dynamo_xla.lowering.ops.common import aten
+from dynamo_xla.lowering.ops.views import permuted
 from dynamo_xla.lowering.promotion import cast, widen, widened
 from dynamo_xla.lowering.registry import lowers
 
@@ -45,7 +46,12 @@ def vdot(x: Array, y: Array) -> Array:
 
 @lowers(aten._int_mm)
 def int_mm(x: Array, y: Array) -> Array:
-    return product(cast(x, np.int32), cast(y, np.int32))
+    return lax.dot(x, y, preferred_element_type=np.int32)
+
+
+@lowers(aten._weight_int8pack_mm)
+def int8_weight_mm(x: Array, weight: Array, scales: Array) -> Array:
+    return product(x, permuted(cast(weight, x.dtype), (1, 0))) * widen(scales)
 
 
 def _plus(bias: Array, term: Array, beta: Any, alpha: Any) -> Array:

@@ -12,10 +12,26 @@ from dynamo_xla.lowering.targets.cpu import simplifier, workarounds
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 _ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_WIDENED_FROM = "widened from"
 
 
 @CPU.replaces(promotion.convert)
 def convert(x: Array, dtype: np.dtype) -> Array:
+    result = _converted(x, dtype)
+    is_byte = x.dtype in (np.int8, np.uint8) and is_float(dtype) and dtype.itemsize > 1
+    if x.ndim == 2 and (
+        is_byte or (is_float(x.dtype) and x.dtype.itemsize < 4 and dtype == np.float32)
+    ):
+        context.note(result, _WIDENED_FROM, x)
+    return result
+
+
+def before_widening(matrix: Array) -> Array | None:
+    """The same values in a narrower type, if that is where they came from."""
+    return context.noted(matrix, _WIDENED_FROM)
+
+
+def _converted(x: Array, dtype: np.dtype) -> Array:
     if x.dtype == np.bool_ and not is_exact(dtype):
         return simplifier.mask_that_multiplies(lax.convert_element_type(x, dtype))
     if _ON_X86 and is_float(x.dtype) and is_exact(dtype) and dtype != np.uint64:

@@ -17,7 +17,7 @@ from dynamo_xla.lowering.ops import convolution
 from dynamo_xla.lowering.ops.convolution import Window
 from dynamo_xla.lowering.ops.matmul import einsum
 from dynamo_xla.lowering.promotion import is_float
-from dynamo_xla.lowering.targets.cpu import depthwise, planes, transposed, winograd
+from dynamo_xla.lowering.targets.cpu import depthwise, narrow_groups, planes, transposed, winograd
 from dynamo_xla.lowering.targets.cpu.matmul import over_rows
 from dynamo_xla.lowering.targets.cpu.target import CPU
 from dynamo_xla.lowering.targets.cpu.windows import window_shifts
@@ -36,6 +36,7 @@ class Algorithm(enum.Enum):
     COLUMNS = enum.auto()
     PATCHES = enum.auto()
     PLANES = enum.auto()
+    NARROW_GROUPS = enum.auto()
 
 
 def choose(pixels: Any, weight_shape: Sequence[int], window: Window, may_round: bool) -> Algorithm:
@@ -53,8 +54,10 @@ def choose(pixels: Any, weight_shape: Sequence[int], window: Window, may_round: 
         return Algorithm.COLUMNS
     if _cuts_patches(kernel, window):
         return Algorithm.PATCHES
+    if is_sparse:
+        return Algorithm.PLANES
     is_narrow = window.groups > 1 and isinstance(pixels, int) and inputs < _MANY_CHANNELS
-    return Algorithm.PLANES if is_narrow or is_sparse else Algorithm.XLAS_OWN
+    return Algorithm.NARROW_GROUPS if is_narrow else Algorithm.XLAS_OWN
 
 
 def _has_few_pixels(pixels: Any, outputs: int, window: Window) -> bool:
@@ -87,8 +90,9 @@ def convolve(x: Array, weight: Array, window: Window) -> Array:
         case Algorithm.PATCHES:
             return _by_patches(x, weight)
         case Algorithm.PLANES:
-            is_sparse = _has_few_pixels(pixels, len(weight), window)
-            return planes.convolve(x, weight, window, keeps_weight=is_sparse)
+            return planes.convolve(x, weight, window)
+        case Algorithm.NARROW_GROUPS:
+            return narrow_groups.convolve(x, weight, window)
     return xlas_own()
 
 

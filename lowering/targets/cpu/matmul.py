@@ -1,23 +1,29 @@
-"""Matrix products with few rows, which XLA:CPU would run on one thread or after repacking."""
+"""Matrix products with few rows or narrow weights, for which XLA:CPU's own form is slow."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from dynamo_xla.lowering import context
+from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops import matmul, views
+from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.ops.matmul import einsum
-from dynamo_xla.lowering.promotion import widen
-from dynamo_xla.lowering.targets.cpu import channels_last
+from dynamo_xla.lowering.promotion import is_float, widen
+from dynamo_xla.lowering.targets.cpu import casts, channels_last
+from dynamo_xla.lowering.targets.cpu.layouts import stored
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 _FEW_ROWS = 32
 #: A product with one row is shared among threads from this size of weight on.
 _SHARED_WEIGHT_SIZE, _MAX_SHARES = 1 << 16, 16
+#: The most elements of a narrow weight that are widened at once. They should stay in cache.
+_BLOCK_SIZE = 1 << 20
 _TRANSPOSE_OF = "transpose of"
+_TRANSPOSES = {"aten.t.default", "aten.transpose.int", "aten.permute.default"}
 
 
 @CPU.replaces(matmul.operand)
@@ -53,15 +59,103 @@ def over_rows(left: Array, right: Array) -> Array:
 
 @CPU.replaces(matmul.product)
 def product(x: Array, y: Array) -> Array:
-    if y.ndim == 2 and has_few_rows(x.shape[0]):
-        weight = context.noted(y, _TRANSPOSE_OF)
-        if weight is not None:
-            return _few_rows_product(operand(x), operand(weight))
-        if len(x) == 1 and (count := _share_count(y)) > 1:
-            blocks = operand(y).reshape(count, -1, y.shape[1])
-            shares = einsum("bk,bkn->bn", x.reshape(count, -1), blocks)
-            return lax.optimization_barrier(shares).sum(0)[None]
+    result = _product(x, y)
+    # Fused with a reduction, it would cost the whole program its library reductions; see
+    # `compile_faults.py`. A transpose, though, XLA folds into the product.
+    is_turned = any(nodes.op_name(user) in _TRANSPOSES for user in context.current().node.users)
+    return result if is_turned else lax.optimization_barrier(result)
+
+
+def _product(x: Array, y: Array) -> Array:
+    if y.ndim != 2:
+        return context.portable_form(matmul.product)(x, y)
+    weight, is_turned = _as_stored(y)
+    if weight.dtype.itemsize < 4 and is_float(x.dtype) and x.dtype.itemsize <= 4:
+        return _narrow_product(x, weight, is_turned)
+    turned = stored_turned(y)
+    return (
+        _times(x, y)
+        if turned is None or not has_few_rows(x.shape[0])
+        else _few_rows_product(x, turned)
+    )
+
+
+def _times(x: Array, y: Array) -> Array:
+    if x.shape[0] == 1 and (count := _share_count(y)) > 1:
+        shares = einsum("bk,bkn->bn", x.reshape(count, -1), y.reshape(count, -1, y.shape[1]))
+        return lax.optimization_barrier(shares).sum(0)[None]
     return context.portable_form(matmul.product)(x, y)
+
+
+def _as_stored(matrix: Array) -> tuple[Array, bool]:
+    """What a matrix was widened or transposed from, and whether that lies the other way round."""
+    if (narrow := casts.before_widening(matrix)) is not None:
+        return _as_stored(narrow)
+    if (turned := stored_turned(matrix)) is not None:
+        source, is_turned = _as_stored(turned)
+        return source, not is_turned
+    return matrix, False
+
+
+def _narrow_product(x: Array, weight: Array, is_turned: bool) -> Array:
+    """Where it can, the library widens the weight as it reads it."""
+    rows, is_bfloat16 = x.shape[0], weight.dtype == jnp.bfloat16
+    is_static = all(isinstance(size, int) for size in (*x.shape, *weight.shape))
+    is_large = is_static and weight.size >= _SHARED_WEIGHT_SIZE and min(weight.shape) >= _FEW_ROWS
+    if not (is_large and is_turned) or context.current().partitioned:
+        return _by_widened_blocks(widen(x), weight, is_turned)
+    if rows > 1 and x.dtype == weight.dtype and is_bfloat16:
+        dimensions = ((1,), (1,)), ((), ())
+        operands = stored(x), stored(weight)
+        return lax.optimization_barrier(lax.dot_general(*operands, dimensions, None, np.float32))
+    if rows > 2:
+        return _by_widened_blocks(widen(x), weight, is_turned)
+    # Only for bfloat16 does it have a kernel for a single row.
+    x = stored(jnp.broadcast_to(widen(x), (rows if is_bfloat16 else 2, x.shape[1])))
+    sums = (stored(weight).astype(np.float32) * x[:, None]).sum(-1)
+    return lax.optimization_barrier(sums)[:rows]
+
+
+def _by_widened_blocks(x: Array, weight: Array, is_turned: bool) -> Array:
+    # Tied to `x`, or XLA would widen all the weights of a model before it starts.
+    x, weight = lax.optimization_barrier((x, weight))
+    multiply, axis = (times_transposed, 0) if is_turned else (_times, 1)
+
+    def times(block: Array) -> Array:
+        return multiply(x, lax.optimization_barrier(block.astype(x.dtype)))
+
+    is_static = isinstance(weight.size, int) and not context.current().partitioned
+    if not is_static or weight.size <= _BLOCK_SIZE:
+        return times(weight)
+    outputs = weight.shape[axis]
+    count = -(-weight.size // _BLOCK_SIZE)
+    width = min(-(-outputs // (count * _MAX_SHARES)) * _MAX_SHARES, outputs)
+
+    def fill(index: Array, y: Array) -> Array:
+        """The last block may overlap the one before."""
+        part = times(_block(weight, index * width, width, axis))
+        return lax.dynamic_update_slice_in_dim(y, part, index * width, 1)
+
+    return lax.fori_loop(0, -(-outputs // width), fill, jnp.zeros((x.shape[0], outputs), x.dtype))
+
+
+def _block(weight: Array, start: Array, width: int, axis: int) -> Array:
+    if weight.dtype != jnp.bfloat16:
+        return lax.dynamic_slice_in_dim(weight, start, width, axis)
+    # XLA would widen all of a bfloat16 array to take a slice of it, or convert it before the loop.
+    weight, start = lax.optimization_barrier((weight, start))
+    bits = lax.dynamic_slice_in_dim(weight.view(np.uint16), start, width, axis)
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+@CPU.lowers(aten._int_mm)
+def int_mm(x: Array, y: Array) -> Array:
+    """The library multiplies bytes as they are, but only from two rows on."""
+    rows = jnp.pad(x, [(0, 1), (0, 0)]) if x.shape[0] == 1 else x
+    weight, is_turned = _as_stored(y)
+    dimensions = ((1,), (int(is_turned),)), ((), ())
+    result = lax.dot_general(lax.optimization_barrier(rows), weight, dimensions, None, np.int32)
+    return lax.optimization_barrier(result)[: x.shape[0]]
 
 
 def has_few_rows(rows: Any) -> bool:

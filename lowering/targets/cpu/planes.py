@@ -1,13 +1,11 @@
 """Convolutions as batched products, with the pixels of each channel next to each other.
 
-Where a group has few channels, only this order gives the copies long runs.
+The copies then have long runs, and a weight or its gradient keeps torch's order.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 
-import jax.numpy as jnp
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
@@ -18,29 +16,14 @@ from dynamo_xla.lowering.targets.cpu.sums import summed
 from dynamo_xla.lowering.targets.cpu.windows import Shifts, tap_offsets
 
 #: The most elements of shifted copies made at once, where the batch can be split.
-_PIECE_SIZE = 1 << 21
+_PIECE_SIZE = 1 << 22
 
 
-def convolve(x: Array, weight: Array, window: Window, *, keeps_weight: bool) -> Array:
-    """Unless `keeps_weight`, the first axis's taps shift the product, which needs fewer copies."""
-    outputs, inputs, *kernel = weight.shape
-    columns = zip(x.shape[1:], window.padding, window.spans(kernel), window.stride, strict=False)
-    counts = [(n + 2 * p - span - 1) // s + 1 for n, p, span, s in columns]
-    later = 1 if keeps_weight or window.stride[0] > 1 or len(kernel) == 1 else kernel[0]
-    earlier, step = [kernel[0] // later, *kernel[1:]], window.dilation[0]
-    reach = [counts[0] + (later - 1) * step, *counts[1:]]
-    grouped = weight.reshape(window.groups, outputs // window.groups, inputs, later, -1)
-    matrices = grouped.swapaxes(2, 3).reshape(window.groups, -1, inputs * math.prod(earlier))
-
-    def of_images(x: Array) -> Array:
-        products = einsum("goc,gcp->gop", matrices, _columns(x, earlier, reach, window))
-        rows = stored(products).reshape(outputs, later, len(x), *reach)
-        terms = (rows[:, tap, :, tap * step :][:, :, : counts[0]] for tap in range(later))
-        y = functools.reduce(jnp.add, terms)
-        return turned(y.reshape(outputs, -1)).reshape(len(x), *counts, outputs)
-
-    y = _by_pieces(of_images, x.size // math.prod(window.stride) * math.prod(earlier), x)
-    return y.reshape(len(x), *counts, outputs)
+def convolve(x: Array, weight: Array, window: Window) -> Array:
+    counts = window.counts(x.shape[1:-1], weight.shape[2:])
+    matrices = weight.reshape(window.groups, len(weight) // window.groups, -1)
+    y = einsum("goc,gcp->gop", matrices, _columns(x, weight.shape[2:], counts, window))
+    return turned(y.reshape(len(weight), -1)).reshape(len(x), *counts, len(weight))
 
 
 def weight_gradient(grad: Array, x: Array, shape: Sequence[int], window: Window) -> Array:

@@ -13,11 +13,7 @@ from dynamo_xla.lowering.targets.cpu.overlaps import Overlaps, taken, total
 
 def overlaps_of(x: Array, weight: Array, window: Window) -> Overlaps:
     counts, kernel = x.shape[1:-1], weight.shape[2:]
-    columns = counts, window.stride, window.padding, window.spans(kernel), window.output_padding
-    sizes = [
-        (n - 1) * s - 2 * p + span + 1 + extra
-        for n, s, p, span, extra in zip(*columns, strict=True)
-    ]
+    sizes = window.counts(counts, kernel)
     return Overlaps(sizes, counts, kernel, window.stride, window.padding, window.dilation)
 
 
