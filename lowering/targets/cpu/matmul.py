@@ -108,7 +108,7 @@ def _narrow_product(x: Array, weight: Array, is_turned: bool) -> Array:
         dimensions = ((1,), (1,)), ((), ())
         operands = stored(x), stored(weight)
         return lax.optimization_barrier(lax.dot_general(*operands, dimensions, None, np.float32))
-    if rows > 2:
+    if rows > 2 or weight.dtype not in (jnp.bfloat16, np.int8):
         return _by_widened_blocks(widen(x), weight, is_turned)
     # Only for bfloat16 does it have a kernel for a single row.
     x = stored(jnp.broadcast_to(widen(x), (rows if is_bfloat16 else 2, x.shape[1])))
