@@ -11,6 +11,9 @@ from bench import chart, report
 from bench.processes import ROOT
 
 SUITES = [
+    "zoo",
+    "layers",
+    "narrow",
     "inference",
     "startup",
     "dispatch",

@@ -1,11 +1,13 @@
 """The results as Markdown tables."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from statistics import median
 from typing import Any
 
 from bench.timing import geometric_mean
 
 Results = dict[str, Any]
+_TASKS = "inference", "training"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
@@ -47,6 +49,68 @@ def statistics(results: Results) -> str:
     return _table(
         ["ms", "mean", "median", "90th percentile", "standard deviation", "CV"],
         timings([], results),
+    )
+
+
+def zoo(results: Results) -> Iterator[str]:
+    for half in ("untouched", "tuned"):
+        models = {name: each for name, each in results.items() if each["half"] == half}
+        if not models:
+            continue
+        yield _table(
+            [
+                f"{half} half",
+                "inference over eager",
+                "over Inductor",
+                "step over eager",
+                "over Inductor",
+                "peak memory over eager's",
+                "executions",
+            ],
+            (_zoo_row(*pair) for pair in models.items()),
+        )
+        yield " ".join(_zoo_summary(models, task) for task in _TASKS)
+
+
+def _zoo_row(name: str, each: Results) -> list[Any]:
+    speeds = [speed(each[task], "xla", over) for task in _TASKS for over in ("eager", "inductor")]
+    peaks, counts = each["peak MB"], ", ".join(str(each[task]["executions"]) for task in _TASKS)
+    fallbacks = sorted({op for task in _TASKS for op in each[task]["fallbacks"]})
+    return [name, *speeds, peaks["xla"] / peaks["eager"], "; ".join([counts, *fallbacks])]
+
+
+def _zoo_summary(models: Results, task: str) -> str:
+    runs = {name: each[task] for name, each in models.items()}
+    worst = min(runs, key=lambda name: speed(runs[name], "xla"))
+    noise = median(times["cv"] for run in runs.values() for times in run["times"].values())
+    return (
+        f"{task.capitalize()} is {_mean_speed(runs.values(), 'xla', 'inductor')} and "
+        f"{_mean_speed(runs.values(), 'xla', 'eager')}; the worst is {worst}, at "
+        f"{speed(runs[worst], 'xla'):.2f}x eager; a timing typically varies by {noise:.0%}."
+    )
+
+
+def layers(results: Results) -> Iterator[str]:
+    speeds = {name: [speed(run, "xla") for run in runs.values()] for name, runs in results.items()}
+    every = [ratio for row in speeds.values() for ratio in row]
+    yield _table(
+        ["speed over eager", *next(iter(results.values()))],
+        ([name, *row] for name, row in speeds.items()),
+    )
+    yield (
+        f"Geometric mean: {geometric_mean(every):.2f}. "
+        f"{sum(ratio < 0.5 for ratio in every)} of {len(every)} are under half of eager's speed."
+    )
+
+
+def narrow(results: Results) -> Iterator[str]:
+    forms = [form for form in next(iter(results.values())) if form != "float32"]
+    yield _table(
+        ["speed over float32, by rows", *results],
+        (
+            [form, *(speed({"times": t}, form, "float32") for t in results.values())]
+            for form in forms
+        ),
     )
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import check
+from tests.helpers import check, on_xla, xla
 
 NAN, INF = float("nan"), float("inf")
 EXACT = {"rtol": 0, "atol": 0}
@@ -180,3 +180,32 @@ def test_a_write_through_windows_reaches_a_base_of_any_type(dtype):
         return y
 
     check(function, torch.arange(12).view(2, 6).remainder(3).to(dtype))
+
+
+@pytest.mark.parametrize("function", [torch.add, torch.sub, torch.rsub])
+def test_a_complex_sum_with_an_infinity(function):
+    parts = torch.tensor([torch.inf, -torch.inf, torch.nan, 1.0])
+    x = torch.view_as_complex(torch.cartesian_prod(parts, parts))
+    check(
+        lambda x, y: [torch.view_as_real(function(*pair)) for pair in ((x, y), (y, x))],
+        x,
+        torch.ones_like(x),
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8])
+@pytest.mark.parametrize("bounds", [(-2, 2), (1, 300), (-300, None), (300, None), (None, -300)])
+def test_clamping_to_a_number_that_the_type_cannot_hold(dtype, bounds):
+    def outcome(function):
+        try:
+            return function(torch.tensor([0, 1, 5, 120], dtype=dtype)).tolist()
+        except RuntimeError:
+            return "an error"
+
+    with on_xla(executions=1):
+        assert outcome(xla(lambda x: x.clamp(*bounds))) == outcome(lambda x: x.clamp(*bounds))
+
+
+def test_a_polynomial_of_a_huge_degree_ends():
+    x = torch.tensor([1.0, -1.0, 2.0, torch.inf])
+    check(torch.special.chebyshev_polynomial_t, x, torch.tensor([2.0**40]))

@@ -87,19 +87,26 @@ def scaled(x: Array, factor: Number | Array) -> Array:
     return x * cast(factor, x.dtype)
 
 
+def _term(x: Array, alpha: Number | Array) -> Array:
+    """Eager multiplies even by 1, which takes an infinity in one part to NaN in the other."""
+    if is_complex(x.dtype) and not isinstance(alpha, jax.Array) and alpha == 1:
+        return lax.complex(x.real - 0 * x.imag, x.imag + 0 * x.real)
+    return scaled(x, alpha)
+
+
 @elementwise(aten.add, prims.add, rounded=2)
 def add(x: Array, y: Array, alpha: Number = 1) -> Array:
-    return x + scaled(y, alpha)
+    return x + _term(y, alpha)
 
 
 @elementwise(aten.sub, prims.sub, rounded=2)
 def sub(x: Array, y: Array, alpha: Number = 1) -> Array:
-    return x - scaled(y, alpha)
+    return x - _term(y, alpha)
 
 
 @elementwise(aten.rsub, rounded=2)
 def rsub(x: Array, y: Array, alpha: Number = 1) -> Array:
-    return y - scaled(x, alpha)
+    return y - _term(x, alpha)
 
 
 @elementwise(aten.addcmul)

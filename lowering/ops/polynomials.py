@@ -27,7 +27,7 @@ def _by_recurrence(
         k, now, before = state
         return k + 1, jnp.where(is_open(state), step(k.astype(now.dtype), now, before), now), now
 
-    start = jnp.int64(1), first, jnp.ones_like(first)
+    start: tuple[Array, ...] = jnp.int64(1), first, jnp.ones_like(first)
     value = lax.while_loop(lambda state: is_open(state).any(), advance, start)[1]
     return jnp.where(degree >= 1, value, jnp.where(degree == 0, 1, 0))
 

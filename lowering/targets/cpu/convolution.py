@@ -102,7 +102,7 @@ def _transposed(x: Array, weight: Array, window: Window) -> Array | None:
     if set(window.stride) == {1} and not any(window.output_padding) and min(padding) >= 0:
         if window.groups == 1 and not any(spans):  # here the weight need not be turned
             flat = einsum("pi,io->po", x.reshape(-1, len(weight)), weight.reshape(len(weight), -1))
-            return flat.reshape(*x.shape[:-1], -1)
+            return lax.optimization_barrier(flat).reshape(*x.shape[:-1], -1)
         direct = dataclasses.replace(window, transposed=False, padding=padding)
         return convolve(x, convolution.reversed_kernel(weight, window.groups), direct)
     if not all(isinstance(size, int) for size in x.shape[1:]):
@@ -134,7 +134,7 @@ def weight_gradient(grad: Array, x: Array, weight: Array, window: Window) -> Arr
 def _as_product(columns: Array, weight: Array) -> Array:
     flat = columns.reshape(-1, columns.shape[-1])
     rows = einsum("pi,oi->po", flat, weight.reshape(len(weight), -1))
-    return rows.reshape(*columns.shape[:-1], -1)
+    return lax.optimization_barrier(rows).reshape(*columns.shape[:-1], -1)  # as in `matmul.product`
 
 
 def _shifts(x: Array, weight: Array, window: Window) -> list[Array]:

@@ -17,7 +17,7 @@ _BANDS = 14
 
 
 def convolve(shifts: Sequence[Array], weight: Array) -> Array:
-    taps, y = stored(weight.reshape(len(weight), -1).T), []
+    taps, y = stored(weight.reshape(len(weight), -1).T), list[Array]()
     for start in range(0, len(shifts), _TAPS_PER_LOOP):
         terms = (x * taps[tap] for tap, x in enumerate(shifts[start:][:_TAPS_PER_LOOP], start))
         y = [stored(functools.reduce(jnp.add, (*y, *terms)))]

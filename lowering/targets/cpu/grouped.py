@@ -19,7 +19,7 @@ from dynamo_xla.lowering.targets.cpu import matmul
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 #: As multiples of the average group. Each tile reads a whole matrix, so most groups take one.
-_TILE_SIZES = 0.5, 1.25, 2.5
+_TILE_SIZES = 0.5, 1, 1.5, 2, 3
 _MAX_TILE_ROWS = 512
 
 #: From a tile's size, its group, its first row and the group's end, to its result.

@@ -4,7 +4,6 @@ A barrier fixes the point but not the order, so XLA would put off a transpose an
 its reader. Alone, a transpose is copied in blocks; fused, it is up to ten times slower.
 """
 
-import numpy as np
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.mlir import ir
@@ -46,8 +45,9 @@ def constrain_marked_barriers(module: ir.Module) -> None:
 
 
 def _row_major(x: ir.Value) -> ir.Value:
-    minor_first = np.arange(ir.RankedTensorType(x.type).rank)[::-1].copy()
-    layouts = ir.ArrayAttr.get([ir.DenseIntElementsAttr.get(minor_first, type=ir.IndexType.get())])
+    rank = ir.RankedTensorType(x.type).rank
+    minor_first = ir.Attribute.parse(f"dense<{[*range(rank)][::-1]}> : tensor<{rank}xindex>")
+    layouts = ir.ArrayAttr.get([minor_first])
     return stablehlo.CustomCallOp(
         [x.type], [x], "LayoutConstraint", operand_layouts=layouts, result_layouts=layouts
     ).result
