@@ -84,7 +84,7 @@ def training(name: str, contenders: Sequence[str] = CONTENDERS) -> dict[str, Any
 
 
 def peak_memory(name: str, contender: str) -> float:
-    """Of three steps, beyond a process that has the libraries loaded. Compiling is included."""
+    """Of three steps, beyond a process that has the libraries loaded. Tracing is included."""
     make(name)
     dynamo_xla.compile(lambda x: x + 1)(torch.ones(1))
     before = memory_mb()["resident"]

@@ -31,7 +31,7 @@ def _as_tensor_assertion(node: Node) -> bool:
 
 
 def _derived_from(node: Node) -> set[Node]:
-    found, pending = set(), [node]
+    found, pending = set[Node](), [node]
     while pending:
         fresh = pending.pop().users.keys() - found
         found |= fresh

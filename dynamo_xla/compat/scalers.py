@@ -1,5 +1,6 @@
 """The state of a `GradScaler`."""
 
+import functools
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ def scale_and_streak(scaler: Any) -> tuple[Tensor, Tensor]:
 def progress_of(scaler: Any, optimizer_ids: list[int]) -> list[Progress]:
     states = (scaler._per_optimizer_states.get(each) for each in optimizer_ids)
     return [
-        (state["stage"].value, sum(state["found_inf_per_device"].values()))
+        (state["stage"].value, functools.reduce(torch.add, state["found_inf_per_device"].values()))
         if state and state["found_inf_per_device"]
         else (READY, None)
         for state in states
