@@ -54,6 +54,8 @@ def test_a_tensor_rate_is_read_when_the_update_is_reached(kind):
 def test_an_infinite_weight_spreads_no_nan(kind):
     def make(model):
         model.bias.data[2] = -torch.inf
+        if kind == "Muon":  # it takes only matrices
+            model.bias = nn.Parameter(model.bias.data[None])
         return getattr(optim, kind)(model.parameters(), lr=0.01)
 
     with on_xla(executions=3):

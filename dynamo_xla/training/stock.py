@@ -145,7 +145,7 @@ class Recipe:
     @classmethod
     def decoded(cls, text: str) -> "Recipe":
         kind, flags, state, *constants = json.loads(text)
-        return cls(kind, flags, state, dict(constants))
+        return cls(kind, tuple(flags), tuple(state), dict(constants))
 
 
 @functools.lru_cache(maxsize=256)
