@@ -69,6 +69,13 @@ class Layout:
         return tuple(1 if d in self.expanded else self.shape[d] for d in self.order)
 
     @cached_property
+    def strides(self) -> tuple[int, ...]:
+        """Those of a dense tensor with this layout."""
+        stored = [1 if d in self.expanded else size for d, size in enumerate(self.shape)]
+        packed = dense_strides(stored, self.order)
+        return tuple(0 if d in self.expanded else stride for d, stride in enumerate(packed))
+
+    @cached_property
     def nbytes(self) -> int:
         return math.prod(self.stored_shape) * self.dtype.itemsize
 

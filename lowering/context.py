@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import typing
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -59,7 +59,11 @@ class Trace:
     #: Counts random draws. The high bits identify the op, so a recomputed op draws the same.
     draw: int = 0
     #: Facts about arrays, by `id`. Each entry holds its array, which keeps the id unique.
-    notes: dict[tuple[str, int], tuple[Any, Any]] = field(default_factory=dict)
+    notes: dict[tuple[Hashable, int], tuple[Any, Any]] = field(default_factory=dict)
+    #: While a padded op draws random numbers: where eager has each element of its result.
+    true_positions: Array | None = None
+    #: While a padded op writes by index: which of its indices are not junk.
+    true_indices: Array | None = None
 
 
 _current: ContextVar[Trace] = ContextVar("dynamo_xla_trace")
@@ -108,11 +112,11 @@ def result_is_used(index: int) -> bool:
     return any(user.op == "output" or user.args[1] == index for user in current().node.users)
 
 
-def note(array: Any, kind: str, fact: Any = True) -> None:
+def note(array: Any, kind: Hashable, fact: Any = True) -> None:
     current().notes[kind, id(array)] = array, fact
 
 
-def noted(array: Any, kind: str) -> Any:
+def noted(array: Any, kind: Hashable) -> Any:
     return current().notes.get((kind, id(array)), (None, None))[1]
 
 

@@ -1,4 +1,4 @@
-"""Expanding one op into the graph of its decomposition, for concrete shapes.
+"""Expanding one op into the graph of its decomposition.
 
 Ops stay whole in the graph until they are lowered. So outputs keep eager's strides, errors name
 the op that the user called, and an op that falls back runs eager's own kernel.
@@ -6,13 +6,14 @@ the op that the user called, and an op that falls back runs eager's own kernel.
 
 import functools
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from dynamo_xla.compat import meta, modes, operators, pytree
+from dynamo_xla.compat import meta, modes, operators, pytree, symints
 from dynamo_xla.lowering import nodes, registry
 
 aten = torch.ops.aten
@@ -100,13 +101,31 @@ def plain_containers(value: Any) -> Any:
     return value
 
 
+def expand_symbolically(op: Any, args: Any, kwargs: Any) -> tuple[Graph, list[Any]]:
+    """For traced arguments. Also returns what the decomposition has assumed of their sizes."""
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    sizes = symints.Sandbox()
+
+    def described(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return TensorSpec(tuple(map(sizes.copy_of, leaf.shape)), leaf.dtype)
+        return sizes.copy_of(leaf)
+
+    described_leaves = [*map(described, leaves)]
+    return _record(op, described_leaves, structure, sizes.tracing()), sizes.guards()
+
+
 @functools.lru_cache(maxsize=512)
 def _expand(op: Any, leaves: tuple[Any, ...], structure: Any, *_key: Any) -> Graph:
+    return _record(op, leaves, structure, modes.fake_mode())
+
+
+def _record(op: Any, leaves: Sequence[Any], structure: Any, faking: Any) -> Graph:
     decomposition = registry.decomposition_for(op)
     if decomposition is None:
         raise NotExpandable("it has no rule")
     recorder = Recorder()
-    with modes.plain_torch(), modes.fake_mode():
+    with modes.plain_torch(), faking:
         fakes = [
             recorder.placeholder(torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu"))
             if isinstance(leaf, TensorSpec)

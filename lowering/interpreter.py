@@ -24,20 +24,22 @@ _DRAWS_PER_OP = 1 << 20
 
 
 def run_graph(graph: Graph, inputs: Sequence[Any], *, top_level: bool = False) -> Any:
-    trace = context.current()
-    outer = trace.node, trace.values
-    interpreter = _OnArrays(graph, top_level)
-    trace.values = interpreter.env
-    try:
-        return interpreter.run(*inputs, initial_env=trace.values, enable_io_processing=False)
-    finally:
-        trace.node, trace.values = outer
+    return OnArrays(graph, top_level).run_traced(inputs)
 
 
-class _OnArrays(nodes.GraphInterpreter):
+class OnArrays(nodes.GraphInterpreter):
     def __init__(self, graph: Graph, top_level: bool) -> None:
         super().__init__(graph)
         self._positions = {node: index for index, node in enumerate(graph.nodes) if top_level}
+
+    def run_traced(self, inputs: Sequence[Any]) -> Any:
+        trace = context.current()
+        outer = trace.node, trace.values
+        trace.values = self.env
+        try:
+            return self.run(*inputs, initial_env=trace.values, enable_io_processing=False)
+        finally:
+            trace.node, trace.values = outer
 
     def run_node(self, node: Node) -> Any:
         trace = context.current()
@@ -46,11 +48,16 @@ class _OnArrays(nodes.GraphInterpreter):
         elif (position := self._positions.get(node)) is not None:
             trace.position = position
             trace.draw = node.meta.get(nodes.RANDOM_SITE, position) * _DRAWS_PER_OP
-            value = _run_located(node)
+            value = _run_located(self.lower, node)
         else:
-            value = _run_node(node)
+            value = self.lower(node)
         _learn_sizes(nodes.example(node), value, trace.sizes)
         return value
+
+    def lower(self, node: Node) -> Any:
+        context.current().node = node
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.env.__getitem__)
+        return (lower_op if support.is_tensor_op(node) else _run_plumbing)(node, args, kwargs)
 
 
 def _constant(value: Any) -> Any:
@@ -66,14 +73,14 @@ def _learn_sizes(example: Any, value: Any, sizes: dict[Any, Any]) -> None:
                 sizes[symints.symbolic_expr(size)] = actual
 
 
-def _run_located(node: Node) -> Any:
+def _run_located(lower: Callable[[Node], Any], node: Node) -> Any:
     """Run a node under the user's line, which names it in StableHLO and in errors."""
     if nodes.is_getitem(node):
-        return _run_node(node)
+        return lower(node)
     line, name = nodes.line_of(node), nodes.op_name(node)
     try:
         with jax.named_scope(name):
-            return _frame_at(line)(_run_node, node) if line else _run_node(node)
+            return _frame_at(line)(lower, node) if line else lower(node)
     except Exception as error:
         where = f"\n  {line}" if line else ""
         raise LoweringError(f"Lowering {name} failed: {error}{where}") from error
@@ -92,32 +99,33 @@ def _frame_at(line: SourceLine) -> Callable[..., Any]:
     return types.FunctionType(moved, {})
 
 
-def _run_node(node: Node) -> Any:
-    trace = context.current()
-    trace.node = node
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), trace.values.__getitem__)
-    if not support.is_tensor_op(node):
-        return _run_plumbing(node, args, kwargs)
-    example = nodes.example(node)
-    rule = registry.rule_for(node.target)
+def rule_here(op: Any) -> registry.Rule | None:
+    """With the target's function in place of the portable one, if it has one."""
+    rule, own = registry.rule_for(op), context.current().target.replacements.get(op)
+    return dataclasses.replace(rule, function=own) if rule and own and not rule.external else rule
+
+
+def lower_op(node: Node, args: Any, kwargs: Any) -> Any:
+    example, rule = nodes.example(node), rule_here(node.target)
     if rule is not None and rule.external:
         return _checked(rule.function(*args, **kwargs), example)
-    if isinstance(example, torch.Tensor) and _is_empty(example):
+    if is_empty(node):
         return jnp.zeros(context.result_shape(), TO_NUMPY[example.dtype])
     if rule is None:
-        return _cast_like(_run_expansion(node.target, args, kwargs), example)
-    function = trace.target.replacements.get(node.target, rule.function)
-    return apply_rule(node, dataclasses.replace(rule, function=function), args, kwargs)
+        return cast_like(_run_expansion(node.target, args, kwargs), example)
+    return apply_rule(node, rule, args, kwargs)
 
 
 @context.building_block
 def apply_rule(node: Node, rule: registry.Rule, args: Any, kwargs: Any) -> Any:
     """A target's passes over the operands and results of every rule go around this."""
-    return _cast_like(rule.function(*args, **kwargs), nodes.example(node))
+    return cast_like(rule.function(*args, **kwargs), nodes.example(node))
 
 
-def _is_empty(example: torch.Tensor) -> bool:
-    sizes = context.current().sizes
+def is_empty(node: Node) -> bool:
+    example, sizes = nodes.example(node), context.current().sizes
+    if not isinstance(example, torch.Tensor):
+        return False
     exprs = [symints.symbolic_expr(s) for s in example.shape if isinstance(s, torch.SymInt)]
     return all(symbolic.can_evaluate(e, sizes) for e in exprs) and 0 in context.result_shape()
 
@@ -153,10 +161,10 @@ def _run_expansion(op: Any, args: Any, kwargs: Any) -> Any:
     return run_graph(expansion.expand(op, args, kwargs), arrays)
 
 
-def _cast_like(result: Any, example: Any) -> Any:
+def cast_like(result: Any, example: Any) -> Any:
     """Give a rule's results eager's dtypes, and hold them to eager's shapes."""
     if isinstance(example, list | tuple):
-        return [_cast_like(*pair) for pair in zip(result, example, strict=True)]
+        return [cast_like(*pair) for pair in zip(result, example, strict=True)]
     if not isinstance(example, torch.Tensor) or result is None:
         return result
     _require_shape(result, example)

@@ -17,6 +17,7 @@ from torch.fx import Graph, Node
 from dynamo_xla.layout import Layout, inverse
 from dynamo_xla.lowering import context, interpreter, row_writes
 from dynamo_xla.lowering.ops import collectives, views
+from dynamo_xla.lowering.padded.running import Bucket
 from dynamo_xla.lowering.target import Target
 
 
@@ -48,6 +49,8 @@ class Program:
     partitioned: bool = False
     #: Failure codes count on from these.
     earlier_checks: Sequence[context.Check] = ()
+    #: With this the inputs are padded, and true sizes follow the run-time scalars.
+    bucket: Bucket | None = None
 
     def __call__(self, *arrays: Array) -> Results:
         writes = row_writes.candidates(self.graph, self.updated)
@@ -69,8 +72,7 @@ class Program:
         trace.checks += self.earlier_checks
         with context.tracing(trace):
             tensors = [_logical(*pair) for pair in zip(arrays, self.inputs, strict=False)]
-            inputs = [*tensors, *scalars, *self.static]
-            results = interpreter.run_graph(self.graph, inputs, top_level=True)
+            results = self._results(tensors, scalars)
             failure = [] if trace.failure is None else [collectives.agreed_failure(trace.failure)]
             updates = [
                 _stored(_unless_failed(new, tensors[index], *failure), self.inputs[index])
@@ -80,6 +82,13 @@ class Program:
         stored = [_stored(*pair) for pair in zip(outputs, self.outputs, strict=True)]
         shapes = [output.shape for output in outputs]
         return Results((*updates, *stored, *failure), trace.checks, shapes, trace.sizes)
+
+    def _results(self, tensors: Sequence[Array], scalars: Sequence[Array]) -> Sequence[Array]:
+        own = len(scalars) - len(self.bucket.passed) if self.bucket else len(scalars)
+        inputs = [*tensors, *scalars[:own], *self.static]
+        if self.bucket is None:
+            return interpreter.run_graph(self.graph, inputs, top_level=True)
+        return self.bucket.run(self.graph, inputs, scalars[own:])
 
 
 def _logical(stored: Array, layout: Layout) -> Array:

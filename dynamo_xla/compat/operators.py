@@ -112,3 +112,18 @@ def without_out(op: OpOverload) -> OpOverload | None:
     inputs = [str(a.type) for a in op._schema.arguments if not a.is_out]
     matches = (o for o in overloads_of(op.overloadpacket) if _argument_types(o) == inputs)
     return next((o for o in matches if not is_mutable(o)), None)
+
+
+def in_order(op: OpOverload, args: Any, kwargs: Any) -> list[Any]:
+    """All of a call's arguments, defaults included, in the order of the schema."""
+    given = by_name(op, args, kwargs)
+    return [given.get(each.name, each.default_value) for each in op._schema.arguments]
+
+
+def with_changes(op: Any, args: Any, kwargs: Any, changed: dict[str, Any]) -> tuple[Any, Any]:
+    """A call's arguments, with some replaced by name."""
+    if not changed:
+        return args, kwargs
+    given = by_name(op, args, kwargs) | changed
+    positional = [each for each in op._schema.arguments if not each.kwarg_only]
+    return [given.pop(each.name, each.default_value) for each in positional], given

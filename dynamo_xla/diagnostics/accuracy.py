@@ -1,7 +1,6 @@
 """Finding the first op of a segment whose result in XLA differs from eager's."""
 
 import dataclasses
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,16 +8,16 @@ from torch.fx import Graph, Node
 
 from dynamo_xla.diagnostics.report import Divergence
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.segment import Segment
+from dynamo_xla.graph.segment import Call, Segment
 from dynamo_xla.lowering import nodes, support
 
 #: By bytes per real number, and relative to a result's largest element.
 _TOLERANCES = {2: 5e-2, 4: 1e-3, 8: 1e-7}
 
 
-def first_divergence(segment: Segment, args: Any) -> Divergence | None:
+def first_divergence(segment: Segment, call: Call) -> Divergence | None:
     """Runs the segment once more, with every intermediate result as an output."""
-    tensors, scalars, static = args
+    tensors, scalars, static = map(list, call[:3])  # type: ignore[call-overload]
     compared = _comparable(segment.graph)
     graph, copies = Graph(), dict[Node, Node]()
     graph.graph_copy(segment.graph, copies)

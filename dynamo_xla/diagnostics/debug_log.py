@@ -8,7 +8,7 @@ from dynamo_xla import environment
 from dynamo_xla.diagnostics.analysis import analysis, facts_of
 from dynamo_xla.executable import Executable
 from dynamo_xla.graph import events
-from dynamo_xla.graph.segment import Segment
+from dynamo_xla.graph.segment import Call, Segment
 
 log = logging.getLogger("dynamo_xla")
 
@@ -29,21 +29,23 @@ def _emit(text: str) -> None:
     log.info("%s", text)
 
 
-def _compiled(segment: Segment, executable: Executable, change: str | None) -> None:
+def _compiled(segment: Segment, executable: Executable, change: str | None, sizes: Any) -> None:
     if _level() < 1:
         return
     memory = executable.loaded.get_compiled_memory_stats()
-    sizes = memory.argument_size_in_bytes, memory.output_size_in_bytes, memory.temp_size_in_bytes
+    used = memory.argument_size_in_bytes, memory.output_size_in_bytes, memory.temp_size_in_bytes
     extra = {
         "What changed": change,
+        "Sizes": "; ".join(map(str, sizes)),
         "Time": f"{executable.seconds:.3f} s" + " (from the disk cache)" * executable.from_disk,
-        "Memory": "{:,} bytes of inputs, {:,} of outputs, {:,} of scratch".format(*sizes),
+        "Memory": "{:,} bytes of inputs, {:,} of outputs, {:,} of scratch".format(*used),
     }
     _emit(analysis("Compilation Analysis", facts_of(segment) | extra))
 
 
-def _executing(segment: Segment, executable: Executable, args: Any) -> None:
-    _emit(analysis("Execution Analysis", facts_of(segment)))
+def _executing(segment: Segment, executable: Executable, call: Call) -> None:
+    sizes = "; ".join(map(str, segment.padded_sizes(call)))
+    _emit(analysis("Execution Analysis", facts_of(segment) | {"Sizes": sizes}))
 
 
 events.starting.append(_level)

@@ -20,7 +20,7 @@ from dynamo_xla.executable import Executable
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.graph import events
 from dynamo_xla.graph.interruptions import Interruption
-from dynamo_xla.graph.segment import Segment
+from dynamo_xla.graph.segment import Call, Segment
 from dynamo_xla.lowering import nodes, support
 from dynamo_xla.training import compiled, discovery
 
@@ -74,17 +74,17 @@ class _Collector:
         self.breaks: set[EagerReport] = set()
         self.divergence: Divergence | None = None
 
-    def executed(self, segment: Segment, executable: Executable, args: Any) -> None:
+    def executed(self, segment: Segment, executable: Executable, call: Call) -> None:
         if self._is_checking:
             return
-        self._rollback.save(args[0][index] for index in segment.updated)
+        self._rollback.save(call.tensors[index] for index in segment.updated)
         if (segment, executable.key) in self.pieces:
             return
-        self.pieces[segment, executable.key] = _describe(segment, executable, args)
+        self.pieces[segment, executable.key] = _describe(segment, executable, call)
         if self._check and self.divergence is None:
             self._is_checking = True  # the check's own execution is not the function's
             with modes.plain_torch():
-                self.divergence = accuracy.first_divergence(segment, args)
+                self.divergence = accuracy.first_divergence(segment, call)
             self._is_checking = False
 
     def step_split(self, interruption: Interruption) -> None:
@@ -101,8 +101,8 @@ class _Collector:
         return True
 
 
-def _describe(segment: Segment, executable: Executable, args: Any) -> GraphReport:
-    source = segment.source(*args)
+def _describe(segment: Segment, executable: Executable, call: Call) -> GraphReport:
+    source = segment.source(call)
     types = [jax.ShapeDtypeStruct(*kind) for kind in source.signature.argument_types()]
     with pjrt.own_jax_settings():
         axes = list(source.processes.shape.items()) if source.processes else None
@@ -126,4 +126,5 @@ def _describe(segment: Segment, executable: Executable, args: Any) -> GraphRepor
         aten=segment.graph.python_code("self", verbose=True).src.strip(),
         stablehlo=compiler.lower(source, segment.placement.device)[0].as_text(debug_info=True),
         hlo="\n".join(module.to_string() for module in executable.loaded.hlo_modules()),
+        sizes=tuple(segment.padded_sizes(call)),
     )

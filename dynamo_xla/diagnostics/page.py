@@ -72,6 +72,7 @@ def _body(piece: GraphReport | EagerReport) -> str:
     return (
         f"<p>{piece.flops:,} FLOPs. {piece.argument_bytes:,} bytes in, {piece.output_bytes:,} out, "
         f"{piece.scratch_bytes:,} of scratch. Ends at: {escape(piece.cause)}.</p>"
+        + "".join(f"<p>{escape(str(size))}.</p>" for size in piece.sizes)
     ) + "".join(
         f"<details><summary>{title}</summary><pre>{escape(text)}</pre></details>"
         for title, text in texts.items()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from dynamo_xla.graph.bucketing import PaddedSize
 from dynamo_xla.user_code import SourceLine
 
 
@@ -25,13 +26,17 @@ class GraphReport:
     aten: str
     stablehlo: str
     hlo: str
+    #: Its symbolic sizes: each one's bucket, or why it has none.
+    sizes: tuple[PaddedSize, ...] = ()
 
     def __str__(self) -> str:
         return (
             f"XLA graph {self.name} [{self.hash[:8]}]: {self.ops} ops, {self.inputs} inputs, "
             f"{self.outputs} outputs, {self.flops:,} FLOPs\n"
             f"  Memory: {self.argument_bytes:,} bytes of inputs, {self.output_bytes:,} of outputs, "
-            f"{self.scratch_bytes:,} of scratch\n  Ends at: {self.cause}{_line(self.where)}"
+            f"{self.scratch_bytes:,} of scratch"
+            + "".join(f"\n  Size: {size}" for size in self.sizes)
+            + f"\n  Ends at: {self.cause}{_line(self.where)}"
         )
 
 

@@ -17,6 +17,7 @@ from dynamo_xla.graph.freezing import Boxed
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.inputs import Input
 from dynamo_xla.graph.interruptions import Cause, Interruption
+from dynamo_xla.graph.ladders import Ladders
 from dynamo_xla.graph.partition import Piece, partition
 from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering import nodes
@@ -94,15 +95,17 @@ class AotCompiler:
 
         def make_segment(piece: Piece, ended_by: Interruption | None) -> Segment:
             ended_by = ended_by or (None if is_backward else self.ended_by)
+            placement = choosing.placement_for(piece.graph, self.options)
             return Segment(
                 *piece,
-                placement=choosing.placement_for(piece.graph, self.options),
+                placement=placement,
                 history=self.history,
                 name=name,
                 cause=ended_by.cause if ended_by else cause,
                 ended_by=ended_by,
                 place=(self.function, part, next(numbers)),
                 failed_guard=self.failed_guard,
+                ladders=Ladders.parse(self.options.buckets) if placement.may_pad else None,
             )
 
         normalise(module.graph)

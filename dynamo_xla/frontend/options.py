@@ -1,10 +1,12 @@
 """The backend's options."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+
+from dynamo_xla.graph.ladders import Ladders
 
 #: torch's own modes. They tune Inductor; here the default path is already the tuned one.
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -14,6 +16,7 @@ _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no
 class Options:
     full_graph: bool = False
     freeze: bool = False
+    buckets: bool | Sequence[int] | Mapping[int, Sequence[int]] = True
     device: str | None = None
     mesh: jax.sharding.Mesh | None = None
     in_specs: Mapping[str, jax.sharding.PartitionSpec] | None = None
@@ -34,6 +37,7 @@ class Options:
     def __post_init__(self) -> None:
         self._require("full_graph", bool, "True or False")
         self._require("freeze", bool, "True or False")
+        Ladders.parse(self.buckets)
         self._require("device", str | None, "a platform's name, such as 'cpu', 'cuda' or 'tpu'")
         self._require("mesh", jax.sharding.Mesh | None, "a jax.sharding.Mesh")
         for name in ("in_specs", "param_specs"):

@@ -34,9 +34,9 @@ class Event(list[Callable[..., Any]]):
 
 #: A graph is about to be traced, or eager mode switched. No facts.
 starting = Event()
-#: The `Segment`, its new `Executable`, and what has changed since its last one.
+#: The `Segment`, its new `Executable`, what has changed since its last one, and its `PaddedSize`s.
 compiled = Event()
-#: Just before it runs: the `Segment`, its `Executable`, and its arguments.
+#: Just before it runs: the `Segment`, its `Executable`, and its `Call`.
 executing = Event()
 #: The `Interruption` that the next execution will end at, or that is happening.
 about_to_interrupt = Event()

@@ -14,9 +14,10 @@ _MANY_COMPILES = 8
 _MAX_DIFFERENCES = 4
 _MAX_REMEMBERED = 256
 _SHAPE_REMEDY = (
-    "Pad inputs to a few sizes with dynamo_xla.bucketed. For text generation, call "
-    "dynamo_xla.compile_generation(model), which gives the model a static cache."
+    "Sizes share an executable only if Dynamo keeps them symbolic: leave out dynamic=False and "
+    "buckets=False, and do not loop over a size in Python."
 )
+_PINNED_REMEDY = "Give that size fewer values, or use another op there."
 _PYTHON_REMEDY = "Move that Python state out of the function, or keep it in a tensor."
 
 
@@ -30,6 +31,7 @@ class History:
         self._variants: dict[Hashable, bool] = {}
         self._compiles: dict[Hashable, int] = {}
         self._latest: dict[Hashable, Mapping[str, Any]] = {}
+        self._is_runaway = self._shapes_differ = False
         self._lock = threading.Lock()
 
     def has_seen(self, variant: Hashable) -> bool:
@@ -56,24 +58,29 @@ class History:
                 raise GraphBreakError(
                     f"{self.name} needs more than max_different_graphs={self.limit} "
                     f"executables: {change or 'a graph break or a fallback splits it'}.\n"
-                    "  Make the calls alike (dynamo_xla.bucketed pads shapes), or raise the limit."
+                    "  Make the calls alike, give option buckets fewer sizes, or raise the limit."
                 )
             if self.limit is not None or len(self._variants) < _MAX_REMEMBERED:
                 self._variants.setdefault(variant, counts_to_limit)
             self._latest[place] = inputs
-            count = self._compiles[place] = self._compiles.get(place, 0) + 1
             # The same guard failing with a new number each time will never settle.
-            runaway = not differences and change and _wording(change) == _wording(self.last_change)
-            runaway = runaway and change != self.last_change
+            repeats = change != self.last_change and _wording(change) == _wording(self.last_change)
+            self._is_runaway = bool(not differences and change and repeats)
+            self._shapes_differ = bool(differences)
             self.last_change = change or self.last_change
-        if (count >= _MANY_COMPILES or runaway) and not self.quiet:
+        return change
+
+    def warn_of_many(self, place: Hashable, unpadded: str) -> None:
+        """Count the executable just recorded. `unpadded` says which sizes could not be padded."""
+        count = self._compiles[place] = self._compiles.get(place, 0) + 1
+        if (count >= _MANY_COMPILES or self._is_runaway) and not self.quiet:
             self.quiet = True
+            remedy = f"{unpadded}. {_PINNED_REMEDY}" if unpadded else _SHAPE_REMEDY
             warn_once(
                 self,
-                f"{self.name} has been compiled {count} times; the last time because {change}. "
-                + (_SHAPE_REMEDY if differences else _PYTHON_REMEDY),
+                f"{self.name} has been compiled {count} times; the last time because "
+                f"{self.last_change}. {remedy if self._shapes_differ else _PYTHON_REMEDY}",
             )
-        return change
 
 
 def _wording(change: str | None) -> str:

@@ -28,6 +28,8 @@ class Placement:
 
     #: Whether XLA splits the program over several devices.
     partitioned = False
+    #: Not where shards, or other processes, count on the true shapes.
+    may_pad = True
     platform = "cpu"
 
     @property
@@ -68,7 +70,7 @@ class OnDevice(Placement):
 class OnMesh(OnDevice):
     """`spec_for` gives an input's spec from its name, its shape, and whether it is a weight."""
 
-    partitioned = True
+    partitioned, may_pad = True, False
 
     def __init__(self, mesh: Mesh, spec_for: Callable[[str, Sequence[int], bool], Any]) -> None:
         super().__init__(devices.of(mesh.local_devices[0]), holds_tensors=False)
@@ -97,6 +99,8 @@ def _in_stored_order(spec: Sequence[Any], layout: Layout) -> PartitionSpec:
 
 class AcrossProcesses(OnDevice):
     """Every process runs the program on its own tensors; only its collectives connect them."""
+
+    may_pad = False
 
     def __init__(self, mesh: Mesh) -> None:
         super().__init__(devices.of(mesh.local_devices[0]), holds_tensors=True)

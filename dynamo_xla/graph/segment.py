@@ -1,9 +1,9 @@
-"""A run of ops that XLA executes as one program, compiled once per concrete signature."""
+"""A run of ops that XLA executes as one program, compiled once per signature or bucket."""
 
 import dataclasses
 import functools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import torch
@@ -17,10 +17,13 @@ from dynamo_xla.compiling.source import Source
 from dynamo_xla.dtypes import name_of
 from dynamo_xla.executable import DataError, Description, Output, Signature
 from dynamo_xla.graph import events
+from dynamo_xla.graph.bucketing import Bucketing, PaddedSize
 from dynamo_xla.graph.fingerprint import fingerprint
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.inputs import Input
 from dynamo_xla.graph.interruptions import Cause, Interruption
+from dynamo_xla.graph.ladders import Ladders
+from dynamo_xla.graph.padded_call import PaddedCall, Shapes
 from dynamo_xla.graph.placement import Placement
 from dynamo_xla.layout import Layout, dense_strides, memory_order
 from dynamo_xla.lowering import nodes, registry, support, symbolic
@@ -34,6 +37,16 @@ _FORKED = Interruption(
     None,
     "forked child",
 )
+_REMEMBERED_CALLS = 256
+
+
+class Call(NamedTuple):
+    """A segment's arguments as the caller has them."""
+
+    tensors: Sequence[Tensor]
+    scalars: Sequence[Any]
+    static: Sequence[Any]
+    padded: PaddedCall | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -54,9 +67,12 @@ class Segment:
     #: Tells this piece of the function from its others, across Dynamo's recompiles.
     place: Hashable = None
     failed_guard: str | None = None
+    #: Without them, every size gets an executable of its own.
+    ladders: Ladders | None = None
 
     def __post_init__(self) -> None:
         self._launchers = Shelf()
+        self._padded_calls: dict[Hashable, PaddedCall | None] = {}
         self._placeholders = self.graph.find_nodes(op="placeholder")
         self._results: list[Node] = list(self.graph.output_node().args[0])  # type: ignore[arg-type]
         self.input_count, self.output_count = len(self._placeholders), len(self._results)
@@ -73,9 +89,22 @@ class Segment:
         if self.varying or static:
             varying = [tensors[index] for index in self.varying]
             key = (*[(t.shape, t.stride(), t.is_conj(), t.is_neg()) for t in varying], *static)
-        launcher = self._launchers.hit(key) or self._fill(key, tensors, scalars, static)
+        launcher = self._launchers.hit(key)
+        if launcher is None and (call := self._padded_call(key, tensors, static)):
+            padded, all_scalars = call.inputs(tensors), [*scalars, *call.trues]
+            launcher = self._launchers.hit(call.key)
+            launcher = launcher or self._fill(call.key, Call(tensors, scalars, static, call))
+            if events.executing:
+                events.executing(self, launcher.executable, Call(tensors, scalars, static, call))
+            results = self._launch(launcher, padded, all_scalars)
+            call.write_back(tensors, padded, self.updated)
+            return call.outputs(results)
+        launcher = launcher or self._fill(key, Call(tensors, scalars, static))
         if events.executing:
-            events.executing(self, launcher.executable, (tensors, scalars, static))
+            events.executing(self, launcher.executable, Call(tensors, scalars, static))
+        return self._launch(launcher, tensors, scalars)
+
+    def _launch(self, launcher: Launcher, tensors: Any, scalars: Any) -> list[Tensor]:
         try:
             if not dynamo.is_profiling():
                 return launcher(tensors, scalars)
@@ -85,10 +114,42 @@ class Segment:
             node = list(self.graph.nodes)[error.check[2]]
             raise error.as_eager_error(nodes.op_name(node), nodes.line_of(node)) from None
 
-    def _fill(self, key: Hashable, *args: Any) -> Launcher:
+    @functools.cached_property
+    def _bucketing(self) -> Bucketing | None:
+        if self.ladders is None or not any(
+            symbolic.shape_symbols(nodes.example(node)) for node in self.graph.nodes
+        ):
+            return None
+        counts = self.tensor_count, self.scalar_count
+        return Bucketing(self.graph, counts, self.updated, self.ladders)
+
+    @functools.cached_property
+    def _shapes(self) -> Shapes:
+        inputs, outputs = nodes.example([self._placeholders, self._results[len(self.updated) :]])
+        return Shapes(
+            inputs, self.varying, inputs[self.tensor_count + self.scalar_count :], outputs
+        )
+
+    def _padded_call(self, key: Hashable, tensors: Any, static: Any) -> PaddedCall | None:
+        bucketing = self._bucketing
+        if bucketing is None or (self.history.limit is None and bucketing.has_earned_its_own(key)):
+            return None
+        call = self._padded_calls.get(key)
+        if call is None and (choice := bucketing.choice(tensors, static)):
+            if len(self._padded_calls) >= _REMEMBERED_CALLS:
+                self._padded_calls.clear()
+            call = self._padded_calls[key] = PaddedCall(self._shapes, choice, tensors, static)
+        return call
+
+    def padded_sizes(self, call: Call) -> list[PaddedSize]:
+        choice = call.padded.choice if call.padded else None
+        return self._bucketing.report(call.tensors, call.static, choice) if self._bucketing else []
+
+    def _fill(self, key: Hashable, call: Call) -> Launcher:
         def build() -> Launcher:
-            source = self.source(*args)
-            values = [*source.signature.inputs, *[None] * self.scalar_count, *args[2]]
+            source, sizes = self.source(call), self.padded_sizes(call)
+            static = call.padded.static if call.padded else call.static
+            values = [*source.signature.inputs, *[None] * self.scalar_count, *static]
             inputs = {
                 self.input(index).name: value
                 for index, value in enumerate(values)
@@ -100,8 +161,11 @@ class Segment:
             variant = self.place, executable.description.program
             is_new = not self.history.has_seen(variant)
             change = self.history.record(self.place, variant, inputs, guard, is_forward and is_new)
+            pinned = [str(size) for size in sizes if size.pin]
+            if pinned or not sizes or guard:  # new buckets are few, and no cause for concern
+                self.history.warn_of_many(self.place, "; ".join(pinned))
             if is_new:
-                events.compiled(self, executable, change)
+                events.compiled(self, executable, change, sizes)
             return launcher
 
         return self._launchers.fill(key, build)
@@ -112,8 +176,12 @@ class Segment:
     def input(self, index: int) -> Input:
         return self._meta(index).get(nodes.INPUT) or Input(self._placeholders[index].name)
 
-    def source(self, tensors: Sequence[Tensor], scalars: Sequence[Any], static: Any) -> Source:
-        layouts = tuple(map(Layout.of, tensors))
+    def source(self, call: Call) -> Source:
+        tensors, scalars, static, padded = call
+        layouts, bucket = tuple(map(Layout.of, tensors)), padded and padded.choice.bucket
+        if padded:
+            layouts = tuple(padded.enlarged.get(*pair) for pair in enumerate(layouts))
+            scalars, static = [*scalars, *padded.trues], padded.static
         random = any(map(support.draws_random_numbers, self.graph.nodes))
         weights = frozenset(i for i in range(len(tensors)) if self.input(i).is_weight)
         signature = Signature(layouts, tuple(map(type, scalars)), self.updated, random, weights)
@@ -121,7 +189,16 @@ class Segment:
         traced = [_traced_layout(example) for example in examples]
         target, partitioned = self.placement.target, self.placement.partitioned
         program = Program(
-            self.graph, layouts, static, self.updated, traced, random, target, partitioned
+            self.graph,
+            layouts,
+            static,
+            self.updated,
+            traced,
+            random,
+            target,
+            partitioned,
+            (),
+            bucket,
         )
 
         def function(*arrays: jax.Array) -> tuple[Sequence[jax.Array], Description]:
@@ -144,6 +221,7 @@ class Segment:
                 self.fingerprint,
                 target.name,
                 static,
+                bucket and [(str(expr), bucket.extents[expr]) for expr in bucket.passed],
                 traced,
                 [str(e.device) for e in examples],
                 torch.get_default_dtype(),

@@ -55,6 +55,12 @@ def elementwise(
 
 
 @context.building_block
+def across(function: Callable[..., Array], operands: Sequence[Any]) -> Array:
+    """Apply a broadcasting function within a rule that is not pointwise."""
+    return function(*operands)
+
+
+@context.building_block
 def larger(x: Array, y: Any) -> Array:
     return jnp.maximum(x, y)
 
@@ -125,7 +131,8 @@ def checked_index(
     """Raise as eager does for an index out of range; XLA alone would clamp it."""
     index = jnp.asarray(index).astype(np.int64)
     ok = (index >= (-size if wraps else 0)) & (index < size)
-    context.check(ok, error, f"{what} {{}} is out of bounds for size {size}", index)
+    bound = "" if isinstance(size, Array) else f" for size {size}"
+    context.check(ok, error, f"{what} {{}} is out of bounds{bound}", index)
     return jnp.where(ok, jnp.where(index < 0, index + size, index) if wraps else index, 0)
 
 

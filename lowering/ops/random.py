@@ -13,7 +13,7 @@ from torch.fx import Node
 from dynamo_xla.compat import symints
 from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops.common import aten, unless_valid
-from dynamo_xla.lowering.promotion import cast, for_compute, is_complex, is_float, widen
+from dynamo_xla.lowering.promotion import cast, for_compute, is_complex, is_float, widen, widened
 from dynamo_xla.lowering.registry import ALL_SCALARS, lowers
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -35,12 +35,12 @@ def _random_words(shape: tuple[int, ...]) -> tuple[Array, Array]:
     seed = context.next_seed()
     low, high = seed.astype(np.uint32), (seed >> np.uint64(32)).astype(np.uint32)
     keys = low, high, low ^ high ^ np.uint32(0x1BD11BDA)
-    size = math.prod(shape)
-    if isinstance(size, int) and size >= 2**32:
-        position = lax.iota(np.uint64, size).reshape(shape)
-        x, y = position.astype(np.uint32) + low, (position >> 32).astype(np.uint32) + high
-    else:
-        x, y = lax.iota(np.uint32, size).reshape(shape) + low, jnp.broadcast_to(high, shape)
+    size, position = math.prod(shape), context.current().true_positions
+    dtype = np.uint64 if isinstance(size, int) and size >= 2**32 else np.uint32
+    position = lax.iota(dtype, size).reshape(shape) if position is None else position
+    x, y = jnp.broadcast_to(position, shape).astype(np.uint32) + low, jnp.broadcast_to(high, shape)
+    if dtype == np.uint64:
+        y += (position >> 32).astype(np.uint32)
     for turn in range(_ROUNDS):
         x += y
         y = x ^ ((y << _ROTATIONS[turn % 8]) | (y >> (32 - _ROTATIONS[turn % 8])))
@@ -91,10 +91,17 @@ def uniform(x: Array, low: Any = 0.0, high: Any = 1.0, **generator: Any) -> Arra
 
 @draws(aten.randn, aten.randn_like)
 def randn(size_or_like: Any = None, **options: Any) -> Array:
-    dtype = context.result_dtype()
-    return jax.random.normal(
-        context.next_key(), context.result_shape(), widen(cast(0, dtype)).dtype
-    )
+    dtype = widened(context.result_dtype())
+    if not is_complex(dtype):
+        return _standard_normal(dtype)
+    real = np.finfo(dtype).dtype
+    return lax.complex(_standard_normal(real), _standard_normal(real)) * math.sqrt(0.5)
+
+
+def _standard_normal(dtype: np.dtype) -> Array:
+    # From -1 to 1 in equal steps, without either end.
+    centred = (_unit(context.result_shape(), dtype) * 2 - 1) + np.finfo(dtype).epsneg
+    return math.sqrt(2) * lax.erf_inv(centred)
 
 
 @draws(aten.normal, runtime=("mean", "std"))

@@ -3,6 +3,7 @@
 torch would unroll them while tracing. `passes/recurrent.py` calls the op defined here instead.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -82,15 +83,20 @@ def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
 recurrence.register_autograd(_differentiate, setup_context=_save)
 
 
-def _scan(kind: str, reverse: bool) -> Callable[..., list[Array]]:
+def scanned(kind: str, reverse: bool, steps: Any = None) -> Callable[..., list[Array]]:
+    """If `steps` is an array, later steps leave the state as it is."""
+
     def run(*operands: Array) -> list[Array]:
         gates, hidden, cell, *weights = map(widen, operands)
 
-        def step(state: tuple[Array, Array], gates: Array) -> tuple[Any, Array]:
-            state = _cell(jnp, kind, gates, *state, weights)
+        def step(old: tuple[Array, Array], item: tuple[Array, Any]) -> tuple[Any, Array]:
+            state = _cell(jnp, kind, item[0], *old, weights)
+            if item[1] is not None:
+                state = jax.tree.map(functools.partial(jnp.where, item[1]), state, old)
             return state, state[0]
 
-        state, outputs = lax.scan(step, (hidden, cell), gates, reverse=reverse)
+        is_true = jnp.arange(gates.shape[0]) < steps if isinstance(steps, Array) else None
+        state, outputs = lax.scan(step, (hidden, cell), (gates, is_true), reverse=reverse)
         return [outputs, *state]
 
     return run
@@ -98,11 +104,11 @@ def _scan(kind: str, reverse: bool) -> Callable[..., list[Array]]:
 
 @lowers(recurrence)
 def _recurrence(kind: str, reverse: bool, operands: Sequence[Array]) -> list[Array]:
-    return _scan(kind, reverse)(*operands)
+    return scanned(kind, reverse)(*operands)
 
 
 @lowers(recurrence_backward)
 def _recurrence_backward(
     kind: str, reverse: bool, operands: Sequence[Array], grads: Sequence[Array]
 ) -> Sequence[Array]:
-    return jax.vjp(_scan(kind, reverse), *operands)[1]([widen(grad) for grad in grads])
+    return jax.vjp(scanned(kind, reverse), *operands)[1]([widen(grad) for grad in grads])

@@ -34,6 +34,7 @@ _METHODS = {
     "amax": "max",
     "amin": "min",
 }
+TOO_FEW_ELEMENTS = "source has fewer elements than the mask"
 _BOOL_METHODS = {"add": "max", "multiply": "min"}
 
 
@@ -43,12 +44,20 @@ def in_place(written: Array) -> Array:
     return written
 
 
+def _only_where(at: Any, *conditions: Array | None) -> tuple[Any, dict[str, Any]]:
+    """A subscript that writes nothing where a condition fails, and the options that it needs."""
+    given = [condition for condition in conditions if condition is not None]
+    for ok in given:
+        rank = max(i.ndim for i in at if not isinstance(i, slice))
+        ok = ok.reshape(ok.shape[:rank])  # `positions_along` may have dropped the last dimensions
+        at = tuple(i if isinstance(i, slice) else jnp.where(ok, i, -1) for i in at)
+    return at, {"mode": "drop" if given else IN_BOUNDS, "wrap_negative_indices": False}
+
+
 def _assign(x: Array, at: Any, values: Any) -> Array:
-    ok, mode = context.write_condition(), IN_BOUNDS
-    if ok is not None:  # an index out of range writes nothing
-        at, mode = tuple(i if isinstance(i, slice) else jnp.where(ok, i, -1) for i in at), "drop"
-    values = cast(written_values(values), x.dtype)
-    written = x.at[at].set(values, mode=mode, wrap_negative_indices=False)
+    ok = context.write_condition()
+    at, options = _only_where(at, ok, context.current().true_indices)
+    written = x.at[at].set(cast(written_values(values), x.dtype), **options)
     if ok is not None:
         written = in_place(written)
         context.note(written, "conditional")
@@ -59,16 +68,18 @@ def _write(x: Array, at: Any, values: Any, reduce: str | None, include_self: boo
     if reduce is None:
         return _assign(x, at, values)
     method = _METHODS[reduce]
+    at, options = _only_where(at, context.current().true_indices)
     x, values = widen(x), widen(cast(written_values(values), x.dtype))
     if x.dtype == np.bool_:
         method = _BOOL_METHODS.get(method, method)
     if not include_self:
         identities = {"add": lambda _: 0, "multiply": lambda _: 1, "max": lowest, "min": highest}
-        x = x.at[at].set(identities[method](x.dtype), mode=IN_BOUNDS)  # type: ignore[operator]
-    combined = getattr(x.at[at], method)(values, mode=IN_BOUNDS)
+        x = x.at[at].set(identities[method](x.dtype), **options)  # type: ignore[operator]
+    combined = getattr(x.at[at], method)(values, **options)
     if reduce != "mean":
         return combined
-    counts = jnp.maximum(jnp.full(x.shape, int(include_self)).at[at].add(1), 1).astype(x.dtype)
+    counts = jnp.full(x.shape, int(include_self)).at[at].add(1, **options)
+    counts = jnp.maximum(counts, 1).astype(x.dtype)
     return combined // counts if is_exact(x.dtype) else combined / counts
 
 
@@ -168,7 +179,7 @@ def put(x: Array, index: Array, source: Array, accumulate: bool = False) -> Arra
 def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     x, mask = jnp.broadcast_arrays(x, mask)
     taken = jnp.cumsum(mask.ravel())
-    context.check(taken[-1] <= source.size, RuntimeError, "source has fewer elements than the mask")
+    context.check(taken[-1] <= source.size, RuntimeError, TOO_FEW_ELEMENTS)
     if source.size == 0:
         return x
     return jnp.where(mask, jnp.take(source.ravel(), taken - 1, mode="clip").reshape(x.shape), x)

@@ -41,7 +41,7 @@ def topk(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = T
     return jnp.moveaxis(values, -1, dim), jnp.moveaxis(order, -1, dim)
 
 
-def _ranked(x: Array, dim: int, rank_in: Callable[[Array], Any]) -> Pair:
+def ranked(x: Array, dim: int, rank_in: Callable[[Array], Any]) -> Pair:
     """The element of a given rank along `dim`, and its index."""
     x = jnp.moveaxis(jnp.atleast_1d(x), dim, -1)
     values, order = sort(x)
@@ -52,7 +52,7 @@ def _ranked(x: Array, dim: int, rank_in: Callable[[Array], Any]) -> Pair:
 
 @lowers(aten.kthvalue)
 def kthvalue(x: Array, k: int, dim: int = -1, keepdim: bool = False) -> Pair:
-    return _ranked(x, dim, lambda _: k - 1)
+    return ranked(x, dim, lambda _: k - 1)
 
 
 def _median_rank(ordered: Array) -> Array:
@@ -67,11 +67,11 @@ def _nanmedian_rank(ordered: Array) -> Array:
 def _register_median(op: Any, rank_in: Callable[[Array], Array]) -> None:
     @lowers(op.dim)
     def along_dim(x: Array, dim: int, keepdim: bool = False) -> Pair:
-        return _ranked(x, dim, rank_in)
+        return ranked(x, dim, rank_in)
 
     @lowers(op.default)
     def overall(x: Array) -> Array:
-        return _ranked(x.ravel(), 0, rank_in)[0] if x.size else cast(np.nan, x.dtype)
+        return ranked(x.ravel(), 0, rank_in)[0] if x.size else cast(np.nan, x.dtype)
 
 
 _register_median(aten.median, _median_rank)

@@ -35,6 +35,7 @@ def _arguments():
         "--table", choices=["own", "portable", "xla2"], default="own", help="whose rules"
     )
     parser.add_argument("--warm", action="store_true", help="judge again from the disk cache")
+    parser.add_argument("--padded", action="store_true", help="symbolic sizes, padded with NaN")
     parser.add_argument("--page", type=Path, help="write the op-support page here")
     arguments = parser.parse_args()
     if unknown := set(arguments.op or ()) - cases.entries().keys():
@@ -55,6 +56,8 @@ def _choose_table(table):
 
 def _verdict(arguments, case):
     samples = arguments.samples or (12 if case[1] == "float32" else 3)
+    if arguments.padded:
+        return judge.judge(*case, arguments.samples or 3, padded=True)
     return (_judge_twice if arguments.warm else _judge)(*case, samples)
 
 
@@ -80,6 +83,7 @@ def main():
         for name, dtype in cases.all_cases()
         if name in (arguments.op or [name]) and dtype in (arguments.dtype or [dtype])
         if not arguments.kind or cases.kind_of(name) in arguments.kind
+        if not arguments.padded or cases.kind_of(name) in ("op", "module")
         if not arguments.recorded or (name, dtype) in recorded
     ]
     if arguments.slice:
@@ -107,7 +111,8 @@ def main():
         verdicts.record(results)
     failed = {case for case, (verdict, _) in results.items() if verdict == judge.WRONG}
     # Another torch traces and decomposes other ops, and another table has other rules.
-    if arguments.table == "own" and not arguments.record and _is_the_pinned_torch():
+    is_usual = arguments.table == "own" and not arguments.padded
+    if is_usual and not arguments.record and _is_the_pinned_torch():
         for case in results.keys() & recorded.keys() - failed:
             if verdicts.is_worse(results[case][0], than=recorded[case]):
                 print(*case, f"was {recorded[case]}, and is now", *results[case], sep="  ")

@@ -1,6 +1,7 @@
 """Running one entry in eager and on the backend, and giving the verdict."""
 
 import contextlib
+import functools
 import warnings
 
 import torch
@@ -9,6 +10,7 @@ from scipy.stats import ks_2samp
 from torch.utils._pytree import tree_leaves
 
 from dynamo_xla import metrics
+from tests import junk
 from tests.conformance import cases, exceptions
 
 LOWERED, VIEW, FELL_BACK, WRONG = "lowered", "view", "fell back", "wrong"
@@ -148,10 +150,11 @@ def _compare_distributions(compiled, calls):
         assert p > _SIGNIFICANCE, f"sample {index // 3}: another distribution (p = {p:.1e})"
 
 
-def _check(name, dtype, backend, fixed, drawing):
+def _check(name, dtype, backend, fixed, drawing, padded):
     """Raises if the backend differs from eager. Returns the outputs and their calls."""
     torch._dynamo.reset()
-    compiled, seen = torch.compile(_run_all, backend=backend, dynamic=False), []
+    exact = functools.partial(torch.compile, dynamic=False)
+    compiled, seen = (junk.compile_padded if padded else exact)(_run_all, backend=backend), []
     for calls in filter(None, (fixed, drawing)):
         ours = [call.fresh() for call in calls]
         expected = _observe(_run_all, [call.fresh() for call in calls], name)
@@ -180,7 +183,7 @@ def first_line(error):
     return " ".join(f"{type(error).__name__}: {error}".split())[:400]
 
 
-def judge(name, dtype, samples):
+def judge(name, dtype, samples, padded=False):
     """The verdict on one entry in one dtype, and a detail."""
     entry, name = name, name.removeprefix("reference:")  # an op's exceptions hold for both
     if reason := exceptions.exclusion(entry, dtype) or exceptions.exclusion(name, dtype):
@@ -194,25 +197,26 @@ def judge(name, dtype, samples):
         counters.clear()
         metrics.reset()
         try:
-            seen = _check(name, dtype, "xla", fixed, drawing)
+            with junk.poisoned() as sizes:
+                seen = _check(name, dtype, "xla", fixed, drawing, padded)
         except AssertionError as error:
-            return WRONG, first_line(error) + _also(name, dtype, fixed, drawing)
+            return WRONG, first_line(error) + _also(name, dtype, fixed, drawing, padded)
         except Exception as error:
-            same = _failure(name, dtype, fixed, drawing) is type(error)
+            same = _failure(name, dtype, fixed, drawing, padded) is type(error)
             return TORCH_FAILS if same else WRONG, first_line(error)
     counts = metrics.snapshot()
     breaks = [*counters["graph_break"], *counters["unimplemented"]]
     if counts.fallbacks or breaks:
         return FELL_BACK, ", ".join(counts.fallbacks) or breaks[0].partition("\n")[0]
     if counts.executions:
-        return LOWERED, ""
+        return LOWERED, "; ".join(junk.pins(sizes))
     return (VIEW, "") if _only_views(seen) else (FELL_BACK, "nothing reached the backend")
 
 
-def _failure(name, dtype, fixed, drawing):
+def _failure(name, dtype, fixed, drawing, padded):
     """The type of the exception that torch's own tracing backend ends with, if any."""
     try:
-        _check(name, dtype, "aot_eager", fixed, drawing)
+        _check(name, dtype, "aot_eager", fixed, drawing, padded)
     except Exception as error:
         return type(error)
     return None

@@ -1,6 +1,7 @@
 """python -m tests.fuzz: judge the programs of a range of seeds."""
 
 import argparse
+import functools
 import logging
 import os
 import sys
@@ -13,12 +14,12 @@ from tests import workers
 from tests.fuzz import judge, programs
 
 
-def _verdict(seed):
+def _verdict(padded, seed):
     program = programs.grow(seed)
-    verdict, detail = judge.judge(program)
+    verdict, detail = judge.judge(program, padded)
     if verdict == judge.WRONG:
-        program = judge.shrink(program)
-        detail = f"{judge.judge(program)[1]}\n{program}"
+        program = judge.shrink(program, lambda each: judge.judge(each, padded)[0] == judge.WRONG)
+        detail = f"{judge.judge(program, padded)[1]}\n{program}"
     return verdict, detail
 
 
@@ -29,12 +30,14 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="processes that judge at once")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--verbose", action="store_true", help="show all that do not simply agree")
+    parser.add_argument("--padded", action="store_true", help="symbolic sizes, padded with NaN")
     arguments = parser.parse_args()
     os.environ["DYNAMO_XLA_CACHE_SIZE_MB"] = "0"
     logging.disable(logging.ERROR)
     counts, started = Counter(), time.monotonic()
     seeds = range(arguments.first, arguments.first + arguments.count)
-    for seed, result in workers.in_forks(_verdict, seeds, arguments.jobs, cases_per_worker=500):
+    verdict_on = functools.partial(_verdict, arguments.padded)
+    for seed, result in workers.in_forks(verdict_on, seeds, arguments.jobs, cases_per_worker=500):
         verdict, detail = result or (judge.WRONG, "the process crashed or hung")
         counts[verdict] += 1
         if verdict == judge.WRONG or (arguments.verbose and verdict != judge.AGREES):

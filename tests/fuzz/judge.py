@@ -8,6 +8,7 @@ import torch
 
 import dynamo_xla
 from dynamo_xla import metrics
+from tests import junk
 from tests.fuzz.programs import GRADIENTS, INFERENCE, STEP
 
 AGREES, FELL_BACK, WRONG = "agrees", "agrees, but fell back", "wrong"
@@ -90,7 +91,12 @@ def _problem(program, expected, compile, compile_step):
         return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
-def judge(program):
+def _padded_step(step):
+    compiled = dynamo_xla.compile(step, buckets=junk.ODD_BUCKETS)
+    return lambda *inputs: compiled(*junk.symbolic(inputs))
+
+
+def judge(program, padded=False):
     """The verdict, and a detail."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -106,14 +112,18 @@ def judge(program):
         ) as error:
             return EAGER_REFUSES, type(error).__name__
         metrics.reset()
-        xla = functools.partial(torch.compile, backend="xla", fullgraph=True)
-        problem = _problem(program, expected, xla, dynamo_xla.compile)
+        compile = junk.compile_padded if padded else torch.compile
+        xla = functools.partial(compile, backend="xla", fullgraph=True)
+        with junk.poisoned():
+            problem = _problem(
+                program, expected, xla, _padded_step if padded else dynamo_xla.compile
+            )
         counts = metrics.snapshot()
         if problem is None:
             is_split = program.mode == STEP and counts.executions != 1
             has_fallen_back = counts.fallbacks or is_split
             return (FELL_BACK, ", ".join(counts.fallbacks)) if has_fallen_back else (AGREES, "")
-        torchs = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+        torchs = functools.partial(compile, backend="aot_eager", fullgraph=True)
         with torch._dynamo.config.patch(trace_autograd_ops=True):
             theirs = _problem(program, expected, torchs, functools.partial(torchs, fullgraph=False))
     return TORCH_DIFFERS if theirs and theirs[:12] == problem[:12] else WRONG, problem

@@ -54,12 +54,12 @@ class Aliases(dict[int, jax.Array]):
     def _host_view(self, address: int) -> np.ndarray:
         if not self._nbytes:
             return np.zeros(self._shape, self._dtype)
-        memory: Any = _ANY_MEMORY.from_address(address)
+        memory: Any = ANY_MEMORY.from_address(address)
         return np.ndarray(self._shape, self._dtype, memory)
 
 
 # One type for all sizes: ctypes would keep a type per length.
-_ANY_MEMORY = ctypes.c_char * 2**46
+ANY_MEMORY = ctypes.c_char * 2**46
 
 
 class DeviceData:

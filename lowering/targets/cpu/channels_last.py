@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops import convolution, views
+from dynamo_xla.lowering.ops import common, convolution, views
 from dynamo_xla.lowering.targets.cpu.layouts import stored
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
@@ -77,6 +77,7 @@ def reshaped(x: Array, shape: Sequence[int]) -> Array:
     return x.reshape(shape)
 
 
+@CPU.replaces(common.across)
 def pointwise(function: Callable[..., Array], operands: Sequence[Any]) -> Array:
     """Apply a broadcasting function, channels-last if an operand already is."""
     rank = max((x.ndim for x in operands if isinstance(x, jax.Array)), default=0)

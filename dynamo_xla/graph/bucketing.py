@@ -1,0 +1,205 @@
+"""Choosing the bucket for one segment's call."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph
+
+from dynamo_xla.compat import symints, wording
+from dynamo_xla.graph.ladders import Ladders
+from dynamo_xla.lowering import nodes
+from dynamo_xla.lowering.padded.analysis import Pin, analyse
+from dynamo_xla.lowering.padded.running import Bucket
+
+#: A shape earns an exact executable with this many calls out of `_WINDOW`.
+_EARNING_CALLS, _WINDOW = 64, 256
+_REMEMBERED_CHOICES = 1024
+#: A guard that no bucket meets is given up on after this many sizes.
+_MAX_TRIES = 1024
+_GUARDED = Pin("the graph holds for no larger size")
+Values = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """For one set of true sizes."""
+
+    bucket: Bucket
+    key: Hashable
+    #: By sympy expression, as `Bucket.extents`.
+    trues: dict[Any, Any]
+
+
+@dataclass(frozen=True)
+class PaddedSize:
+    """One symbolic size of a graph."""
+
+    name: str
+    size: int
+    #: What it is padded to.
+    bucket: int
+    #: Why it is not padded, if it cannot be.
+    pin: Pin | None = None
+
+    @property
+    def waste(self) -> float:
+        return 1 - self.size / self.bucket if self.bucket else 0.0
+
+    def __str__(self) -> str:
+        if self.pin is None:
+            return f"{self.name} is {self.size}, in bucket {self.bucket} ({self.waste:.0%} waste)"
+        where = f" ({self.pin.where.file}:{self.pin.where.line})" if self.pin.where else ""
+        return f"{self.name} is compiled for exactly {self.size}: {self.pin.reason}{where}"
+
+
+class Bucketing:
+    def __init__(
+        self, graph: Graph, counts: tuple[int, int], updated: Sequence[int], ladders: Ladders
+    ) -> None:
+        """`counts` are those of the tensors and of the run-time scalars."""
+        placeholders = graph.find_nodes(op="placeholder")
+        self.analysis = analyse(graph, updated, set(placeholders[counts[0] : sum(counts)]))
+        self._ladders = ladders
+        self._tensors = nodes.example(placeholders[: counts[0]])
+        self._static = nodes.example(placeholders[sum(counts) :])
+        #: For each symbol that the inputs show: its tensor and dimension, or its static number.
+        self._places: dict[Any, tuple[int, int | None]] = {}
+        self._find_symbols()
+        self._known = [*self._places]
+        exprs = {**self.analysis.dimensions, **self.analysis.numbers, **self._static_exprs()}
+        self._pins = self._all_pins(exprs)
+        shaping = {symbol for expr in self.analysis.dimensions for symbol in expr.free_symbols}
+        self._sizes = [symbol for symbol in self._known if symbol in shaping]
+        self.symbols = frozenset(self._sizes) - self._pins.keys()
+        self._passed = [expr for expr in exprs if expr.free_symbols & self.symbols]
+        self._exprs = [*filter(self._is_known, {**exprs, **self._stride_exprs(graph)})]
+        self._choose = functools.lru_cache(_REMEMBERED_CHOICES)(self._new_choice)
+        self._bucket = functools.lru_cache(_REMEMBERED_CHOICES)(self._new_bucket)
+        self._calls, self._call_count = Counter[Hashable](), 0
+
+    def _find_symbols(self) -> None:
+        sizes: list[tuple[Any, int, int | None]] = [
+            (size, index, dim)
+            for index, tensor in enumerate(self._tensors)
+            for dim, size in enumerate(tensor.shape)
+        ]
+        for size, *place in sizes + [(n, index, None) for index, n in enumerate(self._static)]:
+            if isinstance(size, torch.SymInt) and symints.symbolic_expr(size).is_Symbol:
+                self._places.setdefault(symints.symbolic_expr(size), tuple(place))  # type: ignore[arg-type]
+                self._any_size = size
+
+    def _static_exprs(self) -> dict[Any, None]:
+        traced = (n for n in self._static if isinstance(n, nodes.SYMBOLIC))
+        return dict.fromkeys(map(symints.symbolic_expr, traced))
+
+    def _stride_exprs(self, graph: Graph) -> dict[Any, None]:
+        results = nodes.example(graph.output_node().args[0])
+        strides = (n for tensor in results for n in tensor.stride() if type(n) is not int)
+        return dict.fromkeys(map(symints.symbolic_expr, strides))
+
+    def _is_known(self, expr: Any) -> bool:
+        return expr.free_symbols <= self._places.keys()
+
+    def _all_pins(self, exprs: Any) -> dict[Any, Pin]:
+        unknown = (e for e in (*exprs, *self.analysis.conditions) if not self._is_known(e))
+        hidden = Pin("it shares a size with something that the graph's inputs do not show")
+        return {s: hidden for expr in unknown for s in expr.free_symbols} | self.analysis.pins
+
+    @functools.cached_property
+    def _evaluate(self) -> Callable[..., tuple[Any, ...]]:
+        return symints.evaluator(self._known, self._exprs)
+
+    @functools.cached_property
+    def _conditions(self) -> Callable[..., tuple[Any, ...]]:
+        conditions = [*symints.assumptions(self._any_size), *self.analysis.conditions]
+        relevant = (c for c in conditions if c.free_symbols & self.symbols and self._is_known(c))
+        return symints.evaluator(self._known, [*relevant])
+
+    @functools.cached_property
+    def _dimensions(self) -> Callable[..., tuple[Any, ...]]:
+        dimensions = self.analysis.dimensions
+        return symints.evaluator(self._known, [e for e in self._passed if e in dimensions])
+
+    @functools.cached_property
+    def _origins(self) -> dict[Any, tuple[str, int | None]]:
+        return {symbol: symints.origin(self._any_size, symbol) for symbol in self._sizes}
+
+    def _values(self, tensors: Sequence[Tensor], static: Sequence[Any]) -> Values:
+        places = self._places.values()
+        return tuple([static[i] if dim is None else tensors[i].shape[dim] for i, dim in places])
+
+    def choice(self, tensors: Sequence[Tensor], static: Sequence[Any]) -> Choice | None:
+        """None if this call needs an exact executable."""
+        return self._choose(self._values(tensors, static)) if self.symbols else None
+
+    def has_earned_its_own(self, shapes: Hashable) -> bool:
+        """Counts a call with these shapes. Sizes that the user has given are kept to."""
+        if self._ladders.given:
+            return False
+        self._call_count += 1
+        if self._call_count % _WINDOW == 0:
+            self._calls.clear()
+        self._calls[shapes] += 1
+        return self._calls[shapes] > _EARNING_CALLS
+
+    def _new_choice(self, values: Values) -> Choice | None:
+        if not self._fits(values, values):
+            return None
+        extents = self._rounded_up(values)
+        trues = dict(zip(self._exprs, self._evaluate(*values), strict=True))
+        return Choice(self._bucket(extents), extents, trues)
+
+    def _new_bucket(self, extents: Values) -> Bucket:
+        known = zip(
+            [*self._known, *self._exprs], (*extents, *self._evaluate(*extents)), strict=True
+        )
+        return Bucket(self.analysis, dict(known), self.symbols, self._passed)
+
+    def _fits(self, values: Values, extents: Values) -> bool:
+        try:
+            pairs = zip(self._dimensions(*values), self._dimensions(*extents), strict=True)
+            has_room = all(0 < true <= extent or true == extent for true, extent in pairs)
+            return has_room and all(self._conditions(*extents))
+        except ZeroDivisionError:
+            return False
+
+    def _rounded_up(self, values: Values) -> Values:
+        wanted = tuple(
+            self._ladders.rounded_up(value, self._origins[s][1]) if s in self.symbols else value
+            for s, value in zip(self._known, values, strict=True)
+        )
+        best = wanted if self._fits(values, wanted) else values
+        # Sizes of equal value move together first, as guards may tie them to each other.
+        groups: dict[Any, list[int]] = {}
+        for at in (at for at in range(len(values)) if best[at] != wanted[at]):
+            groups.setdefault((values[at], wanted[at]), []).append(at)
+        alone = [[at] for group in groups.values() if len(group) > 1 for at in group]
+        for group in [*groups.values(), *alone]:
+            fitting = (c for c in _downward(best, group, wanted[group[0]]) if self._fits(values, c))
+            best = next(fitting, best)
+        return best
+
+    def report(
+        self, tensors: Sequence[Tensor], static: Sequence[Any], choice: Choice | None
+    ) -> list[PaddedSize]:
+        values = dict(zip(self._known, self._values(tensors, static), strict=True))
+        found = []
+        for symbol in self._sizes:
+            source, dim = self._origins[symbol]
+            name = wording.readable(source) + ("" if dim is None else f".shape[{dim}]")
+            size, pin = values[symbol], self._pins.get(symbol)
+            bucket = choice.bucket.extents[symbol] if choice else size
+            if choice and bucket == size != self._ladders.rounded_up(size, dim):
+                pin = pin or _GUARDED
+            found.append(PaddedSize(name, size, bucket, pin))
+        return found
+
+
+def _downward(start: Values, group: Sequence[int], top: int) -> Iterator[Values]:
+    for size in range(top, max(start[group[0]], top - _MAX_TRIES), -1):
+        yield tuple(size if at in group else value for at, value in enumerate(start))

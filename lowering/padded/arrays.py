@@ -1,0 +1,150 @@
+"""An array with junk in it, and the ways to remove, replace or move that junk."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dynamo_xla.lowering import context
+from dynamo_xla.lowering.ops import views
+from dynamo_xla.lowering.ops.common import across, along
+from dynamo_xla.lowering.padded import sizes
+from dynamo_xla.lowering.padded.sizes import Axis, Size
+from dynamo_xla.lowering.promotion import cast
+
+_PERMUTED_FROM = "permuted from"
+Dims = Iterable[int] | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Padded:
+    """Methods that take `dims` skip those that are not padded. None means all."""
+
+    array: Array
+    axes: tuple[Axis, ...]
+
+    def holding(self, array: Array) -> "Padded":
+        return Padded(array, self.axes)
+
+    def size(self, dim: int) -> Size:
+        return sizes.product(self.axes[dim])
+
+    def padded_dims(self, dims: Dims = None) -> list[int]:
+        rank = len(self.axes)
+        dims = range(rank) if dims is None or not rank else sorted(d % rank for d in dims)
+        return [dim for dim in dims if sizes.is_padded(self.axes[dim])]
+
+    def count(self, dims: Iterable[int]) -> Any:
+        return math.prod(self.size(dim).true for dim in dims)
+
+    def validity(self, dims: Dims = None) -> Array | None:
+        return validity_of(self.axes, self.padded_dims(dims))
+
+    def masked(self, dims: Dims, neutral: Any) -> Array:
+        """With `neutral` in place of the junk. It may be a function of the dtype."""
+        dims, x = self.padded_dims(dims), self.array
+        if not dims:
+            return x
+        neutral = neutral(x.dtype) if callable(neutral) else neutral
+        if (origin := context.noted(x, _PERMUTED_FROM)) is not None:  # its readers share one copy
+            source, order = origin
+            return views.permuted(source.masked([order[d] for d in dims], neutral), order)
+        key = "masked", *((dim, self.axes[dim]) for dim in dims), repr(neutral)
+        if isinstance(neutral, Array) or (result := context.noted(x, key)) is None:
+            result = across(jnp.where, [self.validity(dims), x, cast(neutral, x.dtype)])
+            context.note(x, key, result)
+        return result
+
+    def edged(self, dims: Dims = None) -> Array:
+        """With copies of the last true elements in place of the junk, so that it passes checks."""
+        dims, x = self.padded_dims(dims), self.array
+        source = context.noted(x, views.EXPANDED_FROM)
+        is_expanded = source is not None and all(source.shape[dim] > 1 for dim in dims)
+        result = source if is_expanded else x
+        for dim in dims:
+            result = taken(result, dim, sizes.nearest_true_slots(self.axes[dim]))
+        if not is_expanded:
+            return result
+        expanded = jnp.broadcast_to(result, x.shape)
+        context.note(expanded, views.EXPANDED_FROM, result)
+        return expanded
+
+    def arranged(self, dim: int, axis: Axis) -> "Padded":
+        x, key = self.array, ("arranged", dim, self.axes[dim], axis)
+        if not sizes.are_alike(self.axes[dim], axis):
+            if (origin := context.noted(x, _PERMUTED_FROM)) is not None:
+                source, order = origin
+                return source.arranged(order[dim], axis).permuted(order)
+            if context.noted(x, key) is None:
+                context.note(x, key, taken(x, dim, sizes.slots_in(self.axes[dim], axis)))
+            x = context.noted(x, key)
+        return Padded(x, (*self.axes[:dim], axis, *self.axes[dim + 1 :]))
+
+    def compact(self, dims: Dims = None) -> "Padded":
+        """With the true elements first."""
+        result = self
+        for dim in self.padded_dims(dims):
+            if len(self.axes[dim]) > 1:
+                result = result.arranged(dim, (self.size(dim),))
+        return result
+
+    def permuted(self, order: Sequence[int]) -> "Padded":
+        array = views.permuted(self.array, order)
+        source, earlier = context.noted(self.array, _PERMUTED_FROM) or (self, range(len(order)))
+        whole_order = [earlier[dim] for dim in order]
+        if whole_order != sorted(whole_order) and array is not source.array:
+            context.note(array, _PERMUTED_FROM, (source, whole_order))
+        return Padded(array, tuple(self.axes[dim] for dim in order))
+
+    def reshaped(self, shape: Sequence[Size]) -> "Padded":
+        """No element moves if the shape's sizes are made of whole factors, as they mostly are."""
+        extents, leading = [size.extent for size in shape], [*shape]
+        if 0 in extents:
+            return Padded(self.array.reshape(extents), compact_axes(shape))
+        source = sizes.merged(factor for axis in self.axes for factor in axis)
+        axes: list[Axis] = []
+        while leading and (split := _split_off(source, leading[-1])) is not None:
+            source, axes = split[0], [split[1], *axes]
+            leading.pop()
+        x, target = self.array, sizes.merged(leading)
+        same = sizes.common_start(source, target)
+        if not sizes.are_alike(source[same:], target[same:]):
+            x = x.reshape(sizes.extent_of(source[:same]), sizes.extent_of(source[same:]), -1)
+            x = taken(x, 1, sizes.slots_in(source[same:], target[same:]))
+        return Padded(views.reshaped(x, extents), (*compact_axes(leading), *axes))
+
+
+def _split_off(source: Axis, size: Size) -> tuple[Axis, Axis] | None:
+    """The factors that are left, and the last ones, whose product is `size`."""
+    inner: Axis = ()
+    while size.extent != 1:
+        if source and (rest := size.divided_by(source[-1])) is not None:
+            source, inner, size = source[:-1], (source[-1], *inner), rest
+        elif source and not size.is_padded and (rest := source[-1].divided_by(size)) is not None:
+            return (*source[:-1], rest), (size, *inner)
+        else:
+            return None
+    return source, inner
+
+
+def compact_axes(shape: Iterable[Size]) -> tuple[Axis, ...]:
+    return tuple(sizes.merged([size]) for size in shape)
+
+
+def validity_of(axes: Sequence[Axis], dims: Iterable[int]) -> Array | None:
+    """Shaped to broadcast against the array. None if those dimensions have no junk."""
+    padded = [dim for dim in dims if sizes.is_padded(axes[dim])]
+    each = [along(sizes.validity(axes[dim]), dim, len(axes)) for dim in padded]
+    return functools.reduce(operator.and_, each) if each else None
+
+
+def taken(x: Array, dim: int, slots: Array) -> Array:
+    """A slot out of range gives junk."""
+    slots = slots.astype(np.int32) if x.shape[dim] < 2**31 else slots
+    return jnp.take(x, slots, dim, mode="clip")
