@@ -17,6 +17,10 @@ def fresh_compiler(monkeypatch, tmp_path):
     torch.manual_seed(0)
     metrics.reset()
     notices.forget()
+    settings = torch._dynamo.config, torch.compiler.config
+    before = [each.get_config_copy() for each in settings]
+    yield
+    assert [each.get_config_copy() for each in settings] == before, "torch's settings have changed"
 
 
 @pytest.fixture

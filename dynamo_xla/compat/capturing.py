@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import re
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -68,11 +67,11 @@ def dynamo_settings(*, whole_step: bool, full_graph: bool) -> dict[str, Any]:
     return settings
 
 
-def symbolic_from_the_start(expressions: Iterable[str]) -> contextlib.AbstractContextManager[Any]:
-    """While tracing within this, ints with these names in Dynamo are never constants."""
+def symbolic_from_the_start(patterns: Iterable[str]) -> contextlib.AbstractContextManager[Any]:
+    """While tracing within this, ints whose names in Dynamo match are never constants."""
     config: Any = torch.compiler.config
-    patterns = [config.dynamic_sources, *(f"{re.escape(each)}$" for each in expressions)]
-    return config.patch(dynamic_sources=",".join(patterns))
+    wanted = [config.dynamic_sources, *(f"{each}$" for each in patterns)]
+    return config.patch(dynamic_sources=",".join(filter(None, wanted)))
 
 
 def uncompiled(function: Any) -> Any:

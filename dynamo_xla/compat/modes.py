@@ -36,3 +36,11 @@ def fake_mode() -> FakeTensorMode:
 
 def fake_mode_of(example: torch.Tensor) -> FakeTensorMode:
     return example.fake_mode  # type: ignore[attr-defined]
+
+
+def is_being_traced() -> bool:
+    """By Dynamo or by `torch.export`, on this thread."""
+    return torch.compiler.is_dynamo_compiling() or (
+        torch.compiler.is_exporting()
+        and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    )

@@ -4,7 +4,7 @@ import types
 import weakref
 from typing import Any
 
-from dynamo_xla.compat import dynamo, frames
+from dynamo_xla.compat import assertions, dynamo, frames
 from dynamo_xla.compat.wording import original_name
 from dynamo_xla.graph import events
 from dynamo_xla.graph.interruptions import Cause, Interruption
@@ -46,5 +46,6 @@ class MissHandler:
         # Twins and other backends' graphs do not count. torch's `isolate_recompiles` would see to
         # the latter, but it is one switch for all threads, and older versions lack it.
         others, limits = miss.graph_counts()[1], ("recompile_limit", "accumulated_recompile_limit")
-        with dynamo.config.patch({name: getattr(dynamo.config, name) + others for name in limits}):
+        raised = {name: getattr(dynamo.config, name) + others for name in limits}
+        with dynamo.config.patch(raised), assertions.traceable():
             return miss.trace()

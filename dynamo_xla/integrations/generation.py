@@ -1,101 +1,98 @@
-"""Making Hugging Face's `generate` run on XLA, with a static cache and few shapes."""
+"""Making Hugging Face's `generate` run on XLA, with a static cache where that is right."""
 
-import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from dynamo_xla.frontend.options import Options
+from dynamo_xla.graph import events
+from dynamo_xla.graph.interruptions import Cause, Interruption
+from dynamo_xla.integrations import wrapping
 from dynamo_xla.training import compiled
 
 _SMALLEST_PROMPT = 16
 _SMALLEST_CACHE = 128
-#: With any of these, `generate` or the caller could tell that the prompt was padded.
-_SEES_PROMPT = (
-    *("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "assistant_model"),
-    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "prompt_lookup_num_tokens"),
-    *("position_ids", "token_type_ids", "inputs_embeds", "output_attentions", "min_length"),
-    *("output_hidden_states", "return_dict_in_generate", "guidance_scale", "custom_generate"),
+#: These roll the cache back, or keep a second one.
+_NEED_A_GROWING_CACHE = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
+_BYPASSED = Interruption(
+    Cause.BREAK,
+    "generate ran wholly in eager: it did not call the model's compiled forward",
+    "Call dynamo_xla.compile_generation on the model that generates, after all other wrapping.",
+    None,
+    "generate",
 )
 
 
 def compile_generation(model: Any, **options: Any) -> Any:
     """Compile a transformers model, in place, for `model.generate(...)`. Returns the model.
 
-    The key-value cache becomes a static one, updated in place, whose length is a power of two.
-    Prompts are padded on the left to a power of two, and the padding is cut from the result.
-    `options` are those of `dynamo_xla.compile`.
+    Where the model supports one, the key-value cache becomes a static one, updated in place,
+    whose length is a power of two. `options` are those of `dynamo_xla.compile`.
     """
-    if not hasattr(model, "generate") or not hasattr(model, "generation_config"):
+    inner = wrapping.under_peft(compiled.uncompiled(model))
+    if not hasattr(inner, "generate") or not hasattr(inner, "generation_config"):
         raise TypeError(f"{type(model).__name__} is not a transformers model that can generate.")
-    model.forward = compiled.compile(model.forward, **{"name": type(model).__name__, **options})
-    compiled.expecting_many_shapes(model.forward)
-    generate = type(model).generate.__get__(model)
-
-    @functools.wraps(generate)
-    def generate_on_xla(*args: Any, **kwargs: Any) -> Any:
-        arguments = inspect.signature(generate).bind(*args, **kwargs).arguments
-        return _generate(model, generate, {**arguments.pop("kwargs", {}), **arguments})
-
-    model.generate = generate_on_xla
+    name, limit = options.pop("name", None), options.pop("max_different_graphs", None)
+    buckets = {dim: [_SMALLEST_PROMPT] for dim in (1, 2)}
+    parsed = Options.parse({"buckets": buckets, **options})
+    recipe = wrapping.Wrapping(parsed, name, compiled.checked_limit(limit), (r".*\.max_cache_len",))
+    wrapping.compile_in_place(inner, recipe)
+    if inner.config.is_encoder_decoder:  # generate calls the encoder itself
+        wrapping.compile_in_place(inner.get_encoder(), wrapping.Wrapping(parsed))
+    inner.generate = CompiledGenerate(inner, wrapping.own_method(inner, "generate"))
     return model
 
 
-def _bucket(size: int, smallest: int) -> int:
-    return max(smallest, 1 << (size - 1).bit_length())
+def supports_static_cache(model: Any) -> bool:
+    """As transformers declares it. ALiBi's biases come from the mask, which that cache changes."""
+    config = model.config.get_text_config(decoder=True)
+    return getattr(model, "_can_compile_fullgraph", False) and not getattr(config, "alibi", False)
 
 
-def _generate(model: Any, generate: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+class CompiledGenerate(wrapping.InPlace):
+    def __init__(self, model: Any, earlier: Any) -> None:
+        super().__init__(model, "generate", earlier)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledGenerate, (self.module, self.earlier)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(self.plain).bind(*args, **kwargs).arguments
+        settings = _cache_settings(self.module, {**given.pop("kwargs", {}), **given})
+        forward = inspect.unwrap(self.module.forward, stop=lambda f: hasattr(f, "calls"))
+        before = getattr(forward, "calls", None)
+        # On a GPU, transformers would compile with Inductor.
+        result = self.plain(*args, **{**kwargs, **settings, "disable_compile": True})
+        if getattr(forward, "calls", None) == before:
+            events.hand_to_eager(_BYPASSED)
+        return result
+
+
+def _cache_settings(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     def setting(name: str) -> Any:
         configs = arguments.get("generation_config"), model.generation_config
         values = arguments.get(name), *(getattr(config, name, None) for config in configs)
         return next((value for value in values if value is not None), None)
 
-    brings_cache = any(arguments.get(name) is not None for name in ("cache", "past_key_values"))
-    if brings_cache or setting("use_cache") is False:
-        return generate(**arguments)
-    arguments |= {"cache_implementation": setting("cache_implementation") or "static"}
-    arguments["disable_compile"] = True  # on a GPU, transformers would compile with Inductor
-    key = "inputs" if arguments.get("inputs") is not None else "input_ids"
-    prompt = arguments.get(key)
-    if model.config.is_encoder_decoder or not isinstance(prompt, Tensor) or prompt.dim() != 2:
-        return generate(**arguments)
-
-    length, new = prompt.shape[1], setting("max_new_tokens")
-    pad = _bucket(length, _SMALLEST_PROMPT) - length
-    takes_positions = "position_ids" in inspect.signature(model.forward).parameters
-    limit = getattr(model.config, "max_position_embeddings", None) or float("inf")
-    if new is None or not takes_positions or length + pad + new > limit:
-        pad = 0
-    if any(isinstance(value := setting(name), Tensor) or value for name in _SEES_PROMPT):
-        pad = 0
-    if new is not None and setting("max_cache_len") is None:
-        arguments["max_cache_len"] = _bucket(length + pad + new, _SMALLEST_CACHE)
-    if not pad:
-        return generate(**arguments)
-
-    mask = arguments.get("attention_mask")
-    if mask is None:  # as transformers would infer it
-        pad_id, ends = setting("pad_token_id"), torch.tensor(setting("eos_token_id") or -1)
-        hides_padding = pad_id is not None and pad_id not in ends
-        mask = (prompt != pad_id).long() if hides_padding else torch.ones_like(prompt)
-    # Repeating the first token adds none that a repetition penalty could see.
-    arguments[key] = torch.cat([prompt[:, :1].expand(-1, pad), prompt], 1)
-    arguments["attention_mask"] = torch.cat([mask.new_zeros(len(mask), pad), mask], 1)
-    if arguments.get("streamer") is not None:
-        arguments["streamer"] = _UnpaddedStreamer(arguments["streamer"], pad)
-    return generate(**arguments)[:, pad:]
+    chosen = ("cache", "past_key_values", "max_cache_len", *_NEED_A_GROWING_CACHE)
+    if any(setting(name) is not None for name in chosen) or setting("use_cache") is False:
+        return {}
+    if setting("cache_implementation") not in (None, "static") or not _is_plain_decoder(model):
+        return {}
+    prompts = (arguments.get(name) for name in ("inputs", "input_ids", "inputs_embeds"))
+    length = next((x.shape[1] for x in prompts if isinstance(x, Tensor) and x.dim() > 1), 1)
+    new = setting("max_new_tokens")
+    total = length + new if new is not None else max(setting("max_length") or 0, length)
+    # transformers would keep to the longest cache so far, and warm buckets would compile again.
+    vars(model).pop("_previous_max_cache_length", None)
+    cache_length = max(_SMALLEST_CACHE, 1 << (total - 1).bit_length())
+    return {"cache_implementation": "static", "max_cache_len": cache_length}
 
 
-class _UnpaddedStreamer:
-    def __init__(self, streamer: Any, pad: int) -> None:
-        self._streamer, self._pad = streamer, pad
-
-    def put(self, tokens: Tensor) -> None:
-        self._streamer.put(tokens[..., self._pad :])
-        self._pad = 0  # only the first piece is the prompt
-
-    def end(self) -> None:
-        self._streamer.end()
+def _is_plain_decoder(model: Any) -> bool:
+    adapter = getattr(model.prepare_inputs_for_generation, "__self__", None)
+    learns_prompts = getattr(
+        getattr(adapter, "active_peft_config", None), "is_prompt_learning", False
+    )
+    return supports_static_cache(model) and not (model.config.is_encoder_decoder or learns_prompts)

@@ -18,7 +18,7 @@ from dynamo_xla.frontend.options import Options
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.interruptions import Cause, Interruption
 from dynamo_xla.runtime import signals
-from dynamo_xla.training.tracer import Tracer
+from dynamo_xla.training.tracer import Tracer, Variety
 from dynamo_xla.user_code import positional_names
 
 _serial_numbers = itertools.count()
@@ -39,11 +39,19 @@ def cannot_capture(reason: str, fix: str) -> NotCaptured:
 
 class Capture:
     def __init__(
-        self, function: Any, options: Options, history: History, *, whole_step: bool = False
+        self,
+        function: Any,
+        options: Options,
+        history: History,
+        *,
+        whole_step: bool = False,
+        variety: Variety | None = None,
     ) -> None:
         self.history, self.whole_step = history, whole_step
         self.backend = _Backend(options, history, whole_step, positional_names(function))
-        self._tracer = Tracer(history, whole_step=whole_step, full_graph=options.full_graph)
+        self._tracer = Tracer(
+            history, variety or Variety(), whole_step=whole_step, full_graph=options.full_graph
+        )
         self._one_graph = whole_step or options.full_graph
         function = _with_detached_results(function) if whole_step else function
         self._compiled = frames.compiled(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dynamo_xla.compat import capturing
+from dynamo_xla.compat import capturing, modes
 from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.graph import events
@@ -18,6 +18,7 @@ from dynamo_xla.graph.interruptions import Cause, Interruption
 from dynamo_xla.training import discovery
 from dynamo_xla.training.capture import Capture, NotCaptured
 from dynamo_xla.training.step import TrainingStep
+from dynamo_xla.training.tracer import Variety
 from dynamo_xla.user_code import SourceLine
 
 
@@ -38,9 +39,7 @@ def compile(
         options: those of `torch.compile(backend="xla", options=...)`.
     """
     parsed = Options.parse({"full_graph": full_graph, **options})
-    limit = max_different_graphs
-    if limit is not None and (type(limit) is not int or limit < 1):
-        raise ValueError(f"max_different_graphs must be a whole number from 1 up, not {limit!r}.")
+    limit = checked_limit(max_different_graphs)
     if fn is None:
         return functools.partial(
             compile, full_graph=full_graph, name=name, max_different_graphs=limit, **options
@@ -56,12 +55,18 @@ def compile(
 
     @functools.wraps(fn, updated=())
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if modes.is_being_traced():
             return fn(*args, **kwargs)
         return inner.call(args, kwargs)
 
     compiled._xla_compiled = inner  # type: ignore[attr-defined]
     return compiled
+
+
+def checked_limit(limit: Any) -> int | None:
+    if limit is not None and (type(limit) is not int or limit < 1):
+        raise ValueError(f"max_different_graphs must be a whole number from 1 up, not {limit!r}.")
+    return limit
 
 
 def _late_bound(function: Any) -> Any:
@@ -91,7 +96,7 @@ def uncompiled(function: Any) -> Any:
     """What `torch.compile` or `dynamo_xla.compile` wrapped."""
     inner = inside(function)
     if inner is None:
-        return capturing.uncompiled(function)
+        return getattr(function, "_xla_plain", None) or capturing.uncompiled(function)
     if inspect.ismethod(function):
         return inner.function.__get__(function.__self__)
     return inner.function
@@ -99,9 +104,14 @@ def uncompiled(function: Any) -> Any:
 
 class CompiledFunction:
     def __init__(
-        self, function: Any, options: Options, name: str | None, limit: int | None
+        self,
+        function: Any,
+        options: Options,
+        name: str | None,
+        limit: int | None,
+        variety: Variety | None = None,
     ) -> None:
-        self.function, self.options = function, options
+        self.function, self.options, self._variety = function, options, variety
         name = name or getattr(function, "__name__", type(function).__name__)
         self.history = History(name, limit)
         self._plain: Capture | None = None
@@ -125,7 +135,7 @@ class CompiledFunction:
         reach = discovery.reach_of(self.function, [*args, *kwargs.values()], self._names)
         self._names = reach.names
         if self._training is None and not reach.trains:
-            self._plain = Capture(self.function, self.options, self.history)
+            self._plain = Capture(self.function, self.options, self.history, variety=self._variety)
             return self._plain(args, kwargs)
         self._training = self._training or TrainingStep(self.function, self.options, self.history)
         return self._training(reach, args, kwargs)
@@ -153,7 +163,7 @@ class CompiledModule(nn.Module):
         object.__setattr__(self, "_xla_compiled", CompiledFunction(module, *settings))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if modes.is_being_traced():
             return self._xla_compiled.function(*args, **kwargs)
         return self._xla_compiled.call(args, kwargs)
 

@@ -1,8 +1,9 @@
 """The conditions under which Dynamo traces for `dynamo_xla.compile`."""
 
 import contextlib
+import re
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 from dynamo_xla.compat import capturing, dynamo, frames, wording
 from dynamo_xla.frontend.misses import MissHandler
@@ -10,13 +11,24 @@ from dynamo_xla.graph.history import History
 from dynamo_xla.graph.interruptions import Interruption
 
 
+class Variety(NamedTuple):
+    """What a wrapper knows of the calls to come."""
+
+    #: Patterns for Dynamo's names of ints that are never constants.
+    symbolic: tuple[str, ...] = ()
+    #: The least that Dynamo's recompile limit should be.
+    graphs: int = 0
+
+
 class Tracer(MissHandler):
     """Its settings hold only during a trace, so no other code sees them."""
 
-    def __init__(self, history: History, *, whole_step: bool, full_graph: bool) -> None:
+    def __init__(
+        self, history: History, variety: Variety, *, whole_step: bool, full_graph: bool
+    ) -> None:
         super().__init__()
         self._history, self._whole_step, self._full_graph = history, whole_step, full_graph
-        self._call = threading.local()
+        self._call, self._variety = threading.local(), variety
 
     def before_call(self, args: Any, kwargs: Any) -> None:
         if self._whole_step:  # an int passed to a training step is most likely its index
@@ -31,9 +43,12 @@ class Tracer(MissHandler):
         settings = capturing.dynamo_settings(
             whole_step=self._whole_step, full_graph=self._full_graph
         )
+        settings["recompile_limit"] = max(dynamo.config.recompile_limit, self._variety.graphs)
+        symbolic = [*self._variety.symbolic]
         with dynamo.config.patch(settings), contextlib.ExitStack() as stack:
             if self._whole_step:
-                ints = map(wording.argument_expression, self._call.ints)
-                stack.enter_context(capturing.symbolic_from_the_start(ints))
+                symbolic += [re.escape(wording.argument_expression(k)) for k in self._call.ints]
                 stack.enter_context(capturing.tracing_a_whole_step())
+            if symbolic:
+                stack.enter_context(capturing.symbolic_from_the_start(symbolic))
             return super().trace(miss)

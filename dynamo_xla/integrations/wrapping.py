@@ -1,0 +1,111 @@
+"""Compiling a module's `forward` in place, so that it stays an ordinary module."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from dynamo_xla.compat import capturing, modes
+from dynamo_xla.frontend.options import Options
+from dynamo_xla.training import compiled
+from dynamo_xla.training.tracer import Variety
+from dynamo_xla.user_code import positional_names
+
+Run = Callable[[Sequence[Any], Mapping[str, Any]], Any]
+_TEXTS = ("input_ids", "inputs_embeds", "decoder_input_ids")
+#: One row or several, a prompt or a token, with a mask or without: each is a graph to Dynamo.
+_GRAPHS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Wrapping:
+    options: Options
+    name: str | None = None
+    limit: int | None = None
+    #: Patterns for Dynamo's names of ints that are symbolic from the first trace on.
+    symbolic: tuple[str, ...] = ()
+    #: Given the compiled function, the plain one and the module, what to call instead.
+    around: Callable[[Run, Any, Any], Run] | None = None
+
+    def applied_to(self, plain: Any, module: nn.Module | None, ready: Any = None) -> Run:
+        """`ready` is what `torch.compile` has already made of `plain`."""
+        name = self.name or (None if module is None else type(module).__name__)
+        variety = Variety(self.symbolic, _GRAPHS)
+        inner = compiled.CompiledFunction(plain, self.options, name, self.limit, variety)
+        run = inner.call if ready is None else lambda args, kwargs: ready(*args, **kwargs)
+        if self.around is None:
+            return functools.partial(_with_symbolic_text, run, positional_names(plain))
+        inner.history.quiet = True  # it pads to few shapes itself
+        return self.around(run, plain, module)
+
+
+def _with_symbolic_text(
+    run: Run, names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Dynamo would wait for a second size, and then trace and compile the first one again."""
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    texts = [x for name in _TEXTS if isinstance(x := given.get(name), Tensor) and x.dim() > 1]
+    if all(text.shape[1] == 1 for text in texts):
+        return run(args, kwargs)
+    rows, lengths = len(texts[0]), {text.shape[1] for text in texts}
+
+    def marked(value: Any) -> Any:
+        if type(value) is not Tensor:
+            return value
+        alias = value.view_as(value) if value.requires_grad else value.detach()
+        for dim, size in enumerate(value.shape):
+            is_length = size in lengths or (value.dim() == 2 and not value.is_floating_point())
+            if size > 1 and (is_length if dim else size == rows):
+                capturing.prefer_dynamic(alias, dim)
+        return alias
+
+    def all_marked(value: Any) -> Any:
+        is_plain = type(value) is dict  # masks come by the kind of layer
+        return {key: marked(item) for key, item in value.items()} if is_plain else marked(value)
+
+    return run([*map(all_marked, args)], {key: all_marked(x) for key, x in kwargs.items()})
+
+
+class InPlace:
+    """Stands in for a method of one module. A copy or a pickle of the module gets its own."""
+
+    def __init__(self, module: nn.Module, name: str, earlier: Any) -> None:
+        """`earlier` is what the module had under that name in place of its class's method."""
+        self.module, self.earlier = module, earlier
+        self.plain = earlier or getattr(type(module), name).__get__(module)
+        functools.update_wrapper(self, self.plain, updated=())
+
+
+class CompiledForward(InPlace):
+    def __init__(self, module: nn.Module, earlier: Any, wrapping: Wrapping) -> None:
+        super().__init__(module, "forward", earlier)
+        self.wrapping, self.calls = wrapping, 0
+        self._run, self._xla_plain = wrapping.applied_to(self.plain, module), self.plain
+        self.__code__ = getattr(self.plain, "__code__", None)  # torch.export reads it
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if modes.is_being_traced():
+            return self.plain(*args, **kwargs)
+        self.calls += 1
+        return self._run(args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledForward, (self.module, self.earlier, self.wrapping)
+
+
+def own_method(module: nn.Module, name: str) -> Any:
+    """What stands in for the class's method, without any wrapper of this package or of torch."""
+    own = vars(module).get(name)
+    own = own.earlier if isinstance(own, InPlace) else own and compiled.uncompiled(own)
+    return None if getattr(own, "__func__", None) is getattr(type(module), name) else own
+
+
+def compile_in_place(module: nn.Module, wrapping: Wrapping) -> None:
+    module.forward = CompiledForward(module, own_method(module, "forward"), wrapping)
+
+
+def under_peft(model: Any) -> Any:
+    """peft's `generate` goes straight to the model that it wraps."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
