@@ -51,3 +51,7 @@ def symbols_of(number: Any) -> set[Any]:
 
 def shape_symbols(value: Any) -> set[Any]:
     return {s for tensor in tensors_in(value) for size in tensor.shape for s in symbols_of(size)}
+
+
+def stride_symbols(value: Any) -> set[Any]:
+    return {s for tensor in tensors_in(value) for step in tensor.stride() for s in symbols_of(step)}

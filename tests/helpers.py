@@ -38,7 +38,8 @@ def on_xla(executions=None, compiles=None):
     ran = after.executions - before.executions
     assert ran > 0 if executions is None else ran == executions, f"{ran} executions"
     if compiles is not None:
-        assert after.compiles - before.compiles == compiles
+        compiled = after.compiles - before.compiles
+        assert compiled == compiles, f"{compiled} compiles"
 
 
 def copies(tree):

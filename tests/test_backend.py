@@ -59,8 +59,8 @@ def test_one_graph_serves_many_shapes_from_a_bounded_cache(monkeypatch):
         rows = x.shape[0]
         return (x + torch.arange(rows)[:, None]).sum(0) / rows, x[rows // 2 :].T * 2, rows * 3
 
-    compiled = torch.compile(function, backend="xla", dynamic=True)
-    with on_xla(executions=12, compiles=11), pytest.warns(dynamo_xla.XlaWarning, match="bucketed"):
+    compiled = torch.compile(function, backend="xla", dynamic=True, options={"buckets": False})
+    with on_xla(executions=12, compiles=11), pytest.warns(dynamo_xla.XlaWarning, match="buckets"):
         for rows in (*range(4, 15), 14):
             x = torch.randn(rows, 3)
             assert_close(compiled(x), function(x))

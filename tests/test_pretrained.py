@@ -95,17 +95,21 @@ def test_sentence_transformers_needs_few_compiles_for_mixed_lengths():
 
     model = SentenceTransformer(pretrained(MINILM), device="cpu")
     expected = model.encode(sentences(200), convert_to_tensor=True)
-    dynamo_xla.bucketed(model[0].auto_model, in_place=True)
+    model[0].compile(backend="xla")
     with on_xla(executions=7):
         assert_close(model.encode(sentences(200), convert_to_tensor=True), expected)
     assert dynamo_xla.metrics.snapshot().compiles <= 8
 
 
-def test_pipeline():
+@pytest.mark.parametrize("line", ["compile", "bucketed"])
+def test_pipeline(line):
     extract = hf.pipeline("feature-extraction", pretrained(MINILM), device="cpu")
     expected = extract(sentences(5), return_tensors=True)
-    dynamo_xla.bucketed(extract.model, sizes=[64], in_place=True)
-    with on_xla(executions=5, compiles=1):
+    if line == "compile":
+        extract.model.compile(backend="xla")
+    else:
+        dynamo_xla.bucketed(extract.model, sizes=[64], in_place=True)
+    with on_xla(executions=5, compiles=5 if line == "compile" else 1):
         assert_close(extract(sentences(5), return_tensors=True), expected)
 
 

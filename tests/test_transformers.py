@@ -1,6 +1,7 @@
 """transformers and peft, on tiny models with random weights."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import transformers as hf
 
 import dynamo_xla
 from dynamo_xla import metrics
+from tests import junk
 from tests.helpers import assert_close, on_xla
 
 SIZES = {
@@ -31,6 +33,10 @@ def llama(**settings):
 
 def mistral():
     return hf.MistralForCausalLM(hf.MistralConfig(**DECODER, sliding_window=20)).eval()
+
+
+def in_buckets(model):
+    return dynamo_xla.bucketed(model, in_place=True)
 
 
 def generate(model, length, new=12, **settings):
@@ -71,16 +77,94 @@ def test_the_cache_is_updated_in_place():
     assert graph.scratch_bytes < held[0].nbytes  # so XLA makes no copy of its own either
 
 
-def test_a_growing_cache_stays_correct_and_one_warning_names_the_remedy():
+def test_a_growing_cache_compiles_once_for_each_bucket():
     eager = llama()
     ours = copy.deepcopy(eager)
     ours.forward = torch.compile(ours.forward, backend="xla")
-    with (
-        pytest.warns(dynamo_xla.XlaWarning, match="compile_generation") as caught,
-        on_xla(executions=10),
-    ):
-        assert torch.equal(generate(ours, 5, 10), generate(eager, 5, 10))
-    assert sum(w.category is dynamo_xla.XlaWarning for w in caught) == 1
+    with junk.poisoned(), on_xla(executions=28, compiles=5):  # two exact ones, then 24, 32 and 48
+        assert torch.equal(generate(ours, 17, 28), generate(eager, 17, 28))
+
+
+def test_prompts_are_not_edited():
+    eager = llama()
+    ours, seen = dynamo_xla.compile_generation(copy.deepcopy(eager)), []
+    settings = {"no_repeat_ngram_size": 2, "min_length": 12, "forced_eos_token_id": 5}
+    with on_xla(executions=12):
+        tokens = generate(ours, 9, logits_processor=[lambda t, s: seen.append(t) or s], **settings)
+    assert torch.equal(tokens, generate(eager, 9, **settings))
+    assert torch.equal(seen[0], tokens[:, :9])
+
+
+@pytest.mark.slow
+def test_warm_buckets_never_compile_again_in_any_mix():
+    model = dynamo_xla.compile_generation(llama())
+    mix = [(2, 5), (1, 20), (3, 200), (1, 16), (5, 40), (1, 300), (4, 5)]
+    for compiles in (None, 0):
+        with on_xla(executions=3 * len(mix), compiles=compiles):
+            for shape in mix:
+                model.generate(torch.randint(1, 64, shape), max_new_tokens=3, do_sample=False)
+
+
+@pytest.mark.slow
+def test_an_encoder_and_a_decoder_both_run_on_xla():
+    sizes = {"d_model": 32, "d_ff": 48, "d_kv": 8, "num_layers": 1, "num_heads": 4}
+    config = hf.T5Config(vocab_size=64, decoder_start_token_id=0, eos_token_id=None, **sizes)
+    eager = hf.T5ForConditionalGeneration(config).eval()
+    ours = dynamo_xla.compile_generation(copy.deepcopy(eager))
+    with junk.poisoned(), on_xla(executions=1 + 6):
+        assert torch.equal(generate(ours, 9, 6), generate(eager, 9, 6))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_of_a_wrapped_model_has_its_own_weights(duplicate):
+    twin, other = duplicate(dynamo_xla.compile_generation(llama())), llama()
+    twin.load_state_dict(other.state_dict())
+    with on_xla(executions=2):
+        assert torch.equal(generate(twin, 5, 2), generate(other, 5, 2))
+
+
+@pytest.mark.parametrize("wrap", [dynamo_xla.compile_generation, in_buckets])
+def test_a_wrapped_model_can_be_exported(wrap, tmp_path):
+    eager, ids = llama(use_cache=False), torch.randint(1, 64, (1, 5))
+    dynamo_xla.export(wrap(copy.deepcopy(eager)), {"input_ids": ids}, tmp_path / "bundle")
+    with on_xla(executions=1):
+        logits = dynamo_xla.load(tmp_path / "bundle")(input_ids=ids)["logits"]
+    assert_close(logits, eager(ids).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("order", ["inside", "around"])
+def test_generation_with_peft(order):
+    import peft
+
+    def adapted(model):
+        torch.manual_seed(1)
+        lora = {"target_modules": ["q_proj"], "init_lora_weights": False}
+        return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **lora)).eval()
+
+    plain, wrap = llama(), dynamo_xla.compile_generation
+    eager = adapted(copy.deepcopy(plain))
+    ours = wrap(adapted(plain)) if order == "inside" else adapted(wrap(plain))
+    with on_xla(executions=3):
+        assert torch.equal(generate(ours, 5, 3), generate(eager, 5, 3))
+
+
+def test_generate_says_so_if_it_bypasses_the_compiled_forward():
+    model = dynamo_xla.compile_generation(llama())
+    del model.forward
+    with pytest.warns(dynamo_xla.XlaWarning, match="generate ran wholly in eager"):
+        generate(model, 5, 2)
+    assert metrics.snapshot().fallbacks == {"generate": 1}
+
+
+def test_buckets_change_no_loss_whatever_the_head_reads():
+    sizes = {"vocab_size": 64, "n_embd": 32, "n_layer": 1, "n_head": 2, "initializer_range": 0.3}
+    config = hf.GPT2Config(**sizes, pad_token_id=63, use_cache=False, num_labels=3)
+    eager = hf.GPT2ForSequenceClassification(config).eval()
+    ours = in_buckets(copy.deepcopy(eager))
+    with junk.poisoned(), on_xla(executions=2, compiles=1):
+        for shape in ((4, 7), (3, 12)):
+            inputs = {"input_ids": torch.randint(63, shape), "labels": torch.rand(shape[0], 3)}
+            assert_close(ours(**inputs).loss, eager(**inputs).loss)
 
 
 def test_trainer_with_buckets(tmp_path):

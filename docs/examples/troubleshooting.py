@@ -53,12 +53,13 @@ def score(x: Tensor) -> Tensor:
     return x.tanh() * 2
 
 
-shapes_before = dynamo_xla.compile(score)
-shapes_after = dynamo_xla.bucketed(score, {"x": {0: "rows"}}, sizes=[16])
-for label, function, expected in ("before", shapes_before, 5), ("after", shapes_after, 1):
+shapes_before = torch.compile(score, backend="xla", dynamic=False)
+shapes_after = torch.compile(score, backend="xla", dynamic=True)
+for label, function, expected in ("before", shapes_before, 4), ("after", shapes_after, 1):
+    torch.compiler.reset()
     dynamo_xla.metrics.reset()
-    for rows in range(8, 13):
+    for rows in range(9, 13):
         function(x[:rows])
     counts = dynamo_xla.metrics.snapshot()
-    print(f"Five shapes {label}: {counts.compiles + counts.disk_hits} executables")
+    print(f"Four shapes {label}: {counts.compiles + counts.disk_hits} executables")
     assert counts.compiles + counts.disk_hits == expected

@@ -1,7 +1,8 @@
 """Operators, their schemas and torch's decompositions."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -127,3 +128,22 @@ def with_changes(op: Any, args: Any, kwargs: Any, changed: dict[str, Any]) -> tu
     given = by_name(op, args, kwargs) | changed
     positional = [each for each in op._schema.arguments if not each.kwarg_only]
     return [given.pop(each.name, each.default_value) for each in positional], given
+
+
+@contextlib.contextmanager
+def traced_as(kernels: Mapping[OpOverload, Callable[..., Any] | None]) -> Iterator[None]:
+    """Replace or remove the Python kernels that tracing takes ops apart with.
+
+    Only tracing reads these tables, and Dynamo lets one thread trace at a time.
+    """
+    keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
+    removed = [(op, k, op.py_kernels.pop(k)) for op in kernels for k in keys if k in op.py_kernels]
+    try:
+        for op, key, _ in removed:
+            op.py_kernels.update({key: kernel} if (kernel := kernels[op]) else {})
+            op._dispatch_cache.clear()
+        yield
+    finally:
+        for op, key, kernel in removed:
+            op.py_kernels[key] = kernel
+            op._dispatch_cache.clear()

@@ -4,16 +4,15 @@ torch's tracing would take it apart into indexing, whose backward pass is a seri
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._C import DispatchKey
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from dynamo_xla.compat import graphs
+from dynamo_xla.compat import graphs, operators
 
 _NAMES = [
     *(
@@ -23,7 +22,6 @@ _NAMES = [
     ),
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
 ]
-_KEYS = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
 
 
 def keep_whole(module: GraphModule) -> None:
@@ -54,17 +52,6 @@ def _suits_the_native_op(argument: Any) -> bool:
     return not isinstance(argument, torch.SymInt | torch.SymFloat)
 
 
-@contextlib.contextmanager
-def _without_python_kernels() -> Iterator[None]:
-    """Only tracing reads these tables, and Dynamo lets one thread trace at a time."""
+def _without_python_kernels() -> contextlib.AbstractContextManager[None]:
     packets = [getattr(torch.ops.aten, name) for name in _NAMES]
-    ops = [op for packet in packets for op in (packet.default, packet.vec)]
-    removed = [(op, k, op.py_kernels.pop(k)) for op in ops for k in _KEYS if k in op.py_kernels]
-    try:
-        for op in ops:
-            op._dispatch_cache.clear()
-        yield
-    finally:
-        for op, key, kernel in removed:
-            op.py_kernels[key] = kernel
-            op._dispatch_cache.clear()
+    return operators.traced_as({op: None for each in packets for op in (each.default, each.vec)})

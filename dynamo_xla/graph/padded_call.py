@@ -10,7 +10,7 @@ from torch import Tensor
 from dynamo_xla.compat import symints
 from dynamo_xla.graph.bucketing import Choice
 from dynamo_xla.layout import Layout, dense_strides, memory_order
-from dynamo_xla.lowering import nodes
+from dynamo_xla.lowering import nodes, symbolic
 from dynamo_xla.runtime.memory import padding
 
 
@@ -23,6 +23,17 @@ class Shapes:
             symints.symbolic_expr(n) if isinstance(n, nodes.SYMBOLIC) else None for n in static
         ]
         self.outputs = [(_exprs(x.shape), _exprs(x.stride()), _traced_order(x)) for x in outputs]
+        used = symbolic.stride_symbols(outputs) - symbolic.shape_symbols(outputs)
+        self._strides = {
+            expr: (index, dim)
+            for index in varying
+            for dim, expr in enumerate(_exprs(tensors[index].stride()))
+            if expr in used
+        }
+
+    def inherited_strides(self, tensors: Sequence[Tensor]) -> dict[Any, int]:
+        """The strides of inputs that those of the outputs are made from, by symbol."""
+        return {expr: tensors[index].stride(dim) for expr, (index, dim) in self._strides.items()}
 
 
 def _exprs(sizes: Sequence[Any]) -> tuple[Any, ...]:
@@ -56,6 +67,7 @@ class PaddedCall:
         # The host has computed these as eager does, in floats too.
         trues = choice.trues | dict(pairs)
         self.trues = [trues[expr] for expr in passed]
+        self._sizes = choice.trues | shapes.inherited_strides(tensors)
         self.key = "padded", choice.key, *layouts, *self.static
 
     def inputs(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -74,7 +86,7 @@ class PaddedCall:
             pairs = zip(sizes, result.shape, strict=True)
             shape = tuple([self.choice.trues.get(*pair) for pair in pairs])
             if shape != result.shape or not result.is_contiguous():
-                wanted = _evaluated(strides, self.choice.trues) or dense_strides(shape, order)
+                wanted = _evaluated(strides, self._sizes) or dense_strides(shape, order)
                 if (shape, wanted) != (result.shape, result.stride()):
                     result = padding.corner(result, shape, wanted)
             cut.append(result)
@@ -82,8 +94,9 @@ class PaddedCall:
 
 
 def _evaluated(sizes: Sequence[Any], known: Mapping[Any, int]) -> Any:
-    values = tuple([size if type(size) is int else known.get(size) for size in sizes])
-    return None if None in values else values
+    if all(type(size) is int or symbolic.can_evaluate(size, known) for size in sizes):
+        return tuple([n if type(n) is int else symbolic.evaluate(n, known) for n in sizes])
+    return None
 
 
 @functools.lru_cache(maxsize=4096)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -72,6 +73,7 @@ class Segment:
 
     def __post_init__(self) -> None:
         self._launchers = Shelf()
+        self._unpadded: deque[str] = deque(maxlen=_REMEMBERED_CALLS)
         self._padded_calls: dict[Hashable, PaddedCall | None] = {}
         self._placeholders = self.graph.find_nodes(op="placeholder")
         self._results: list[Node] = list(self.graph.output_node().args[0])  # type: ignore[arg-type]
@@ -161,9 +163,10 @@ class Segment:
             variant = self.place, executable.description.program
             is_new = not self.history.has_seen(variant)
             change = self.history.record(self.place, variant, inputs, guard, is_forward and is_new)
-            pinned = [str(size) for size in sizes if size.pin]
-            if pinned or not sizes or guard:  # new buckets are few, and no cause for concern
-                self.history.warn_of_many(self.place, "; ".join(pinned))
+            unpadded = "; ".join(str(size) for size in sizes if size.pin)
+            if not sizes or unpadded not in self._unpadded:  # new buckets are no cause for concern
+                self._unpadded.append(unpadded)
+                self.history.warn_of_many(self.place, unpadded)
             if is_new:
                 events.compiled(self, executable, change, sizes)
             return launcher
@@ -187,6 +190,7 @@ class Segment:
         signature = Signature(layouts, tuple(map(type, scalars)), self.updated, random, weights)
         examples = [nodes.example(node) for node in self._results[len(self.updated) :]]
         traced = [_traced_layout(example) for example in examples]
+        gaps = {} if padded else self._shapes.inherited_strides(tensors)
         target, partitioned = self.placement.target, self.placement.partitioned
         program = Program(
             self.graph,
@@ -207,7 +211,7 @@ class Segment:
                 Output(
                     name_of(example.dtype),
                     shape,
-                    _strides(example, shape, results.sizes),
+                    _strides(example, shape, {**results.sizes, **gaps}),
                     str(example.device),
                 )
                 for example, shape in zip(examples, results.output_shapes, strict=True)
@@ -222,7 +226,8 @@ class Segment:
                 target.name,
                 static,
                 bucket and [(str(expr), bucket.extents[expr]) for expr in bucket.passed],
-                traced,
+                [(layout.order, layout.expanded) for layout in traced],
+                gaps,
                 [str(e.device) for e in examples],
                 torch.get_default_dtype(),
             )

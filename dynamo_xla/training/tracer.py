@@ -9,6 +9,7 @@ from dynamo_xla.compat import capturing, dynamo, frames, wording
 from dynamo_xla.frontend.misses import MissHandler
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.interruptions import Interruption
+from dynamo_xla.lowering.passes import recurrent
 
 
 class Variety(NamedTuple):
@@ -45,7 +46,11 @@ class Tracer(MissHandler):
         )
         settings["recompile_limit"] = max(dynamo.config.recompile_limit, self._variety.graphs)
         symbolic = [*self._variety.symbolic]
-        with dynamo.config.patch(settings), contextlib.ExitStack() as stack:
+        with (
+            dynamo.config.patch(settings),
+            recurrent.traced_as_scans(),
+            contextlib.ExitStack() as stack,
+        ):
             if self._whole_step:
                 symbolic += [re.escape(wording.argument_expression(k)) for k in self._call.ints]
                 stack.enter_context(capturing.tracing_a_whole_step())

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops.arithmetic import true_divide
 from dynamo_xla.lowering.ops.common import along, aten, prims
 from dynamo_xla.lowering.padded import sizes
 from dynamo_xla.lowering.padded.treatment import (
+    EXACT,
     FREE,
     ORDERED,
     Lowering,
@@ -19,7 +19,7 @@ from dynamo_xla.lowering.padded.treatment import (
     leaves,
     treats,
 )
-from dynamo_xla.lowering.promotion import cast, is_exact, widened
+from dynamo_xla.lowering.promotion import cast
 
 treats(
     *(aten.alias, aten.detach, aten.lift_fresh, prims.view_of, aten.clone, aten.lift_fresh_copy),
@@ -61,18 +61,8 @@ def iota(result: Operand, length: Any, start: Any, step: Any, *_: Any) -> Treatm
 
 
 @treats(aten.linspace.default)
-def linspace(result: Operand, start: Any, end: Any, steps: Any, *_: Any) -> Treatment:
-    def lower(op: Lowering) -> Any:
-        dtype, count = context.result_dtype(), op.result_size(0)
-        exact = np.float64 if is_exact(dtype) else widened(dtype)
-        first, last = (cast(cast(op.true(bound), dtype), exact) for bound in (start, end))
-        step = true_divide(last - first, cast(jnp.maximum(count.true - 1, 1), exact))
-        index = jnp.arange(count.extent)
-        from_end = last - step * cast(count.true - 1 - index, exact)
-        is_early = index < jnp.maximum(count.true // 2, 1)
-        return jnp.where(is_early, first + step * cast(index, exact), from_end)
-
-    return Treatment({}, [result.labels()], shapes=[start, end, steps], lower=lower)
+def linspace(result: Operand, start: Any, end: Any, *_: Any) -> Treatment:
+    return Treatment({}, [[EXACT]], values=[start, end])
 
 
 @treats(aten.tril, aten.triu)

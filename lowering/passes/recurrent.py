@@ -1,5 +1,7 @@
 """Replacing torch's RNN calls in Dynamo's graph, before AOTAutograd can unroll them."""
 
+import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from dynamo_xla.compat import graphs
+from dynamo_xla.compat import graphs, operators
 from dynamo_xla.lowering.ops.recurrent import recurrence
 
 _KINDS = {
@@ -17,6 +19,12 @@ _KINDS = {
     torch.rnn_tanh: "rnn_tanh",
     torch.rnn_relu: "rnn_relu",
 }
+
+
+def traced_as_scans() -> contextlib.AbstractContextManager[None]:
+    """Dynamo would unroll a layer to learn its shapes, and so fix the length."""
+    ops = {getattr(torch.ops.aten, kind).input: kind for kind in _KINDS.values()}
+    return operators.traced_as({op: functools.partial(_stacked_layers, ops[op]) for op in ops})
 
 
 def scan_recurrent_layers(module: GraphModule) -> None:
