@@ -1,6 +1,7 @@
 """`full_graph`, `max_different_graphs`, `allow_execution`, the analyses and the profiler."""
 
 import logging
+import sys
 import threading
 import traceback
 
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 import dynamo_xla
-from dynamo_xla import GraphBreakError, metrics
+from dynamo_xla import GraphBreakError, metrics, progress
 from dynamo_xla.compat import versions
 from tests.helpers import assert_close, on_xla, xla
 
@@ -186,3 +187,13 @@ def test_executions_appear_by_name_in_the_profiler():
     with torch.profiler.profile() as profile:
         compiled(torch.ones(2))
     assert "xla::increment" in [event.name for event in profile.events()]
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_long_compile_shows_progress_on_a_terminal_alone(is_terminal, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    dynamo_xla.compile(lambda x: x.sin().sum(), name="two\x1b\nlines")(torch.ones(3))
+    shown = capsys.readouterr().err
+    assert ("dynamo-xla: compiling twolines (0 s)" in shown) == is_terminal
+    assert shown.endswith("\r\x1b[K") == is_terminal

@@ -202,8 +202,11 @@ def test_clamping_to_a_number_that_the_type_cannot_hold(dtype, bounds):
         except RuntimeError:
             return "an error"
 
-    with on_xla(executions=1):
-        assert outcome(xla(lambda x: x.clamp(*bounds))) == outcome(lambda x: x.clamp(*bounds))
+    expected = outcome(lambda x: x.clamp(*bounds))
+    traced = []
+    outcome(torch.compile(lambda x: x.clamp(*bounds), backend=lambda g, _: traced.append(g) or g))
+    with on_xla(executions=len(traced)):  # newer versions of torch raise while they trace
+        assert outcome(xla(lambda x: x.clamp(*bounds))) == expected
 
 
 def test_a_polynomial_of_a_huge_degree_ends():

@@ -59,10 +59,9 @@ def test_lightning():
 
     eager, batches = Task(), [torch.randn(2, 3, length) for length in LENGTHS]
     ours = copy.deepcopy(eager)
-    ours.net.compile(backend="xla")
     fit(eager)
     with on_xla(executions=12, compiles=4):
-        fit(ours)
+        fit(torch.compile(ours, backend="xla"))
     assert_close(ours.state_dict(), eager.state_dict())
 
 

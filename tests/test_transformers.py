@@ -48,8 +48,8 @@ def generate(model, length, new=12, **settings):
 def test_generation_compiles_nothing_per_token_or_per_prompt(make):
     eager = make()
     ours = dynamo_xla.compile_generation(copy.deepcopy(eager))
-    with on_xla(executions=12):
-        assert torch.equal(generate(ours, 9), generate(eager, 9))
+    with on_xla(executions=16):  # enough to fill the sliding window
+        assert torch.equal(generate(ours, 9, 16), generate(eager, 9, 16))
     with on_xla(executions=60, compiles=0):
         for length in (5, 14):
             assert torch.equal(

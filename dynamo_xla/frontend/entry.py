@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from dynamo_xla import devices
+from dynamo_xla import devices, progress
 from dynamo_xla.compat import assertions, dynamo, frames
 from dynamo_xla.compat.wording import original_name, resumed_line
 from dynamo_xla.errors import GraphBreakError
@@ -78,7 +78,8 @@ def compile_graph(
         options, history, inputs, code, found.after, graph_breaks.why_recompiled(code, rename)
     )
     try:
-        run = compiler.compile(module, example_inputs)
+        with progress.stage(f"tracing {history.name}"):
+            run = compiler.compile(module, example_inputs)
     except dynamo.UNTRACEABLE as error:
         # Dynamo would skip the frame for these, where nobody counts it.
         run = _in_eager(module, error, history.name, options.full_graph)

@@ -4,6 +4,7 @@ import types
 import weakref
 from typing import Any
 
+from dynamo_xla import progress
 from dynamo_xla.compat import assertions, dynamo, frames
 from dynamo_xla.compat.wording import original_name
 from dynamo_xla.graph import events
@@ -27,7 +28,8 @@ class MissHandler:
                 return reused
             code, circumstances = miss.code, (dynamo.config.recompile_limit, miss.graph_counts())
             if self._exhausted.get(code) != circumstances:
-                verdict = self.trace(miss)
+                with progress.stage(f"tracing {original_name(code.co_name)}"):
+                    verdict = self.trace(miss)
                 if not frames.hit_the_limit(verdict):
                     return verdict
                 self._exhausted[code] = circumstances

@@ -1,6 +1,7 @@
 """Choosing the bucket for one segment's call."""
 
 import functools
+import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -188,7 +189,7 @@ class Bucketing:
         self, tensors: Sequence[Tensor], static: Sequence[Any], choice: Choice | None
     ) -> list[PaddedSize]:
         values = dict(zip(self._known, self._values(tensors, static), strict=True))
-        found = []
+        found: dict[Hashable, PaddedSize] = {}
         for symbol in self._sizes:
             source, dim = self._origins[symbol]
             name = wording.readable(source) + ("" if dim is None else f".shape[{dim}]")
@@ -196,8 +197,9 @@ class Bucketing:
             bucket = choice.bucket.extents[symbol] if choice else size
             if choice and bucket == size != self._ladders.rounded_up(size, dim):
                 pin = pin or _GUARDED
-            found.append(PaddedSize(name, size, bucket, pin))
-        return found
+            in_any_layer = re.sub(r"\[\d+\](?=\.(?!shape))", "", name), size
+            found.setdefault(in_any_layer, PaddedSize(name, size, bucket, pin))
+        return [*found.values()]
 
 
 def _downward(start: Values, group: Sequence[int], top: int) -> Iterator[Values]:
