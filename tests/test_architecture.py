@@ -17,7 +17,7 @@ PACKAGE = Path(dynamo_xla.__file__).parent  # the installed copy, if the tests r
 FILES = sorted({*PACKAGE.rglob("*.py"), *(PACKAGE / "lowering").rglob("*.py")})
 #: A part may import itself, and the parts on earlier rows.
 LAYERS = [
-    {"counters", "dtypes", "environment", "errors", "layout", "model", "progress"},
+    {"collector", "counters", "dtypes", "environment", "errors", "layout", "model", "progress"},
     {"compat", "metrics", "notices"},
     {"devices", "executable", "user_code"},
     {"lowering", "runtime"},

@@ -69,10 +69,11 @@ def _marked_as_compiling() -> contextlib.AbstractContextManager[None]:
     return patching.replaced(torch.compiler, "_is_compiling_flag", True)
 
 
-def make_plain(module: GraphModule, input_count: int) -> list[int] | None:
+def make_plain(module: GraphModule, input_count: int, *, resumes: bool) -> list[int] | None:
     """Let the inference graph being compiled take and return just what Dynamo's does.
 
     Returns the inputs that it writes to, as autograd sees it; or None if it needs its wrapper.
+    If the function `resumes` after a break, the wrapper tells the next graph which sizes vary.
     """
     facts = _TracingContext.get().fw_metadata
     inputs, output = module.graph.find_nodes(op="placeholder"), module.graph.output_node()
@@ -82,7 +83,9 @@ def make_plain(module: GraphModule, input_count: int) -> list[int] | None:
         all(map(_at_most_overwritten, facts.input_info))
         and all(each.output_type.name in ("non_alias", "is_input") for each in facts.output_info)
         and not (torch.is_grad_enabled() and any(each.requires_grad for each in facts.input_info))
-        and not (facts.dynamic_outputs or facts.tokens or facts.num_intermediate_bases)
+        and not (
+            (resumes and facts.dynamic_outputs) or facts.tokens or facts.num_intermediate_bases
+        )
         and facts.grad_enabled_mutation is None
         and all(type(each).__name__ == "PlainAOTOutput" for each in output.meta["desc"])
     )

@@ -56,7 +56,7 @@ class AotCompiler:
     def _inference(self, module: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
         self._name_inputs(module)
         recompute.duplicate_checkpointed(module.graph)
-        written = dynamo.make_plain(module, len(self.inputs))
+        written = dynamo.make_plain(module, len(self.inputs), resumes=self.ended_by is not None)
         if self.options.freeze:
             target = choosing.placement_for(module.graph, self.options).target
             run = freezing.compile_frozen(module, target, self._compile)

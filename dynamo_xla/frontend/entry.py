@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from dynamo_xla import devices, progress
+from dynamo_xla.collector import collecting_rarely
 from dynamo_xla.compat import assertions, dynamo, frames
 from dynamo_xla.compat.wording import original_name, resumed_line
 from dynamo_xla.errors import GraphBreakError
@@ -78,7 +79,7 @@ def compile_graph(
         options, history, inputs, code, found.after, graph_breaks.why_recompiled(code, rename)
     )
     try:
-        with progress.stage(f"tracing {history.name}"):
+        with progress.stage(f"tracing {history.name}"), collecting_rarely():
             run = compiler.compile(module, example_inputs)
     except dynamo.UNTRACEABLE as error:
         # Dynamo would skip the frame for these, where nobody counts it.

@@ -5,6 +5,7 @@ import weakref
 from typing import Any
 
 from dynamo_xla import progress
+from dynamo_xla.collector import collecting_rarely
 from dynamo_xla.compat import assertions, dynamo, frames
 from dynamo_xla.compat.wording import original_name
 from dynamo_xla.graph import events
@@ -28,7 +29,7 @@ class MissHandler:
                 return reused
             code, circumstances = miss.code, (dynamo.config.recompile_limit, miss.graph_counts())
             if self._exhausted.get(code) != circumstances:
-                with progress.stage(f"tracing {original_name(code.co_name)}"):
+                with progress.stage(f"tracing {original_name(code.co_name)}"), collecting_rarely():
                     verdict = self.trace(miss)
                 if not frames.hit_the_limit(verdict):
                     return verdict

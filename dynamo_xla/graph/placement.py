@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from torch import Tensor
 
 from dynamo_xla import devices, progress
+from dynamo_xla.collector import collecting_rarely
 from dynamo_xla.compiling.compiler import compile_source
 from dynamo_xla.compiling.source import Source
 from dynamo_xla.devices import Device
@@ -46,7 +47,7 @@ class Placement:
 
     def launcher(self, source: Source) -> Launcher:
         """For a source that has been `placed`."""
-        with signals.let_through(), progress.stage(f"compiling {source.name}"):
+        with signals.let_through(), progress.stage(f"compiling {source.name}"), collecting_rarely():
             executable = compile_source(source, self.device)
         return self._launcher(source, executable)
 
