@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from dynamo_xla.integrations.buckets import bucketed
     from dynamo_xla.integrations.generation import compile_generation
     from dynamo_xla.lowering.external import register_lowering, use_torch_xla2
-    from dynamo_xla.runtime.in_flight import sync
     from dynamo_xla.runtime.staleness import refresh
+    from dynamo_xla.runtime.syncing import sync
     from dynamo_xla.training.compiled import compile
 
 __all__ = [
@@ -56,7 +56,7 @@ _HOMES = {
     "load": "bundle.reading",
     "refresh": "runtime.staleness",
     "register_lowering": "lowering.external",
-    "sync": "runtime.in_flight",
+    "sync": "runtime.syncing",
     "use_torch_xla2": "lowering.external",
 }
 

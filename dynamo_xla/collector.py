@@ -1,4 +1,4 @@
-"""Tracing makes millions of objects that all live on, and Python would walk them again and again."""
+"""Tracing makes millions of objects that live on, which Python would walk again and again."""
 
 import contextlib
 import gc

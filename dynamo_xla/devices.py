@@ -58,9 +58,13 @@ def named(name: str) -> Device:
         plugin = _PLUGINS.get(platform)
         fix = f"Run: pip install {plugin}" if plugin else "Known platforms: cpu, cuda, rocm, tpu."
         raise RuntimeError(f"JAX has no platform {platform!r} on this machine. {fix}") from error
-    if index and not (index.isdecimal() and int(index) < len(found)):
+    # A GPU goes by CUDA's own number, as in torch. JAX may have been told to see only some.
+    numbered = {
+        str(d.local_hardware_id if platform == "cuda" else n): d for n, d in enumerate(found)
+    }
+    if index and index not in numbered:
         raise RuntimeError(f"There is no device {name!r}: {platform} has {len(found)}.")
-    return of(found[int(index or 0)])
+    return of(numbered[index] if index else found[0])
 
 
 def _mark_forked() -> None:
@@ -77,6 +81,8 @@ def _start_settings() -> Iterator[None]:
     cpu_threads = cpu_threads or threads
     # JAX would otherwise take most of a GPU's memory at start-up, and starve torch.
     wanted = {"PJRT_NPROC": str(threads), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both names at once
+        wanted["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"
     added = wanted.keys() - os.environ.keys()
     os.environ.update({name: wanted[name] for name in added})
     try:

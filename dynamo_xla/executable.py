@@ -31,6 +31,8 @@ class Signature:
     random: bool = False
     #: Positions of the inputs that stay the same from call to call.
     weights: frozenset[int] = frozenset()
+    #: Whether the arguments end with memory for each output, which is donated too.
+    brings_outputs: bool = False
 
     def argument_types(self) -> list[tuple[tuple[int, ...], np.dtype]]:
         scalars = self.scalars + (int,) * self.random

@@ -48,6 +48,8 @@ class Trace:
     seed: Array | None = None
     #: Writes that take effect only if their condition holds; see `row_writes.py`.
     conditions: dict[Node, Array] = field(default_factory=dict)
+    #: Whether the program goes into a bundle, where a library's own calls would not last.
+    exported: bool = False
     #: Values of symbolic sizes, by sympy expression.
     sizes: dict[Any, Any] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)

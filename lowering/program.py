@@ -51,6 +51,7 @@ class Program:
     earlier_checks: Sequence[context.Check] = ()
     #: With this the inputs are padded, and true sizes follow the run-time scalars.
     bucket: Bucket | None = None
+    exported: bool = False
 
     def __call__(self, *arrays: Array) -> Results:
         writes = row_writes.candidates(self.graph, self.updated)
@@ -69,7 +70,7 @@ class Program:
         seed = arrays[-1] if self.random else None
         scalars = arrays[len(self.inputs) : len(arrays) - self.random]
         trace = context.Trace(self.graph, self.target, self.partitioned, seed, conditions)
-        trace.checks += self.earlier_checks
+        trace.checks, trace.exported = [*self.earlier_checks], self.exported
         with context.tracing(trace):
             tensors = [_logical(*pair) for pair in zip(arrays, self.inputs, strict=False)]
             results = self._results(tensors, scalars)
@@ -94,7 +95,8 @@ class Program:
 def _logical(stored: Array, layout: Layout) -> Array:
     array = views.permuted(stored, inverse(layout.order))
     if layout.expanded:
-        array = jnp.broadcast_to(array, layout.shape)
+        source, array = array, jnp.broadcast_to(array, layout.shape)
+        context.note(array, views.EXPANDED_FROM, source)
     return _apply_lazy_bits(array, layout)
 
 

@@ -1,5 +1,6 @@
 """torch's type rules: casts, promotion, and the widening of 16-bit floats."""
 
+import functools
 from typing import Any
 
 import jax
@@ -30,7 +31,7 @@ def is_exact(dtype: Any) -> bool:
 def widened(dtype: Any) -> np.dtype:
     """The type that torch computes in: 16-bit floats are rounded once, at the end."""
     dtype = np.dtype(dtype)
-    return np.dtype(np.float32) if dtype.itemsize == 2 and is_float(dtype) else dtype
+    return np.dtype(np.float32) if dtype.itemsize <= 2 and is_float(dtype) else dtype
 
 
 def cast(value: Any, dtype: Any) -> Array:
@@ -49,7 +50,16 @@ def cast(value: Any, dtype: Any) -> Array:
         return value != 0
     if is_complex(value.dtype) and not is_complex(dtype):
         value = value.real
+    if dtype == jnp.float8_e4m3fn and _eager_saturates():
+        value = jnp.clip(convert(value, np.dtype(np.float32)), -448, 448)
     return convert(value, dtype)
+
+
+@functools.cache
+def _eager_saturates() -> bool:
+    """That type has no infinity. Older versions of torch give NaN for what is too large."""
+    with modes.plain_torch():
+        return bool(torch.tensor(1e9, device="cpu").to(torch.float8_e4m3fn).float() == 448)
 
 
 @context.building_block

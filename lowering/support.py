@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from dynamo_xla.compat import meta, operators, symints
-from dynamo_xla.dtypes import TO_NUMPY
+from dynamo_xla.dtypes import FLOAT8, TO_NUMPY
 from dynamo_xla.lowering import expansion, nodes, registry
 
 aten = torch.ops.aten
@@ -51,7 +51,14 @@ def graph_refusal(graph: Graph, _expanding: tuple[Any, ...] = ()) -> str | None:
 
 def types_refusal(node: Node) -> str | None:
     tensors = nodes.tensors_in(nodes.example([node, *node.all_input_nodes]))
+    if any(tensor.dtype in FLOAT8 for tensor in tensors) and not _takes_float8(node):
+        return "float8 is only moved, converted and multiplied"
     return next(filter(None, map(tensor_refusal, tensors)), None)
+
+
+def _takes_float8(node: Node) -> bool:
+    moves = "_to_copy", "clone", "copy", "copy_", "cat", "_scaled_mm"
+    return nodes.is_view(node) or nodes.op_name(node).partition(".")[2].partition(".")[0] in moves
 
 
 def tensor_refusal(tensor: torch.Tensor) -> str | None:

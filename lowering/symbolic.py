@@ -24,6 +24,18 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Max": lambda *sizes: functools.reduce(jax.core.max_dim, sizes),
     "Min": lambda *sizes: functools.reduce(jax.core.min_dim, sizes),
 }
+_ROUNDED_QUOTIENTS: dict[str, Callable[..., Any]] = {
+    "FloorToInt": operator.floordiv,
+    "CeilToInt": lambda size, step: -(-size // step),
+}
+
+
+def _form(expr: Any) -> tuple[Callable[..., Any] | None, Any]:
+    """Its function and arguments. A rounded quotient stays in integers."""
+    name = type(expr).__name__
+    if name in _ROUNDED_QUOTIENTS and type(expr.args[0]).__name__ == "IntTrueDiv":
+        return _ROUNDED_QUOTIENTS[name], expr.args[0].args
+    return _FUNCTIONS.get(name), expr.args
 
 
 def evaluate(expr: Any, known: Mapping[Any, Any]) -> Any:
@@ -32,7 +44,10 @@ def evaluate(expr: Any, known: Mapping[Any, Any]) -> Any:
         return int(expr)
     if expr in known:
         return known[expr]
-    return _FUNCTIONS[type(expr).__name__](*(evaluate(arg, known) for arg in expr.args))
+    function, arguments = _form(expr)
+    if function is None:
+        raise KeyError(expr)
+    return function(*(evaluate(argument, known) for argument in arguments))
 
 
 def size_value(size: Any, known: Mapping[Any, Any]) -> Any:
@@ -42,7 +57,8 @@ def size_value(size: Any, known: Mapping[Any, Any]) -> Any:
 def can_evaluate(expr: Any, known: Mapping[Any, Any]) -> bool:
     if expr.is_Integer or expr in known:
         return True
-    return type(expr).__name__ in _FUNCTIONS and all(can_evaluate(a, known) for a in expr.args)
+    function, arguments = _form(expr)
+    return function is not None and all(can_evaluate(argument, known) for argument in arguments)
 
 
 def symbols_of(number: Any) -> set[Any]:

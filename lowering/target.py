@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from dynamo_xla.compat.precision import Precision
 from dynamo_xla.lowering import registry
 from dynamo_xla.lowering.registry import Function
 
@@ -21,8 +22,8 @@ class Target:
     name: str
     #: XLA's options. Those that this jaxlib refuses are left out.
     own_options: Mapping[str, Any] = field(default_factory=dict)
-    #: Whether float32 products lose bits where torch's TF32 switches allow that.
-    has_tf32: bool = False
+    #: Reads torch's TF32 switches, if float32 work loses bits here where they allow that.
+    precision: Callable[[], Precision] | None = None
     #: By op or by building block: what runs here in place of the portable function.
     replacements: dict[Any, Callable[..., Any]] = field(default_factory=dict)
     frozen_passes: list[FrozenPass] = field(default_factory=list)

@@ -214,3 +214,18 @@ def test_the_cache_is_bounded_by_what_runs_out(resource, monkeypatch):
             assert compiled(torch.ones(20, width))[-1].sum() == 121 * width
     assert memory_cache.count() == 8
     assert room.mappings_in_use() - mappings < 12 * 30  # three for each of ten kernels
+
+
+@pytest.mark.parametrize("needs_gradients", [False, True])
+@pytest.mark.parametrize("view", [lambda x: x.flatten(), lambda x: x[1:].unbind(1)[1]])
+def test_a_view_of_a_changed_input_keeps_its_place_in_the_storage(view, needs_gradients):
+    def shift(x):
+        x[1:] = x[:-1].clone()
+        return view(x)
+
+    ours, eager = ((torch.arange(24.0, requires_grad=needs_gradients) * 1)[4:] for _ in range(2))
+    with on_xla(executions=1):
+        actual = torch.compile(shift, backend="xla", dynamic=True)(ours.view(5, 4))
+    expected = shift(eager.view(5, 4))
+    assert_close((actual, ours), (expected, eager))
+    assert actual.storage_offset() == expected.storage_offset()

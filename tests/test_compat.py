@@ -19,7 +19,6 @@ from dynamo_xla.compat import (
     optimizers,
     patching,
     pjrt,
-    precision,
     probes,
     storages,
     symints,
@@ -120,15 +119,32 @@ def test_part_of_a_jaxpr():
     assert (last(5.0, 4.0), reads) == (8, [False, True])
 
 
-def test_the_precision_of_products_under_old_and_new_switches():
-    code = """
+@pytest.mark.parametrize(
+    "switch, in_tf32",
+    [
+        ("pass", "convolutions recurrences"),
+        ("torch.set_float32_matmul_precision('medium')", "products convolutions recurrences"),
+        ("cuda.matmul.allow_tf32, cudnn.allow_tf32 = True, False", "products"),
+        (
+            "cuda.matmul.fp32_precision, cudnn.conv.fp32_precision = 'tf32', 'ieee'",
+            "products recurrences",
+        ),
+        (
+            "torch.backends.fp32_precision, cudnn.rnn.fp32_precision = 'tf32', 'ieee'",
+            "products convolutions",
+        ),
+    ],
+)
+def test_the_precision_on_a_gpu_under_old_and_new_switches(switch, in_tf32):
+    code = f"""
         import torch
-        from dynamo_xla.compat.precision import float32_products as read
-        print(read())
-        torch.backends.cuda.matmul.fp32_precision = "tf32"
-        print(read())
+        from torch.backends import cuda, cudnn
+        from dynamo_xla.compat import precision
+        {switch}
+        precision.elsewhere()
+        print(*(name for name, how in precision.on_cuda()._asdict().items() if how != "highest"))
     """
-    assert run_python(code).split() == [precision.float32_products(), "tensorfloat32"]
+    assert run_python(code).strip() == in_tf32
 
 
 def test_the_facts_that_tracing_leaves_on_nodes(monkeypatch):

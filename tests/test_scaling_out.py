@@ -6,15 +6,9 @@ import subprocess
 import sys
 
 import pytest
-import torch
-import torch.nn.functional as F
-from torch import nn
 
 import dynamo_xla
-from dynamo_xla import devices
-from dynamo_xla.frontend import choosing
-from dynamo_xla.graph import placement
-from tests.helpers import ROOT, assert_close, on_xla, run_python, xla
+from tests.helpers import ROOT, run_python
 
 
 def test_sharding_on_four_devices():
@@ -58,50 +52,3 @@ def test_a_rank_that_dies_fails_the_other():
 def test_init_distributed_needs_torchrun():
     with pytest.raises(RuntimeError, match="torchrun"):
         dynamo_xla.init_distributed()
-
-
-def check_a_training_step(device):
-    def step(model, optimizer, x, y):
-        optimizer.zero_grad()
-        loss = F.cross_entropy(model(x.T), y)
-        loss.backward()
-        optimizer.step()
-        return loss
-
-    def make():
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(6, 64), nn.Tanh(), nn.Linear(64, 3)).to(device)
-        return model, torch.optim.Adam(model.parameters())
-
-    eager, ours, compiled = make(), make(), dynamo_xla.compile(step, full_graph=True)
-    x, y = torch.randn(6, 8, device=device), torch.randint(3, (8,), device=device)
-    with on_xla(executions=3):
-        for _ in range(3):
-            assert_close(compiled(*ours, x, y), step(*eager, x, y))
-            ours[0][0].weight.data.mul_(0.5), eager[0][0].weight.data.mul_(0.5)
-    assert_close(ours[0].state_dict(), eager[0].state_dict())
-
-
-def test_the_dlpack_route_that_gpus_use_works_on_cpu_tensors(monkeypatch):
-    through_dlpack = placement.OnDevice(devices.named("cpu"), holds_tensors=True)
-    monkeypatch.setattr(choosing, "for_cpu_tensors", lambda options: through_dlpack)
-    check_a_training_step("cpu")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-class TestOnGpu:
-    def test_a_training_step(self):
-        check_a_training_step("cuda")
-
-    def test_work_on_a_side_stream_is_waited_for(self):
-        compiled, x = xla(lambda x: x.sum()), torch.zeros(1 << 24, device="cuda")
-        with torch.cuda.stream(torch.cuda.Stream()), on_xla():
-            torch.cuda.synchronize()
-            for count in range(1, 4):
-                torch.cuda._sleep(10**8)
-                assert compiled(x.add_(1)) == count << 24
-
-    def test_cpu_tensors_with_the_weights_kept_on_the_gpu(self):
-        model, x = nn.Linear(64, 64), torch.randn(4, 64)
-        with torch.no_grad(), on_xla():
-            assert_close(xla(model, device="cuda")(x), model(x))

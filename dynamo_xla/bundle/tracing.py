@@ -88,7 +88,9 @@ def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence
     random = any(map(support.draws_random_numbers, graph.nodes))
     updated = [index for index, _ in writes]
     dense = [Layout.contiguous(t.dtype, [1] * t.dim()) for t in nodes.example(outputs)]
-    program_for = functools.partial(Program, graph, layouts, (), updated, dense, random)
+    program_for = functools.partial(
+        Program, graph, layouts, (), updated, dense, random, exported=True
+    )
     types = [jax.ShapeDtypeStruct(layout.shape, TO_NUMPY[layout.dtype]) for layout in layouts]
     types += [jax.ShapeDtypeStruct((), TO_NUMPY[torch.int64])] * random
     exported, lowered = _exported(program_for, types, platforms)
@@ -131,7 +133,7 @@ def _exported(
         target = target_for(platform)
         program = program_for(target, earlier_checks=results[-1].checks if results else ())
         # Without this, accelerators would multiply float32 with fewer bits.
-        with jax.default_matmul_precision("highest" if target.has_tf32 else None):
+        with jax.default_matmul_precision("highest" if target.precision else None):
             results.append(program(*arrays))
         return results[-1].arrays
 

@@ -98,6 +98,35 @@ def make_plain(module: GraphModule, input_count: int, *, resumes: bool) -> list[
     return [*facts.mutated_graph_handled_indices_seen_by_autograd]
 
 
+def writes_after_the_graph() -> bool:
+    """Whether the wrapper of the graph being compiled changes some of its inputs."""
+    facts = _TracingContext.get().fw_metadata
+    return facts is None or not all(map(_at_most_overwritten, facts.input_info))
+
+
+def input_views(graph: Graph) -> list[int]:
+    """The positions of the results that the wrapper makes again, as views of its inputs."""
+    facts = _TracingContext.get().fw_metadata
+    return [
+        position
+        for position, each in enumerate(graph.output_node().meta.get("desc") or ())
+        if facts and type(each).__name__ == "PlainAOTOutput"
+        if facts.output_info[each.idx].output_type.name == "alias_of_input"
+    ]
+
+
+def new_values(graph: Graph) -> dict[Node, Node]:
+    """For each value that the graph or its wrapper writes to an input, that input."""
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    found = {node.args[1]: node.args[0] for node in writes if node.args[0].op == "placeholder"}
+    inputs = {str(node.meta.get("desc")): node for node in graph.find_nodes(op="placeholder")}
+    output = graph.output_node()
+    for value, each in zip(output.args[0], output.meta.get("desc") or (), strict=False):  # type: ignore[arg-type]
+        if (written := inputs.get(str(getattr(each, "mutated_input", "")))) is not None:
+            found[value] = written
+    return found
+
+
 def _at_most_overwritten(facts: Any) -> bool:
     return facts.mutation_type.name != "MUTATED_OUT_GRAPH" and not (
         facts.mutates_metadata

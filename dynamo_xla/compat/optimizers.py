@@ -1,5 +1,6 @@
 """Hooks and marks on torch's optimizers."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -20,11 +21,17 @@ def after_every_eager_step(hook: Callable[..., None]) -> None:
     _own_hooks.add(_optimizer.register_optimizer_step_post_hook(unless_traced).id)
 
 
+@functools.cache
+def before_every_eager_step(hook: Callable[..., None]) -> None:
+    """It is registered once, and is no obstacle either."""
+    _own_hooks.add(_optimizer.register_optimizer_step_pre_hook(hook).id)
+
+
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
-        or _optimizer._global_optimizer_pre_hooks
+        or _optimizer._global_optimizer_pre_hooks.keys() - _own_hooks
         or _optimizer._global_optimizer_post_hooks.keys() - _own_hooks
     )
 
@@ -51,3 +58,7 @@ def starts_state_like(optimizer: torch.optim.Optimizer, stock: Any) -> bool:
     own: Any = type(optimizer)
     ours, stocks = inspect.unwrap(own._init_group), inspect.unwrap(stock._init_group)
     return ours is stocks and "_init_group" not in vars(optimizer)
+
+
+def add_to_each(counts: list[torch.Tensor], amount: int) -> None:
+    torch._foreach_add_(counts, amount)

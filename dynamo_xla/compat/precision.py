@@ -1,13 +1,33 @@
-"""How many bits torch lets a float32 product on an accelerator lose."""
+"""How many bits torch lets float32 work on an accelerator lose, in JAX's words."""
+
+from typing import NamedTuple
 
 import torch
 
 _AS_JAX_SAYS = {"highest": "highest", "high": "tensorfloat32", "medium": "bfloat16"}
 
 
-def float32_products() -> str:
+class Precision(NamedTuple):
+    products: str
+    convolutions: str
+    recurrences: str
+
+
+def _switch(kind: str) -> str:
+    """The older switches set these too. One that is "none" takes after the more general ones."""
+    read = torch._C._get_fp32_precision_getter
+    found = read("cuda", kind), read("cuda", "all"), read("generic", "all")
+    is_tf32 = next((each for each in found if each != "none"), "ieee") == "tf32"
+    return "tensorfloat32" if is_tf32 else "highest"
+
+
+def on_cuda() -> Precision:
+    return Precision(_switch("matmul"), _switch("conv"), _switch("rnn"))
+
+
+def elsewhere() -> Precision:
     try:
-        return _AS_JAX_SAYS[torch.get_float32_matmul_precision()]
+        products = _AS_JAX_SAYS[torch.get_float32_matmul_precision()]
     except RuntimeError:  # it raises once the newer `fp32_precision` switches have been used
-        is_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return "tensorfloat32" if is_tf32 else "highest"
+        products = _switch("matmul")
+    return Precision(products, products, products)

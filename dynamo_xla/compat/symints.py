@@ -92,5 +92,5 @@ class Sandbox:
             yield
 
     def guards(self) -> list[Any]:
-        asserts = self._env.deferred_runtime_asserts.values()
-        return [each.expr for group in (self._env.guards, *asserts) for each in group]
+        groups: list[Any] = [self._env.guards, *self._env.deferred_runtime_asserts.values()]
+        return [each.expr for group in groups for each in group]

@@ -4,12 +4,14 @@ import dataclasses
 import re
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax.sharding import PartitionSpec
 
 from dynamo_xla import counters, devices
-from dynamo_xla.compat import pjrt, precision
+from dynamo_xla.compat import jaxprs, pjrt
+from dynamo_xla.compat.precision import Precision
 from dynamo_xla.compiling import disk_cache, xla_options
 from dynamo_xla.compiling.source import Source
 from dynamo_xla.devices import Device
@@ -38,25 +40,34 @@ def lower(source: Source, device: Device) -> tuple[jax.stages.Lowered, Descripti
             results[at] = jax.lax.with_sharding_constraint(results[at], shardings[index])
         return results
 
-    function.__name__ = re.sub(r"\W", "_", source.name, flags=re.ASCII)
-    jitted = jax.jit(
-        function,
-        donate_argnums=source.signature.updated,
-        keep_unused=True,
-        out_shardings=None if source.shardings else device.sharding,
-    )
     arguments = [
         jax.ShapeDtypeStruct(*kind, sharding=sharding)
         for kind, sharding in zip(types, shardings, strict=True)
     ]
-    with pjrt.own_jax_settings(), jax.default_matmul_precision(_matmul_precision(device)):
+    donated, precision = [*source.signature.updated], _precision(device)
+    with pjrt.own_jax_settings(), jax.default_matmul_precision(precision and precision.products):
+        whole: Any = function
+        if source.signature.brings_outputs:
+            traced = jax.make_jaxpr(function)(*arguments)
+            outputs = traced.out_avals[len(donated) :][: len(described[0].outputs)]
+            donated += range(len(arguments), len(arguments) + len(outputs))
+            home = shardings[0] if shardings else device.sharding
+            arguments += [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=home) for x in outputs]
+
+            def whole(*arrays: jax.Array) -> Any:
+                return jaxprs.as_function(traced)(*arrays[: len(types)])
+
+        whole.__name__ = re.sub(r"\W", "_", source.name, flags=re.ASCII)
+        placed = None if source.shardings else device.sharding
+        jitted = jax.jit(whole, donate_argnums=donated, keep_unused=True, out_shardings=placed)
         lowered = jitted.lower(*arguments)
     pjrt.forget_lowered_programs()
     return lowered, described[0]
 
 
-def _matmul_precision(device: Device) -> str | None:
-    return precision.float32_products() if target_for(device.platform).has_tf32 else None
+def _precision(device: Device) -> Precision | None:
+    read = target_for(device.platform).precision
+    return read() if read else None
 
 
 def compile_source(source: Source, device: Device) -> Executable:
@@ -67,7 +78,7 @@ def compile_source(source: Source, device: Device) -> Executable:
         lowered, description = lower(source, device)
         identity = lowered.as_text(), description
     options, in_jax = xla_options.wanted(device), device.in_jax
-    machine = in_jax.device_kind, in_jax.id, _matmul_precision(device), devices.cpu_threads
+    machine = in_jax.device_kind, in_jax.id, _precision(device), devices.cpu_threads
     key = disk_cache.key_for(identity, source.signature, options, machine, source.shardings)
     if source.shardings is None and (stored := _load(key, device)):
         counters.total.disk_hits += 1

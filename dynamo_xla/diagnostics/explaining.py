@@ -22,6 +22,7 @@ from dynamo_xla.graph import events
 from dynamo_xla.graph.interruptions import Interruption
 from dynamo_xla.graph.segment import Call, Segment
 from dynamo_xla.lowering import nodes, support
+from dynamo_xla.runtime.syncing import sync
 from dynamo_xla.training import compiled, discovery
 
 
@@ -37,8 +38,11 @@ def explain_call(
     fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, check: bool
 ) -> Explanation:
     """With `check`, also compare every op with eager."""
+    sync()
     given, plain = compiled.inside(fn), compiled.uncompiled(fn)
-    options = dataclasses.replace(given.options, full_graph=False) if given else Options()
+    options = (
+        dataclasses.replace(given.options, full_graph=False, resident=False) if given else Options()
+    )
     inner = compiled.CompiledFunction(plain, options, given.history.name if given else None, None)
     with (
         rolled_back(discovery.reach_of(plain, [*args, *kwargs.values()])) as rollback,

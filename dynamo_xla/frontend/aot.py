@@ -1,5 +1,6 @@
 """From the ATen graphs that AOTAutograd makes of one of Dynamo's, to callables that run on XLA."""
 
+import dataclasses
 import functools
 import types
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from torch.fx import GraphModule
 
 from dynamo_xla.compat import dynamo, modes
 from dynamo_xla.errors import GraphBreakError
-from dynamo_xla.frontend import choosing
+from dynamo_xla.frontend import choosing, input_views
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.graph import freezing
 from dynamo_xla.graph.freezing import Boxed
@@ -55,7 +56,10 @@ class AotCompiler:
 
     def _inference(self, module: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
         self._name_inputs(module)
+        input_views.take_from_inputs(module.graph)
         recompute.duplicate_checkpointed(module.graph)
+        if dynamo.writes_after_the_graph():  # from results, which must then be on the host
+            self.options = dataclasses.replace(self.options, resident=False)
         written = dynamo.make_plain(module, len(self.inputs), resumes=self.ended_by is not None)
         if self.options.freeze:
             target = choosing.placement_for(module.graph, self.options).target
@@ -73,6 +77,7 @@ class AotCompiler:
                 "Call the model under torch.no_grad(), or leave the option out."
             )
         self._name_inputs(module)
+        input_views.take_from_inputs(module.graph)
         return self._compile(module)
 
     def _backward(self, module: GraphModule, example_inputs: Sequence[Any]) -> Boxed:

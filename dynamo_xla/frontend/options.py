@@ -21,6 +21,7 @@ class Options:
     mesh: jax.sharding.Mesh | None = None
     in_specs: Mapping[str, jax.sharding.PartitionSpec] | None = None
     param_specs: Mapping[str, jax.sharding.PartitionSpec] | None = None
+    resident: bool = False
 
     @classmethod
     def parse(cls, options: Mapping[str, Any] | None, mode: str | None = None) -> "Options":
@@ -37,6 +38,7 @@ class Options:
     def __post_init__(self) -> None:
         self._require("full_graph", bool, "True or False")
         self._require("freeze", bool, "True or False")
+        self._require("resident", bool, "True or False")
         Ladders.parse(self.buckets)
         self._require("device", str | None, "a platform's name, such as 'cpu', 'cuda' or 'tpu'")
         self._require("mesh", jax.sharding.Mesh | None, "a jax.sharding.Mesh")
@@ -47,6 +49,10 @@ class Options:
                     raise TypeError(f"{name}[{pattern!r}] must be a jax.sharding.PartitionSpec.")
                 if self.mesh is None:
                     raise ValueError(f"Option {name} needs the option mesh as well.")
+        if self.resident and self.mesh is None and self.device is None:
+            raise ValueError(
+                "Option resident keeps state on a device. Give mesh or device as well."
+            )
         if self.mesh is not None and self.device is not None:
             raise ValueError("A mesh already names its devices. Leave out the option device.")
 

@@ -8,6 +8,7 @@ from typing import Any
 from dynamo_xla import counters
 from dynamo_xla.graph.interruptions import Interruption
 from dynamo_xla.notices import warn_once
+from dynamo_xla.runtime.memory import ahead
 
 
 class Event(list[Callable[..., Any]]):
@@ -48,6 +49,7 @@ step_split = Event()
 
 def hand_to_eager(interruption: Interruption, *, counted: bool = True) -> None:
     """Called each time that eager takes over."""
+    ahead.fetch_all()
     if about_to_interrupt:
         about_to_interrupt(interruption)
     if not (interrupted and interrupted(interruption)) and interruption.op is not None:

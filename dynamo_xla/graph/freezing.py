@@ -15,6 +15,7 @@ from dynamo_xla.lowering import nodes, support
 from dynamo_xla.lowering.passes import folding
 from dynamo_xla.lowering.target import Target
 from dynamo_xla.runtime import staleness
+from dynamo_xla.runtime.memory import ahead
 
 Boxed = Callable[[list[Any]], Any]
 
@@ -153,6 +154,7 @@ class _Frozen:
         self._lock = threading.Lock()
 
     def __call__(self, args: list[Any]) -> Any:
+        ahead.fetch_all()
         stamps = [staleness.stamp(args[index]) for index in self._sources]
         known, references = self._latest
         frozen = [reference() for reference in references]

@@ -59,6 +59,7 @@ class _Partitioner:
         self.members: dict[Node, None] = {}
         self.updates: dict[Node, Node] = {}
         self.floating: set[Node] = set()
+        self.gpu: torch.device | None = None
 
     def run(self) -> Partition:
         for node in self.graph.nodes:
@@ -79,6 +80,7 @@ class _Partitioner:
         elif not support.is_tensor_op(node):
             self.place_plumbing(node)
         elif _writes_input(node) and not support.types_refusal(node):
+            self.keep_to_one_gpu(node)
             self.updates[nodes.source_of(node)] = node
             self.members[node] = None
         elif nodes.is_view(node) and (self.reads_host_storage(node) or not support.refusal(node)):
@@ -86,7 +88,14 @@ class _Partitioner:
         elif refusal := support.refusal(node):
             self.fall_back(node, interruptions.from_refusal(node, refusal))
         else:
+            self.keep_to_one_gpu(node)
             self.members.update(dict.fromkeys([node, *_items_of(node)]))
+
+    def keep_to_one_gpu(self, node: Node) -> None:
+        gpu = next((t.device for t in nodes.tensors_in(nodes.example(node)) if t.is_cuda), None)
+        if gpu is not None and self.gpu not in (None, gpu):
+            self.close_segment(None)
+        self.gpu = gpu or self.gpu
 
     def place_plumbing(self, node: Node) -> None:
         example = nodes.example(node)

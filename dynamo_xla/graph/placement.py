@@ -56,16 +56,29 @@ class Placement:
 
 
 class OnDevice(Placement):
-    def __init__(self, device: Device, *, holds_tensors: bool) -> None:
-        self._device, self.platform = device, device.platform
-        self._strategy = Cuda if holds_tensors else Resident
+    """CPU tensors on another device. With `resident`, a whole step may leave its state there."""
+
+    def __init__(self, device: Device, *, resident: bool = False) -> None:
+        self._device, self.platform, self._resident = device, device.platform, resident
 
     @property
     def device(self) -> Device:
         return self._device
 
     def _launcher(self, source: Source, executable: Executable) -> Launcher:
-        return Launcher(self._strategy(self.device, executable, source.signature, source.shardings))
+        options = source.signature, source.shardings, self._resident
+        return Launcher(Resident(self.device, executable, *options))
+
+
+class OnCard(OnDevice):
+    """CUDA tensors on their own GPU."""
+
+    def placed(self, source: Source) -> Source:
+        signature = dataclasses.replace(source.signature, brings_outputs=True)
+        return dataclasses.replace(source, signature=signature)
+
+    def _launcher(self, source: Source, executable: Executable) -> Launcher:
+        return Launcher(Cuda(self.device, executable, source.signature))
 
 
 class OnMesh(OnDevice):
@@ -73,8 +86,10 @@ class OnMesh(OnDevice):
 
     partitioned, may_pad = True, False
 
-    def __init__(self, mesh: Mesh, spec_for: Callable[[str, Sequence[int], bool], Any]) -> None:
-        super().__init__(devices.of(mesh.local_devices[0]), holds_tensors=False)
+    def __init__(
+        self, mesh: Mesh, spec_for: Callable[[str, Sequence[int], bool], Any], *, resident: bool
+    ) -> None:
+        super().__init__(devices.of(mesh.local_devices[0]), resident=resident)
         # With automatic axes XLA propagates shardings itself, so rules need know nothing of them.
         self._mesh = Mesh(
             mesh.devices, mesh.axis_names, (jax.sharding.AxisType.Auto,) * len(mesh.shape)
@@ -104,13 +119,16 @@ class AcrossProcesses(OnDevice):
     may_pad = False
 
     def __init__(self, mesh: Mesh) -> None:
-        super().__init__(devices.of(mesh.local_devices[0]), holds_tensors=True)
+        super().__init__(devices.of(mesh.local_devices[0]))
         self._mesh = mesh
 
     def placed(self, source: Source) -> Source:
         whole = NamedSharding(self._mesh, PartitionSpec())
         shardings = [whole] * len(source.signature.argument_types())
-        return dataclasses.replace(source, shardings=shardings, processes=self._mesh)
+        signature = dataclasses.replace(source.signature, brings_outputs=self.platform != "cpu")
+        return dataclasses.replace(
+            source, signature=signature, shardings=shardings, processes=self._mesh
+        )
 
     def _launcher(self, source: Source, executable: Executable) -> Launcher:
         strategy = Host if self.platform == "cpu" else Cuda

@@ -72,7 +72,7 @@ class Segment:
     ladders: Ladders | None = None
 
     def __post_init__(self) -> None:
-        self._launchers = Shelf()
+        self._launchers, self._precision = Shelf(), self.placement.target.precision
         self._unpadded: deque[str] = deque(maxlen=_REMEMBERED_CALLS)
         self._padded_calls: dict[Hashable, PaddedCall | None] = {}
         self._placeholders = self.graph.find_nodes(op="placeholder")
@@ -91,11 +91,14 @@ class Segment:
         if self.varying or static:
             varying = [tensors[index] for index in self.varying]
             key = (*[(t.shape, t.stride(), t.is_conj(), t.is_neg()) for t in varying], *static)
+        if self._precision:  # Dynamo guards on only one of the switches
+            key = key, self._precision()
         launcher = self._launchers.hit(key)
         if launcher is None and (call := self._padded_call(key, tensors, static)):
             padded, all_scalars = call.inputs(tensors), [*scalars, *call.trues]
-            launcher = self._launchers.hit(call.key)
-            launcher = launcher or self._fill(call.key, Call(tensors, scalars, static, call))
+            key = (call.key, self._precision()) if self._precision else call.key
+            launcher = self._launchers.hit(key)
+            launcher = launcher or self._fill(key, Call(tensors, scalars, static, call))
             if events.executing:
                 events.executing(self, launcher.executable, Call(tensors, scalars, static, call))
             results = self._launch(launcher, padded, all_scalars)
@@ -107,14 +110,10 @@ class Segment:
         return self._launch(launcher, tensors, scalars)
 
     def _launch(self, launcher: Launcher, tensors: Any, scalars: Any) -> list[Tensor]:
-        try:
-            if not dynamo.is_profiling():
-                return launcher(tensors, scalars)
-            with dynamo.record_function(f"xla::{self.name}"):
-                return launcher(tensors, scalars)
-        except DataError as error:
-            node = list(self.graph.nodes)[error.check[2]]
-            raise error.as_eager_error(nodes.op_name(node), nodes.line_of(node)) from None
+        if not dynamo.is_profiling():
+            return launcher(tensors, scalars)
+        with dynamo.record_function(f"xla::{self.name}"):
+            return launcher(tensors, scalars)
 
     @functools.cached_property
     def _bucketing(self) -> Bucketing | None:
@@ -158,6 +157,7 @@ class Segment:
                 if not wording.is_size(self.input(index).name) and nodes.INPUT in self._meta(index)
             }
             launcher = self.placement.launcher(source)
+            launcher.explain = functools.partial(_as_eager_error, self.graph)
             guard = None if self._launchers else self.failed_guard
             is_forward, executable = self.cause is not Cause.BACKWARD, launcher.executable
             variant = self.place, executable.description.program
@@ -181,7 +181,7 @@ class Segment:
 
     def source(self, call: Call) -> Source:
         tensors, scalars, static, padded = call
-        layouts, bucket = tuple(map(Layout.of, tensors)), padded and padded.choice.bucket
+        layouts, bucket = tuple(map(Layout.of, tensors)), padded.choice.bucket if padded else None
         if padded:
             layouts = tuple(padded.enlarged.get(*pair) for pair in enumerate(layouts))
             scalars, static = [*scalars, *padded.trues], padded.static
@@ -248,6 +248,11 @@ class Segment:
         interpreter = nodes.GraphInterpreter(self.graph)
         interpreter.run(*inputs)
         return interpreter.env
+
+
+def _as_eager_error(graph: Graph, error: DataError) -> Exception:
+    node = list(graph.nodes)[error.check[2]]
+    return error.as_eager_error(nodes.op_name(node), nodes.line_of(node))
 
 
 def _hinted(sizes: Sequence[Any]) -> list[int]:

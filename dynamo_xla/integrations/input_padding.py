@@ -57,6 +57,7 @@ class InputPadding:
             return result
         found, structure = pytree.tree_flatten_with_path(result)
         leaves = [leaf for _, leaf in found]
+        cuts: Sequence[Mapping[int, str]]
         if self.output_dims is not None:
             cuts = [self.output_dims.get(_last_key(path), {}) for path, _ in found]
         else:

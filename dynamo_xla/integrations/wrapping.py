@@ -75,7 +75,7 @@ class InPlace:
         """`earlier` is what the module had under that name in place of its class's method."""
         self.module, self.earlier = module, earlier
         self.plain = earlier or getattr(type(module), name).__get__(module)
-        functools.update_wrapper(self, self.plain, updated=())
+        functools.update_wrapper(self, self.plain, updated=())  # type: ignore[arg-type]
 
 
 class CompiledForward(InPlace):

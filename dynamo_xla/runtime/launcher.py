@@ -1,7 +1,8 @@
 """Running an executable: bind the inputs, run, check, wrap the outputs."""
 
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,8 +14,8 @@ from dynamo_xla import counters
 from dynamo_xla.compat import pjrt
 from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.executable import DataError
-from dynamo_xla.runtime import in_flight, signals
-from dynamo_xla.runtime.memory import retirement
+from dynamo_xla.runtime import in_flight, late_errors, signals
+from dynamo_xla.runtime.memory import ahead, retirement
 from dynamo_xla.runtime.memory.strategy import Strategy
 
 
@@ -23,6 +24,8 @@ class Launcher:
         self.executable, self.device, self.last_used = memory.executable, memory.device, 0
         self._memory, self._signature = memory, memory.signature
         self._checks = memory.executable.description.checks
+        #: Turns a failed check into the error to raise.
+        self.explain: Callable[[DataError], Exception] = lambda error: error
         self._runner = pjrt.Runner(memory.executable.loaded, self._result_types())
 
     def _result_types(self) -> list[jax.ShapeDtypeStruct]:
@@ -34,6 +37,10 @@ class Launcher:
         return [jax.ShapeDtypeStruct(*t, sharding=s) for t, s in zip(types, placed, strict=True)]
 
     def __call__(self, tensors: Sequence[Tensor], scalars: Sequence[Any]) -> list[Tensor]:
+        if late_errors.expected:
+            late_errors.raise_unread()
+        if ahead.values and not self._memory.reads_ahead:
+            ahead.fetch_all([tensors[index] for index in self._signature.updated])
         started = time.perf_counter()
         try:
             in_flight.executions.append(None)
@@ -47,35 +54,46 @@ class Launcher:
             counters.total.execute_seconds += time.perf_counter() - started
             if retirement.waiting:
                 retirement.release()
-        if self._checks:
-            code, value = self._memory.failure(results[-1])
-            if code:
-                raise DataError(self._checks[code - 1], value)
+        if self._checks and self._memory.checks_late:
+            late_errors.read_later(functools.partial(self._error, results[-1]))
+        elif self._checks and (error := self._error(results[-1])):
+            raise error
         return self._memory.wrap(results)
 
-    def _run(self, tensors: Sequence[Tensor], scalars: Sequence[Any]) -> list[jax.Array]:
-        """Returns the results that follow the updated inputs, once they are ready."""
+    def _error(self, failure: jax.Array) -> Exception | None:
+        code, value = self._memory.failure(failure)
+        return self.explain(DataError(self._checks[code - 1], value)) if code else None
+
+    def _run(
+        self, tensors: Sequence[Tensor], scalars: Sequence[Any], is_retry: bool = False
+    ) -> list[jax.Array]:
+        """Returns the results that follow the updated inputs."""
         memory, updated = self._memory, self._signature.updated
-        arrays = memory.bind(tensors)
-        if scalars:
-            arrays += memory.bind_scalars(scalars)
-        if self._signature.random:
-            arrays.append(memory.bind_seed(_draw_seed()))
+        arrays = memory.bind(
+            tensors, scalars, memory.draw_seed() if self._signature.random else None
+        )
         counters.total.executions += 1
         if updated:
             signals.updating()
         try:
             results = self._runner.run(arrays)
-            memory.wait_for(results)
+            memory.wait_for(results, arrays)
         except jax.errors.JaxRuntimeError as error:
             memory.abandon(tensors, arrays, error)
-            raise
+            if "RESOURCE_EXHAUSTED" not in str(error) or not memory.make_room():
+                raise
+            if is_retry:
+                raise self._out_of_memory() from error
+            return self._run(tensors, scalars, is_retry=True)
         if not updated:
             return results
         memory.write_back(tensors, arrays, results)
         return results[len(updated) :]
 
-
-def _draw_seed() -> int:
-    """From torch's generator, so that `manual_seed` and `set_rng_state` apply."""
-    return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+    def _out_of_memory(self) -> Exception:
+        megabytes = pjrt.scratch_bytes(self.executable.loaded) / 2**20
+        return torch.OutOfMemoryError(
+            f"XLA needs {megabytes:,.0f} MB of scratch memory on {self.device.in_jax}, which is "
+            "not free even without torch's cache. Nothing has been updated. Use a smaller batch "
+            "or checkpointing, or delete tensors."
+        )

@@ -1,6 +1,7 @@
 """Plain objects that Dynamo traces in place of an optimizer's `step` and `zero_grad`."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, optim
 
 from dynamo_xla.compat import capturing, modes, optimizers, scalers
+from dynamo_xla.runtime import late_errors
 from dynamo_xla.training import stock
 from dynamo_xla.training.update import update_in_place
 
@@ -78,11 +80,16 @@ class StockStandIn(StandIn):
         self.is_outdated = False
         #: For each step of this call: whether a `GradScaler` skipped it, or None without one.
         self.skips: tuple[Tensor | None, ...] = ()
+        #: Per parameter: where its slot has a count that the host advances, or -1. Bringing a
+        #: count back from a GPU would make the host wait.
+        self._host_counts: list[int] = []
+        self._counted: tuple[int, ...] = ()
 
     def prepare(self, optimizer: optim.Optimizer) -> None:
         self.groups, self.stepped, self.slots = optimizer.param_groups, (), []
         self._prepared = [(_switches(group), group["params"]) for group in self.groups]
         self._tensors, self.is_outdated, self.skips = [], False, ()
+        self._host_counts, self._counted = [], ()
         del self.numbers[len(self.groups) :]
         for index, group in enumerate(self.groups):
             self._load_numbers(index, group)
@@ -92,6 +99,8 @@ class StockStandIn(StandIn):
                     state = self._completed(p, group, optimizer.defaults, recipe.state, state)
                 tensors = [p, *(state[key] for key in recipe.state)]
                 self.slots.append((index, recipe.encoded(), tensors))
+                is_apart = "step" in recipe.state and is_on_the_host(state["step"], p)
+                self._host_counts.append(1 + recipe.state.index("step") if is_apart else -1)
 
     def _load_numbers(self, index: int, group: stock.Group) -> None:
         given = self.stock.values(group)
@@ -123,6 +132,9 @@ class StockStandIn(StandIn):
     def finish(self, optimizer: optim.Optimizer) -> None:
         """Only parameters that were stepped get state, as in eager."""
         super().finish(optimizer)
+        if counts := [self.slots[i][2][self._host_counts[i]] for i in self._counted]:
+            optimizers.add_to_each(counts, 1)
+            late_errors.if_it_has_failed(functools.partial(optimizers.add_to_each, counts, -1))
         for index in self.stepped if self._made and self._keeps_state(optimizer) else ():
             p, *used = self.slots[index][2]
             prepared = self._made.pop(id(p), {}).items()
@@ -148,13 +160,19 @@ class StockStandIn(StandIn):
 
     def step_unless(self, skips: Tensor | None) -> None:
         numbers = [self._current_numbers(index) for index in range(len(self.numbers))]
-        stepped = []
+        stepped, counted = [], []
         with torch.no_grad():
             for index, (group, recipe, tensors) in enumerate(self.slots):
-                if tensors[0].grad is not None:
-                    update_in_place(recipe, numbers[group], tensors[0].grad, tensors, skips)
-                    stepped.append(index)
+                if tensors[0].grad is None:
+                    continue
+                at = self._host_counts[index] if skips is None else -1
+                if at >= 0 and (earlier := self._counted.count(index)):
+                    tensors = [*tensors[:at], tensors[at] + earlier, *tensors[at + 1 :]]
+                update_in_place(recipe, numbers[group], tensors[0].grad, tensors, skips, at)
+                stepped.append(index)
+                counted += [index] * (at >= 0)
         self.stepped += tuple(stepped)
+        self._counted += tuple(counted)
         self.skips += (skips,)
 
     @torch.compiler.assume_constant_result
@@ -182,6 +200,10 @@ class StockStandIn(StandIn):
 
     def state_owners(self) -> Iterator[tuple[Tensor, Tensor]]:
         return ((state, tensors[0]) for _, _, tensors in self.slots for state in tensors[1:])
+
+
+def is_on_the_host(count: Tensor, parameter: Tensor) -> bool:
+    return count.is_cpu and not parameter.is_cpu
 
 
 def _switches(group: stock.Group) -> list[Any]:

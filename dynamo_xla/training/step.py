@@ -18,6 +18,7 @@ from dynamo_xla.graph.history import History
 from dynamo_xla.graph.interruptions import Cause, Interruption
 from dynamo_xla.notices import warn_once
 from dynamo_xla.runtime import signals
+from dynamo_xla.runtime.memory import ahead
 from dynamo_xla.training import loss_scale, obstacles, stand_ins
 from dynamo_xla.training.capture import Capture, NotCaptured, cannot_capture
 from dynamo_xla.training.discovery import Reach
@@ -49,6 +50,7 @@ class TrainingStep:
                         raise
                     failure = NotCaptured(error.interruption)
                     self._given_up = failure if error.lasting else None
+            ahead.fetch_all()
             self._explain(failure)
             return self._in_pieces(pairs, args, kwargs)
 
@@ -69,6 +71,8 @@ class TrainingStep:
                 stack.enter_context(stand_ins.shadowing(optimizer, **methods))
             for scaler in reach.scalers:
                 stack.enter_context(loss_scale.standing_in(scaler, pairs))
+            if self.options.resident:
+                stack.enter_context(ahead.leaving_state(reach.modules, reach.optimizers))
             return self.whole(args, kwargs)
 
     def _explain(self, failure: NotCaptured) -> None:

@@ -68,7 +68,10 @@ def _rule(recipe: str, numbers: Array, grad: Array, old: Sequence[Array]) -> lis
 
 @torch.compiler.allow_in_graph
 def update_in_place(
-    recipe: str, numbers: Tensor, grad: Tensor, old: list[Tensor], skips: Tensor | None
+    recipe: str, numbers: Tensor, grad: Tensor, old: list[Tensor], skips: Tensor | None, kept: int
 ) -> None:
-    for tensor, new in zip(old, optimizer_update(recipe, numbers, grad, old), strict=True):
-        tensor.copy_(new if skips is None else torch.where(skips.to(new.device), tensor, new))
+    """The tensor at position `kept`, if there is one, is only read."""
+    news = optimizer_update(recipe, numbers, grad, old)
+    for at, (tensor, new) in enumerate(zip(old, news, strict=True)):
+        if at != kept:
+            tensor.copy_(new if skips is None else torch.where(skips.to(new.device), tensor, new))

@@ -13,6 +13,8 @@ from dynamo_xla.lowering.ops import (  # noqa: F401
     embedding,
     fft,
     flex_attention,
+    fused_attention,
+    fused_layers,
     grid_sample,
     grouped,
     indexing,

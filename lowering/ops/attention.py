@@ -1,6 +1,8 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention. Long sequences go in bands of queries, so memory is linear."""
 
+import dataclasses
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,9 +10,33 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops.common import aten
+from dynamo_xla.lowering.ops.random import threefry
 from dynamo_xla.lowering.promotion import widen
 from dynamo_xla.lowering.registry import lowers
+
+#: The most scores that exist at once, unless a band would then have too few queries.
+BAND_SCORES, _FEWEST_QUERIES = 1 << 27, 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Attending:
+    """Arrays are [batch, head, position, feature]. Keys and values may have fewer heads."""
+
+    query: Array
+    key: Array
+    value: Array
+    bias: Array | None
+    scale: float | None
+    #: If causal: the position of the first query among the keys.
+    first_query: Any = None
+    dropout: float = 0.0
+    seed: Array | None = None
+
+    @property
+    def factor(self) -> float:
+        return 1 / math.sqrt(self.query.shape[-1]) if self.scale is None else self.scale
 
 
 def by_key_head(x: Array, key_heads: int) -> Array:
@@ -31,6 +57,86 @@ def within_reach(queries: Any, key: Array, value: Array, mask: Any) -> tuple[Arr
     return key[:, :, :queries], value[:, :, :queries], None if mask is None else mask[..., :queries]
 
 
+def _kept(given: Attending, rows: Array) -> Array:
+    """Dropout's mask. It depends on coordinates alone, so the backward pass can make it again."""
+    batch, heads = given.query.shape[:2]
+    planes = jnp.arange(batch * heads, dtype=np.uint32).reshape(batch, heads, 1, 1)
+    rows, keys = rows.astype(np.uint32)[:, None], jnp.arange(given.key.shape[2], dtype=np.uint32)
+    upper = planes + (rows >> 16 << 20) + (keys >> 16 << 26)
+    assert given.seed is not None
+    words = threefry(given.seed.astype(np.uint64), rows << 16 | keys & 0xFFFF, upper)[0]
+    return words >> 8 >= round(given.dropout * 2**24)
+
+
+def _band(given: Attending, rows: Array) -> tuple[Array, Array]:
+    """`rows` are the positions of the queries that `given` holds."""
+    heads, wide = given.key.shape[1], widen(given.query).dtype
+    query = by_key_head(given.query, heads).astype(given.query.dtype)
+    scores = jnp.einsum("bhgqd,bhkd->bhgqk", query, given.key, preferred_element_type=wide)
+    scores *= given.factor
+    if given.bias is not None:
+        scores += by_key_head(given.bias, heads)
+    if given.first_query is not None:
+        is_visible = jnp.arange(scores.shape[-1]) <= (given.first_query + rows)[:, None]
+        scores = jnp.where(is_visible, scores, -np.inf)
+    # A query that may attend to nothing gives zeros, as in eager.
+    is_blind = jnp.all(scores == -np.inf, -1, keepdims=True)
+    logsumexp = jax.nn.logsumexp(jnp.where(is_blind, 0, scores), -1, keepdims=True)
+    logsumexp = jnp.where(is_blind, 0, logsumexp)
+    weights = jnp.exp(scores - logsumexp)
+    if given.dropout:
+        boost = 1 / (1 - given.dropout) if given.dropout < 1 else 0
+        weights *= by_key_head(_kept(given, rows), heads) * boost
+    weights = weights.astype(given.value.dtype)
+    out = jnp.einsum("bhgqk,bhkd->bhgqd", weights, given.value, preferred_element_type=wide)
+    return by_query_head(out), by_query_head(logsumexp[..., 0])
+
+
+def _in_bands(given: Attending) -> tuple[Array, Array]:
+    if given.bias is not None:
+        given = dataclasses.replace(given, bias=lax.broadcast_to_rank(given.bias, 4))
+    batch, heads, length, _ = given.query.shape
+    per_query = batch * heads * given.key.shape[2]
+    is_static = isinstance(per_query * length, int) and not context.current().partitioned
+    if not is_static or per_query * length <= BAND_SCORES or length <= _FEWEST_QUERIES:
+        return _band(given, jnp.arange(length))
+    count = -(-length // max(BAND_SCORES // per_query, _FEWEST_QUERIES))
+    size = -(-length // count)
+
+    @jax.checkpoint
+    def band(start: Array) -> tuple[Array, Array]:
+        rows = jnp.minimum(start + jnp.arange(size), length - 1)  # the last is repeated, then cut
+
+        def rows_of(x: Any) -> Any:
+            return x if x is None or x.shape[2] == 1 else jnp.take(x, rows, 2, mode="clip")
+
+        part = dataclasses.replace(given, query=rows_of(given.query), bias=rows_of(given.bias))
+        return _band(part, rows)
+
+    def joined(bands: Array) -> Array:
+        return jnp.moveaxis(bands, 0, 2).reshape(batch, heads, -1, *bands.shape[4:])[:, :, :length]
+
+    return jax.tree.map(joined, lax.map(band, jnp.arange(count) * size))
+
+
+@context.building_block
+def attend(given: Attending) -> tuple[Array, Array]:
+    """The result, and the logarithm of each query's total weight."""
+    return _in_bands(given)
+
+
+def gradients(given: Attending, grad: Array, of_bias: bool = False) -> Sequence[Array]:
+    """Of the queries, keys and values, and perhaps the bias. The weights are computed again."""
+    names = ("query", "key", "value", "bias")[: 3 + of_bias]
+    form: Callable[..., Any] = _in_bands if of_bias else attend
+
+    def run(*arrays: Any) -> Array:
+        return form(dataclasses.replace(given, **dict(zip(names, arrays, strict=True))))[0]
+
+    out, pull_back = jax.vjp(run, *(getattr(given, name) for name in names))
+    return pull_back(grad.astype(out.dtype))
+
+
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu)
 def attention(
     query: Array,
@@ -41,24 +147,11 @@ def attention(
     *,
     attn_mask: Array | None = None,
     scale: float | None = None,
-) -> list[Array]:
-    """The result, and the logarithm of each query's total weight."""
+) -> Sequence[Array]:
     if is_causal:
         key, value, attn_mask = within_reach(query.shape[2], key, value, attn_mask)
-    heads = key.shape[1]
-    scores = jnp.einsum("bhgqd,bhkd->bhgqk", by_key_head(query, heads), widen(key))
-    scores *= 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    if attn_mask is not None:
-        scores += by_key_head(lax.broadcast_to_rank(attn_mask, 4), heads)
-    if is_causal:
-        visible = jnp.tri(query.shape[2], key.shape[2], dtype=np.bool_)
-        scores = jnp.where(visible, scores, -np.inf)
-    # A query that may attend to nothing gives zeros, as in eager.
-    is_blind = jnp.all(scores == -np.inf, -1, keepdims=True)
-    logsumexp = jax.nn.logsumexp(jnp.where(is_blind, 0, scores), -1, keepdims=True)
-    logsumexp = jnp.where(is_blind, 0, logsumexp)
-    out = jnp.einsum("bhgqk,bhkd->bhgqd", jnp.exp(scores - logsumexp), widen(value))
-    return [by_query_head(out), by_query_head(logsumexp[..., 0])]
+    query, key, value = map(widen, (query, key, value))
+    return attend(Attending(query, key, value, attn_mask, scale, 0 if is_causal else None))
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward)
@@ -75,7 +168,7 @@ def attention_backward(
     attn_mask: Array | None = None,
     scale: float | None = None,
 ) -> tuple[Array, ...]:
-    def attend(q: Array, k: Array, v: Array) -> Array:
+    def run(q: Array, k: Array, v: Array) -> Array:
         return attention(q, k, v, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
 
-    return jax.vjp(attend, query, key, value)[1](widen(grad))
+    return jax.vjp(run, query, key, value)[1](widen(grad))

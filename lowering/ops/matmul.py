@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from torch.fx import Node
 
-from dynamo_xla.lowering import context
+from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops.arithmetic import scaled
 from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.ops.views import permuted
@@ -89,3 +90,33 @@ def trilinear(
     for factor, missing in zip(factors, expansions, strict=True):
         terms += [widen(factor), [d for d in range(rank) if d not in missing]]
     return jnp.einsum(*terms, [d for d in range(rank) if d not in summed])
+
+
+def _refuses_block_scales(node: Node) -> str | None:
+    scales = (nodes.argument(node, name) for name in ("scale_a", "scale_b"))
+    is_plain = all(
+        s.dim() < 2 or s.shape[axis] == 1 for s, axis in zip(scales, (1, 0), strict=True)
+    )
+    return None if is_plain else "its rule takes one scale for each tensor, row or column"
+
+
+@lowers(aten._scaled_mm.default, refuses=_refuses_block_scales)
+def scaled_mm(
+    x: Array,
+    y: Array,
+    scale_x: Array,
+    scale_y: Array,
+    bias: Array | None = None,
+    scale_result: Array | None = None,
+    out_dtype: Any = None,
+    use_fast_accum: bool = False,
+) -> Array:
+    result = float8_product(x, y, scale_x, scale_y)
+    result = result if bias is None else result + widen(bias)
+    is_narrow = context.result_dtype().itemsize == 1
+    return result / scale_result if is_narrow and scale_result is not None else result
+
+
+@context.building_block
+def float8_product(x: Array, y: Array, scale_x: Array, scale_y: Array) -> Array:
+    return product(widen(x), widen(y)) * scale_x * scale_y

@@ -30,23 +30,27 @@ def draws(*ops: Any, runtime: tuple[str, ...] = ()) -> Any:
     return lowers(*ops, refuses=_refuses_generator, runtime=runtime)
 
 
-def _random_words(shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """Threefry of each element's position. It fuses into its consumer, unlike JAX's loop."""
-    seed = context.next_seed()
+def threefry(seed: Array, x: Array, y: Array) -> tuple[Array, Array]:
+    """Two random words from two that count. It fuses into its consumer, unlike JAX's loop."""
     low, high = seed.astype(np.uint32), (seed >> np.uint64(32)).astype(np.uint32)
     keys = low, high, low ^ high ^ np.uint32(0x1BD11BDA)
-    size, position = math.prod(shape), context.current().true_positions
-    dtype = np.uint64 if isinstance(size, int) and size >= 2**32 else np.uint32
-    position = lax.iota(dtype, size).reshape(shape) if position is None else position
-    x, y = jnp.broadcast_to(position, shape).astype(np.uint32) + low, jnp.broadcast_to(high, shape)
-    if dtype == np.uint64:
-        y += (position >> 32).astype(np.uint32)
+    x, y = jnp.broadcast_arrays(x + low, y + high)
     for turn in range(_ROUNDS):
         x += y
         y = x ^ ((y << _ROTATIONS[turn % 8]) | (y >> (32 - _ROTATIONS[turn % 8])))
         if turn % 4 == 3:
             injection = turn // 4 + 1
             x, y = x + keys[injection % 3], y + (keys[(injection + 1) % 3] + injection)
+    return x, y
+
+
+def _random_words(shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """From each element's position."""
+    size, position = math.prod(shape), context.current().true_positions
+    dtype = np.uint64 if isinstance(size, int) and size >= 2**32 else np.uint32
+    position = lax.iota(dtype, size).reshape(shape) if position is None else position
+    upper = (position >> 32).astype(np.uint32) if dtype == np.uint64 else jnp.uint32(0)
+    x, y = threefry(context.next_seed(), jnp.broadcast_to(position, shape).astype(np.uint32), upper)
     # A draw that is likely to be broadcast is stored: fused, it would be made again for each
     # reader, and LLVM takes exponential time over rounds that do not change within a loop.
     is_shared = isinstance(size, int) and (size < _FUSED_FROM or shape[-1] == 1)

@@ -13,6 +13,7 @@ import torch
 from jax import Array, lax
 from torch import Tensor
 
+from dynamo_xla.lowering import context
 from dynamo_xla.lowering.promotion import widen
 from dynamo_xla.lowering.registry import lowers
 
@@ -83,6 +84,11 @@ def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
 recurrence.register_autograd(_differentiate, setup_context=_save)
 
 
+@context.building_block
+def time_step(kind: str, gates: Array, hidden: Array, cell: Array, weights: Sequence[Array]) -> Any:
+    return _cell(jnp, kind, gates, hidden, cell, weights)
+
+
 def scanned(kind: str, reverse: bool, steps: Any = None) -> Callable[..., list[Array]]:
     """If `steps` is an array, later steps leave the state as it is."""
 
@@ -90,7 +96,7 @@ def scanned(kind: str, reverse: bool, steps: Any = None) -> Callable[..., list[A
         gates, hidden, cell, *weights = map(widen, operands)
 
         def step(old: tuple[Array, Array], item: tuple[Array, Any]) -> tuple[Any, Array]:
-            state = _cell(jnp, kind, item[0], *old, weights)
+            state = time_step(kind, item[0], *old, weights)
             if item[1] is not None:
                 state = jax.tree.map(functools.partial(jnp.where, item[1]), state, old)
             return state, state[0]

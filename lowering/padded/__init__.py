@@ -6,6 +6,7 @@ Along every padded dimension the true elements equal eager's. The rest is junk, 
 
 # These fill the table of treatments.
 from dynamo_xla.lowering.padded import elementwise as elementwise
+from dynamo_xla.lowering.padded import fused_attention as fused_attention
 from dynamo_xla.lowering.padded import indexing as indexing
 from dynamo_xla.lowering.padded import norms as norms
 from dynamo_xla.lowering.padded import products as products

@@ -142,7 +142,7 @@ class _Analyser:
         if registry.rule_for(node.target) is not None:
             return None
         args, kwargs = expansion.plain_containers(nodes.example([node.args, node.kwargs]))
-        key = repr(torch.fx.node.map_aggregate((node.target, args, kwargs), _described))
+        key = repr(torch.fx.node.map_aggregate((str(node.target), args, kwargs), _described))
         if key not in self._expansions:
             try:
                 graph, assumed = expansion.expand_symbolically(node.target, args, kwargs)
@@ -176,6 +176,7 @@ def _treatment_of(node: Node, args: Any, kwargs: Any, numbers: Sequence[Any]) ->
     rule, op = registry.rule_for(node.target), node.target
     if not isinstance(op, operators.OpOverload) or (rule is not None and rule.external):
         return None
+    treat: treatment.Treater | None
     if rule is None:
         is_plain = not numbers and not support.draws_random_numbers(node)
         is_pointwise = is_plain and torch.Tag.pointwise in op.tags

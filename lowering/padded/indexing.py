@@ -17,6 +17,7 @@ from dynamo_xla.lowering.padded.arrays import Padded, validity_of
 from dynamo_xla.lowering.padded.treatment import (
     FREE,
     ORDERED,
+    Labels,
     Lowering,
     Operand,
     Treatment,
@@ -132,7 +133,7 @@ def index_select(result: Operand, x: Operand, dim: int, index: Operand) -> Treat
         _hold_to(op, index, x, dim, OutOfBounds)
         return op.plain()
 
-    operands = {x: x.labels([dim], ORDERED), index: ["index"]}
+    operands: dict[Operand, Labels] = {x: x.labels([dim], ORDERED), index: ["index"]}
     return Treatment(operands, [x.labels([dim], "index")], checked=[index], lower=lower)
 
 
@@ -145,7 +146,7 @@ def write_slices(
         _hold_to(op, index, x, dim, OutOfBounds, wraps=wraps)
         return _write(op, op[index].validity())
 
-    operands = {x: x.labels([dim], ORDERED), index: ["index"]}
+    operands: dict[Operand, Labels] = {x: x.labels([dim], ORDERED), index: ["index"]}
     operands |= {each: x.labels([dim], "index") for each in leaves(source, Operand)}
     return Treatment(operands, [operands[x]], checked=[index], lower=lower)
 
@@ -196,7 +197,7 @@ def take(result: Operand, x: Operand, index: Operand) -> Treatment:
         at = checked_index(op[index].array, flat.size(0).true, IndexError, wraps=True)
         return indexing.take(flat.array, at, 0)
 
-    operands = {x: [FREE] * x.rank, index: index.labels()}
+    operands: dict[Operand, Labels] = {x: [FREE] * x.rank, index: index.labels()}
     return Treatment(operands, [index.labels()], checked=[index], lower=lower)
 
 
@@ -213,7 +214,8 @@ def masked_scatter(result: Operand, x: Operand, mask: Operand, source: Operand) 
         context.check(chosen.sum() <= flat.size(0).true, RuntimeError, scatter.TOO_FEW_ELEMENTS)
         return op.plain(mask=chosen, source=flat.array)
 
-    operands = {x: x.labels(), mask: mask.labels(), source: [FREE] * source.rank}
+    operands: dict[Operand, Labels] = {x: x.labels(), mask: mask.labels()}
+    operands[source] = [FREE] * source.rank
     return Treatment(operands, [result.labels()], checked=(), lower=lower)
 
 

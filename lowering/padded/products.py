@@ -17,6 +17,7 @@ from dynamo_xla.lowering.padded.treatment import (
     Lowering,
     Operand,
     Treatment,
+    leaves,
     treats,
 )
 from dynamo_xla.lowering.promotion import widen
@@ -44,6 +45,12 @@ def addmm(result: Operand, bias: Operand, x: Operand, y: Operand, *_: Any) -> Tr
 def addbmm(result: Operand, bias: Operand, x: Operand, y: Operand, *_: Any) -> Treatment:
     operands = {bias: bias.labels(), x: ["batch", -2, _SUMMED], y: ["batch", _SUMMED, -1]}
     return Treatment(operands, [result.labels()], mixed=["batch", _SUMMED])
+
+
+@treats(aten._scaled_mm.default)
+def scaled_mm(result: Operand, x: Operand, y: Operand, *rest: Any) -> Treatment:
+    operands = {each: each.labels() for each in leaves(rest, Operand)}
+    return Treatment({**operands, **matmul(result, x, y).operands}, [[-2, -1]], mixed=[_SUMMED])
 
 
 @treats(aten._weight_int8pack_mm)
@@ -92,7 +99,7 @@ def _attention_labels(is_causal: bool, mask: Operand | None) -> tuple[Any, Any, 
     return ["batch", EXACT, query], ["batch", EXACT, key], scores[4 - mask.rank :] if mask else []
 
 
-def _hiding_junk_keys(
+def hiding_junk_keys(
     op: Lowering, query: Operand, keys: Sequence[Operand], is_causal: bool, mask: Array | None
 ) -> Array | None:
     """Clears the junk in the keys and values, and returns a mask that hides it."""
@@ -119,7 +126,7 @@ def attention(
 ) -> Treatment:
     def lower(op: Lowering) -> Any:
         given = op[mask].array if mask else None
-        return op.plain(attn_mask=_hiding_junk_keys(op, query, [key, value], is_causal, given))
+        return op.plain(attn_mask=hiding_junk_keys(op, query, [key, value], is_causal, given))
 
     queries, keys, scores = _attention_labels(is_causal, mask)
     return Treatment({query: queries, key: keys, value: keys, mask: scores}, [queries], lower=lower)
@@ -143,7 +150,7 @@ def attention_backward(
         for each in (grad, query, out, logsumexp):
             op[each] = op[each].masked([2], 0)
         given = op[mask].masked([-2], 0) if mask else None
-        return op.plain(attn_mask=_hiding_junk_keys(op, query, [key, value], is_causal, given))
+        return op.plain(attn_mask=hiding_junk_keys(op, query, [key, value], is_causal, given))
 
     queries, keys, scores = _attention_labels(is_causal, mask)
     operands = dict.fromkeys([grad, query, out, logsumexp], queries)
@@ -156,7 +163,7 @@ def _recurrent_labels(sequence: Operand, *states: Operand) -> dict[Operand, Any]
     return {sequence: [ORDERED, "batch"]} | {state: ["batch"] for state in states[:2]}
 
 
-_RECURRENT_RESULTS = [ORDERED, "batch"], ["batch"], ["batch"], []
+_RECURRENT_RESULTS: tuple[list[str], ...] = [ORDERED, "batch"], ["batch"], ["batch"], []
 
 
 @treats(recurrent.recurrence)

@@ -167,7 +167,8 @@ class _Op:
 
     def plain(self, **changed: Any) -> Any:
         assert self._rule is not None
-        args, kwargs = operators.with_changes(self._node.target, *self.arguments(), changed)
+        args, kwargs = self.arguments()
+        args, kwargs = operators.with_changes(self._node.target, args, kwargs, changed)
         return self._rule.function(*args, **kwargs)
 
     def run(self, given: Treatment) -> tuple[Any, list[Any]]:

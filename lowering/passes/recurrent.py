@@ -24,7 +24,7 @@ _KINDS = {
 def traced_as_scans() -> contextlib.AbstractContextManager[None]:
     """Dynamo would unroll a layer to learn its shapes, and so fix the length."""
     ops = {getattr(torch.ops.aten, kind).input: kind for kind in _KINDS.values()}
-    return operators.traced_as({op: functools.partial(_stacked_layers, ops[op]) for op in ops})
+    return operators.traced_as({op: functools.partial(stacked_layers, ops[op]) for op in ops})
 
 
 def scan_recurrent_layers(module: GraphModule) -> None:
@@ -32,13 +32,13 @@ def scan_recurrent_layers(module: GraphModule) -> None:
         # A packed sequence has its batch sizes second, and so its weights fourth.
         if node.target not in _KINDS or not isinstance(node.args[3], bool):
             return False
-        node.args, node.target = (_KINDS[node.target], *node.args), _stacked_layers
+        node.args, node.target = (_KINDS[node.target], *node.args), stacked_layers
         return True
 
     graphs.rewrite_calls(module, scan)
 
 
-def _stacked_layers(
+def stacked_layers(
     kind: str,
     x: Tensor,
     state: Any,

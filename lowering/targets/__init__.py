@@ -1,11 +1,12 @@
 """What is fast, or broken, on each platform. Nothing portable imports from here."""
 
+from dynamo_xla.compat import precision
 from dynamo_xla.lowering.target import Target
 from dynamo_xla.lowering.targets.cpu import CPU
 from dynamo_xla.lowering.targets.cuda import CUDA
 
 #: The plain definition of every op, for a platform that has no target of its own.
-PORTABLE = Target("portable", has_tf32=True)
+PORTABLE = Target("portable", precision=precision.elsewhere)
 BY_PLATFORM = {"cpu": CPU, "cuda": CUDA}
 
 

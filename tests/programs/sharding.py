@@ -77,6 +77,65 @@ def check_training(options):
     )
 
 
+def check_state_that_stays(options):
+    def step(model, optimizer, x, y):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    def steps(count):
+        for _ in range(count):
+            dynamo_xla.metrics.reset()
+            with on_xla(executions=1):
+                assert_close(compiled(*ours, x, y), expected.pop(0))
+
+    def checkpoint(model, optimizer):
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    torch.compiler.reset()
+    x, y = X.repeat(4, 1), Y.repeat(4)
+    eager, ours = (
+        (m := copy.deepcopy(MODEL), torch.optim.AdamW(m.parameters(), 0.01)) for _ in range(2)
+    )
+    compiled = dynamo_xla.compile(step, full_graph=True, resident=True, **options)
+    fetchers = [
+        lambda: ours[0].state_dict(),
+        lambda: ours[0][2].state_dict(),
+        lambda: ours[1].state_dict(),
+        lambda: ours[0](X),
+        lambda: torch.compile(lambda x: ours[0](x), backend="xla")(X),
+        dynamo_xla.sync,
+    ]
+    for fetch in fetchers:
+        before = ours[0][0].weight.detach().clone()
+        expected = [step(*eager, x, y) for _ in range(3)]
+        steps(3)
+        assert dynamo_xla.metrics.snapshot().bytes_copied == x.nbytes + y.nbytes + 4
+        assert torch.equal(ours[0][0].weight, before) and not ours[0][0].weight.grad.any()
+        fetch()
+        assert_close(*([(p, p.grad) for p in r[0].parameters()] for r in (ours, eager)))
+        assert_close(checkpoint(*ours), checkpoint(*eager))
+    saved, expected = copy.deepcopy(checkpoint(*eager)), [step(*eager, x, y) for _ in range(2)]
+    steps(1)
+    with pytest.raises(IndexError):
+        compiled(*ours, x, y + 5)
+    steps(1)
+    with torch.no_grad():
+        ours[0][0].weight.mul_(2)
+    with pytest.raises(RuntimeError, match=r"sync\(\) before"):
+        compiled(*ours, x, y)
+    assert_close(checkpoint(*ours), checkpoint(*eager))
+    expected = [step(*eager, x, y)]
+    steps(1)
+    for run in (ours, eager):
+        run[0].load_state_dict(saved[0])
+    expected = [step(*eager, x, y)]
+    steps(1)
+    assert_close(checkpoint(*ours), checkpoint(*eager))
+
+
 @torch.no_grad()
 def check_mistakes():
     for specs, message in [
@@ -91,4 +150,5 @@ def check_mistakes():
 check_inference()
 for each in (DATA, TENSOR, {"device": "cpu:2"}):
     check_training(each)
+    check_state_that_stays(each)
 check_mistakes()

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from operator import getitem
 from typing import Any
@@ -20,7 +19,12 @@ from dynamo_xla.layout import Layout, dense_strides
 from dynamo_xla.notices import warn_once
 from dynamo_xla.runtime.memory import aliases, moves, ownership, scratch
 from dynamo_xla.runtime.memory.aliases import NeedsCopy
-from dynamo_xla.runtime.memory.strategy import Strategy, with_strides
+from dynamo_xla.runtime.memory.strategy import (
+    Strategy,
+    fills_storage,
+    sharing_storage,
+    with_strides,
+)
 
 _address = Tensor.data_ptr
 _WARN_FROM_BYTES, _WARN_OF_WEIGHTS_FROM_BYTES = 1 << 20, 1 << 10
@@ -44,13 +48,17 @@ class Host(Strategy):
             self._readers[index] = range(2**63 - 1)
         self._makers = [_tensor_maker(output) for output in executable.description.outputs]
 
-    def bind(self, tensors: Sequence[Tensor]) -> list[jax.Array]:
+    def bind(self, tensors: Sequence[Tensor], scalars: Sequence[Any], seed: Any) -> list[jax.Array]:
         try:
             arrays = list(map(getitem, self._readers, map(_address, tensors)))
         except NeedsCopy:
             arrays = self._bind_with_copies(tensors)
         if self.signature.updated:
             self._bind_updated(tensors, arrays)
+        if scalars:
+            arrays += map(self._data.scalar, scalars)
+        if seed is not None:
+            arrays.append(self._data.new_scalar(seed))
         return arrays
 
     def _bind_with_copies(self, tensors: Sequence[Tensor]) -> list[Any]:
@@ -66,7 +74,7 @@ class Host(Strategy):
 
     def _bind_updated(self, tensors: Sequence[Tensor], arrays: list[Any]) -> None:
         """XLA updates in place only what it owns, so updated storages move into its buffers."""
-        overlapping = _sharing_storage(tensors, self.signature.updated)
+        overlapping = sharing_storage(tensors, self.signature.updated)
         for index in self.signature.updated:
             tensor, layout = tensors[index], self.signature.inputs[index]
             array = moves.owner_of(tensor, layout.stored_shape, layout.dtype)
@@ -74,7 +82,7 @@ class Host(Strategy):
                 arrays[index] = array
                 continue
             obstacles: dict[int, str] = {}
-            if index not in overlapping and _fills_storage(tensor, layout):
+            if index not in overlapping and fills_storage(tensor, layout):
                 obstacle = ownership.obstacle([tensor], is_weight=index in self.signature.weights)
                 if obstacle is None:
                     counters.total.bytes_copied += layout.nbytes
@@ -96,13 +104,7 @@ class Host(Strategy):
             tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu").copy_(stored)
         return self._aliases[index].copy_of(tensor.data_ptr())
 
-    def bind_scalars(self, values: Sequence[Any]) -> list[jax.Array]:
-        return list(map(self._data.scalar, values))
-
-    def bind_seed(self, seed: int) -> jax.Array:
-        return self._data.new_scalar(seed)
-
-    def wait_for(self, results: Sequence[jax.Array]) -> None:
+    def wait_for(self, results: list[jax.Array], arrays: Sequence[jax.Array]) -> None:
         if results:
             results[-1].block_until_ready()
 
@@ -155,16 +157,3 @@ def _tensor_maker(output: Output) -> Callable[[jax.Array], Tensor]:
 class _AlwaysCopy(dict[int, jax.Array]):
     def __missing__(self, address: int) -> jax.Array:
         raise NeedsCopy
-
-
-def _sharing_storage(tensors: Sequence[Tensor], updated: Sequence[int]) -> set[int]:
-    """The updated inputs whose memory another input reads. XLA assumes that none does."""
-    storages = list(map(id, map(Tensor.untyped_storage, tensors)))
-    if len(set(storages)) == len(storages):
-        return set()
-    counts = Counter(storages)
-    return {index for index in updated if counts[storages[index]] > 1}
-
-
-def _fills_storage(tensor: Tensor, layout: Layout) -> bool:
-    return layout.dense and 0 < layout.nbytes == tensor.untyped_storage().nbytes()

@@ -1,22 +1,28 @@
 """CPU tensors on another device or on a mesh. Weights stay there between calls.
 
-Updated tensors are also written back after each call, so torch never holds a stale value.
+Updated tensors are also written back after each call, unless option `resident` leaves them ahead.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
+import torch
 from torch import Tensor
 
 from dynamo_xla import counters
+from dynamo_xla.compat import storages
 from dynamo_xla.devices import Device
 from dynamo_xla.dtypes import TO_NUMPY, numpy_copy, tensor_copy
 from dynamo_xla.executable import SCALAR_DTYPES, Executable, Signature
 from dynamo_xla.layout import Layout
 from dynamo_xla.runtime import staleness
-from dynamo_xla.runtime.memory.strategy import Strategy, with_strides
+from dynamo_xla.runtime.memory import ahead
+from dynamo_xla.runtime.memory.strategy import Strategy, fills_storage, with_strides
+
+_FEW_NUMBERS = 16
 
 
 def stored_values(tensor: Tensor, layout: Layout) -> Tensor:
@@ -26,47 +32,84 @@ def stored_values(tensor: Tensor, layout: Layout) -> Tensor:
     return stored.neg() if layout.dense and layout.negated else stored
 
 
+def write_stored(tensor: Tensor, layout: Layout, stored: Tensor) -> None:
+    stored = stored.conj() if layout.dense and layout.conjugated else stored
+    stored = stored.neg() if layout.dense and layout.negated else stored
+    layout.stored_view(tensor.data).copy_(stored)
+
+
 class Resident(Strategy):
+    reads_ahead = True
+
     def __init__(
         self,
         device: Device,
         executable: Executable,
         signature: Signature,
-        shardings: Sequence[Any] | None = None,
+        shardings: Sequence[Any] | None,
+        may_leave: bool,
     ) -> None:
         super().__init__(device, executable, signature)
         self.shardings = shardings or [device.sharding] * len(signature.argument_types())
         self.takes_turns = True  # another call may consume the arrays that this one reads
+        self._may_leave = may_leave
+        self._weight_bytes = {signature.inputs[index].nbytes for index in signature.weights}
 
-    def bind(self, tensors: Sequence[Tensor]) -> list[jax.Array]:
+    def bind(self, tensors: Sequence[Tensor], scalars: Sequence[Any], seed: Any) -> list[jax.Array]:
+        ahead.refuse_overwritten(tensors, self.signature.updated)
+        numbers = [*scalars, *[seed] * (seed is not None)]
+        numbers = [np.array(value, TO_NUMPY[SCALAR_DTYPES[type(value)]]) for value in numbers]
         with jax.enable_x64(True):
-            return [self.to_device(index, tensor) for index, tensor in enumerate(tensors)]
-
-    def bind_scalars(self, values: Sequence[Any]) -> list[jax.Array]:
-        scalars = [np.array(value, TO_NUMPY[SCALAR_DTYPES[type(value)]]) for value in values]
-        with jax.enable_x64(True):
-            return jax.device_put(scalars, self.shardings[-1])  # all of them are replicated
-
-    def bind_seed(self, seed: int) -> jax.Array:
-        return self.bind_scalars([seed])[0]
+            arrays = [self._to_device(index, tensor) for index, tensor in enumerate(tensors)]
+            return arrays + (jax.device_put(numbers, self.shardings[-1]) if numbers else [])
 
     def write_back(
         self, tensors: Sequence[Tensor], arrays: Sequence[jax.Array], results: Sequence[jax.Array]
     ) -> None:
         for index, result in zip(self.signature.updated, results, strict=False):
-            self._write(index, tensors[index], result)
+            tensor, layout = tensors[index], self.signature.inputs[index]
+            key, is_whole = self._key(index, tensor), fills_storage(tensor, layout)
+            staleness.copies_of(tensor).clear()
+            if self._is_leaving() and is_whole and index in self.signature.weights:
+                version = storages.version(tensor)
+                ahead.leave(tensor, ahead.Value(key, result, _fill, weakref.ref(tensor), version))
+            else:
+                write_stored(tensor, layout, _to_torch(result))
+                ahead.values.pop(tensor.untyped_storage(), None)
+            staleness.copies_of(tensor)[key] = staleness.stamp(tensor), result
 
     def wrap(self, results: Sequence[jax.Array]) -> list[Tensor]:
         return [
-            with_strides(self.to_torch(array, output.device), output, output.layout)
+            with_strides(self._result(array, output.layout), output, output.layout)
             for output, array in zip(self.executable.description.outputs, results, strict=False)
         ]
 
-    def to_device(self, index: int, tensor: Tensor) -> jax.Array:
+    def _is_leaving(self) -> bool:
+        return self._may_leave and ahead.step.results is not None
+
+    def _result(self, array: jax.Array, layout: Layout) -> Tensor:
+        """One that may be a gradient stays, behind zeros that take no memory until touched."""
+        may_be_gradient = layout.dense and layout.nbytes and layout.nbytes in self._weight_bytes
+        if not (may_be_gradient and self._is_leaving()):
+            return _to_torch(array)
+        zeros = torch.from_numpy(np.zeros(layout.nbytes, np.uint8)).untyped_storage()
+        tensor = torch.empty(0, dtype=layout.dtype, device="cpu").set_(zeros, 0, array.shape)  # type: ignore[call-overload]
+        ahead.leave(tensor, ahead.Value(None, array, _fill))
+        ahead.step.results.append(tensor)  # type: ignore[union-attr]
+        return tensor
+
+    def _to_device(self, index: int, tensor: Tensor) -> jax.Array:
         layout, is_updated = self.signature.inputs[index], index in self.signature.updated
-        stays = is_updated or index in self.signature.weights
+        key = self._key(index, tensor)
+        if (value := ahead.value_of(tensor)) is not None:
+            if value.key == key:
+                return value.array
+            ahead.fetch(tensor, [tensor] * is_updated)
+        # A short vector's stamp holds its values. An optimizer's hyperparameters come as one.
+        is_short = len(layout.shape) == 1 and layout.shape[0] <= _FEW_NUMBERS
+        stays = is_updated or is_short or index in self.signature.weights
         if stays:
-            stamp, array = staleness.copies_of(tensor).get(self._key(index, tensor), (None, None))
+            stamp, array = staleness.copies_of(tensor).get(key, (None, None))
             now = staleness.stamp(tensor)
             # AOTAutograd counts a graph's write to its input just before the graph runs.
             fresh = stamp == now._replace(version=now.version - (is_updated and now.version > 0))
@@ -75,24 +118,17 @@ class Resident(Strategy):
         counters.total.bytes_copied += layout.nbytes
         array = jax.device_put(numpy_copy(stored_values(tensor, layout)), self.shardings[index])
         if stays:
-            self._keep(index, tensor, array)
+            staleness.copies_of(tensor)[key] = staleness.stamp(tensor), array
         return array
 
     def _key(self, index: int, tensor: Tensor) -> Any:
         return self.shardings[index], self.signature.inputs[index], tensor.storage_offset()
 
-    def _keep(self, index: int, tensor: Tensor, array: jax.Array) -> None:
-        staleness.copies_of(tensor)[self._key(index, tensor)] = staleness.stamp(tensor), array
 
-    def _write(self, index: int, tensor: Tensor, array: jax.Array) -> None:
-        layout = self.signature.inputs[index]
-        stored = self.to_torch(array, str(tensor.device))
-        stored = stored.conj() if layout.dense and layout.conjugated else stored
-        stored = stored.neg() if layout.dense and layout.negated else stored
-        layout.stored_view(tensor.data).copy_(stored)
-        staleness.copies_of(tensor).clear()
-        self._keep(index, tensor, array)
+def _to_torch(array: jax.Array) -> Tensor:
+    counters.total.bytes_copied += array.nbytes
+    return tensor_copy(np.asarray(array))
 
-    def to_torch(self, array: jax.Array, device: str) -> Tensor:
-        counters.total.bytes_copied += array.nbytes
-        return tensor_copy(np.asarray(array)).to(device)
+
+def _fill(storage: torch.UntypedStorage, array: jax.Array) -> None:
+    storage.copy_(_to_torch(array).untyped_storage())

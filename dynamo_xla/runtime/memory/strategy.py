@@ -1,11 +1,13 @@
 """What the launcher asks of a memory strategy. One is made for each executable."""
 
 import abc
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
+import torch
 from torch import Tensor
 
 from dynamo_xla.devices import Device
@@ -14,23 +16,32 @@ from dynamo_xla.layout import Layout
 
 
 class Strategy(abc.ABC):
+    #: Whether a failed check is read at the next call, so that the host need not wait for this one.
+    checks_late = False
+    #: Whether it finds the tensors whose values are ahead on its device.
+    reads_ahead = False
+
     def __init__(self, device: Device, executable: Executable, signature: Signature) -> None:
         self.device, self.executable, self.signature = device, executable, signature
         #: Whether a call holds the device's `state_lock`, and signals, from start to end.
         self.takes_turns = bool(signature.updated)
 
-    @abc.abstractmethod
-    def bind(self, tensors: Sequence[Tensor]) -> list[jax.Array]:
-        """An array for each tensor. XLA consumes those of the updated ones."""
+    def draw_seed(self) -> int:
+        """From torch's generator, so that `manual_seed` and `set_rng_state` apply."""
+        return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
 
     @abc.abstractmethod
-    def bind_scalars(self, values: Sequence[Any]) -> list[jax.Array]: ...
+    def bind(
+        self, tensors: Sequence[Tensor], scalars: Sequence[Any], seed: int | None
+    ) -> list[jax.Array]:
+        """The executable's arguments. XLA consumes those of the updated tensors."""
 
-    @abc.abstractmethod
-    def bind_seed(self, seed: int) -> jax.Array: ...
-
-    def wait_for(self, results: Sequence[jax.Array]) -> None:
+    def wait_for(self, results: list[jax.Array], arrays: Sequence[jax.Array]) -> None:
         jax.block_until_ready(results)
+
+    def make_room(self) -> bool:
+        """XLA is out of memory. Returns whether to try once more."""
+        return False
 
     @abc.abstractmethod
     def write_back(
@@ -59,3 +70,16 @@ def with_strides(stored: Tensor, output: Output, layout: Layout) -> Tensor:
     spread = stored.new_empty_strided(output.shape, output.strides)
     layout.stored_view(spread).copy_(stored)
     return spread
+
+
+def sharing_storage(tensors: Sequence[Tensor], updated: Sequence[int]) -> set[int]:
+    """The updated inputs whose memory another input reads. XLA assumes that none does."""
+    storages = list(map(id, map(Tensor.untyped_storage, tensors)))
+    if len(set(storages)) == len(storages):
+        return set()
+    counts = Counter(storages)
+    return {index for index in updated if counts[storages[index]] > 1}
+
+
+def fills_storage(tensor: Tensor, layout: Layout) -> bool:
+    return layout.dense and 0 < layout.nbytes == tensor.untyped_storage().nbytes()
