@@ -217,7 +217,7 @@ def test_the_cache_is_bounded_by_what_runs_out(resource, monkeypatch):
 
 
 @pytest.mark.parametrize("needs_gradients", [False, True])
-@pytest.mark.parametrize("view", [lambda x: x.flatten(), lambda x: x[1:].unbind(1)[1]])
+@pytest.mark.parametrize("view", [lambda x: x.flatten(), lambda x: x[len(x) // 2 :, 1]])
 def test_a_view_of_a_changed_input_keeps_its_place_in_the_storage(view, needs_gradients):
     def shift(x):
         x[1:] = x[:-1].clone()

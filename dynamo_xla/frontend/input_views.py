@@ -18,7 +18,7 @@ def take_from_inputs(graph: Graph) -> None:
     def on_the_input(node: Node) -> Node | None:
         if node in inputs:
             return inputs[node]
-        if not (nodes.is_view(node) or nodes.is_getitem(node)):
+        if not nodes.is_view(node):
             return None
         source = nodes.source_of(node)
         base = on_the_input(source)
