@@ -23,6 +23,11 @@ class Model:
     tokenizer: Any = None
     #: The longest sequence that the model takes, if it says.
     max_length: int | None = None
+    pad_token: int = 0
+    #: What it does with texts or images, if its files say; see `integrations/tasks.py`.
+    task: Any = None
+    #: Of a bundle.
+    manifest: Mapping[str, Any] | None = None
 
     @property
     def tensors(self) -> dict[str, Tensor]:

@@ -63,7 +63,7 @@ class Recorder(modes.TorchDispatchMode):
         if not operators.is_mutable(op):
             result = op(*args, **kwargs)
             target = aten.clone.default if op is aten.lift_fresh.default else op
-            self._bind(result, self.graph.call_function(target, node_args, node_kwargs))
+            self._bind(result, self._call(target, node_args, node_kwargs))
             return result
         functional, written = operators.out_of_place(op), node_args[0]
         aliased = nodes.is_view(written) or any(
@@ -72,8 +72,13 @@ class Recorder(modes.TorchDispatchMode):
         )
         if functional is None or aliased or written.op == "placeholder":
             raise NotExpandable(f"its decomposition writes in place with {op}")
-        self._bind(args[0], self.graph.call_function(functional, node_args, node_kwargs))
+        self._bind(args[0], self._call(functional, node_args, node_kwargs))
         return args[0]
+
+    def _call(self, op: Any, args: Any, kwargs: Any) -> Node:
+        node = self.graph.call_function(op)
+        node.args, node.kwargs = args, kwargs  # `call_function` would warn of symbolic numbers
+        return node
 
     def _bind(self, value: Any, node: Node) -> None:
         node.meta[meta.EXAMPLE] = value

@@ -7,11 +7,18 @@ import os
 import re
 import subprocess
 import sys
+import threading
 import time
 
 import torch
+from starlette.testclient import TestClient
 from torch import nn
 
+from dynamo_xla.cli import serve as command
+from dynamo_xla.cli.arguments import parser
+from dynamo_xla.serving.http.app import Front
+from dynamo_xla.serving.service import Service
+from dynamo_xla.serving.telemetry import Telemetry
 from tests.helpers import ROOT
 
 
@@ -37,6 +44,25 @@ class Slow(nn.Module):
     def forward(self, x):
         time.sleep(0.4 if x[0, 0] == 7 else 0)
         return x * 2
+
+
+class Scaled(nn.Module):
+    """On its example, a batch gives what single requests give."""
+
+    def forward(self, x):
+        return torch.where(x.max() > 1, x / 255, x)
+
+
+def scaled():
+    return Scaled(), torch.rand(1, 4)
+
+
+def wide():
+    return nn.Linear(1, 2_000_000), torch.ones(1, 1)
+
+
+def late():
+    time.sleep(600)
 
 
 def tagger():
@@ -89,7 +115,7 @@ class Server:
 @contextlib.contextmanager
 def serve(folder, model, *flags, **environment):
     model = f"{__file__}:{model}" if model in globals() else str(model)
-    command = [sys.executable, "-m", "dynamo_xla", "serve", model, "--port=0", "--name=m", *flags]
+    line = [sys.executable, "-m", "dynamo_xla", "serve", model, "--port=0", "--name=m", *flags]
     environment = {
         "DYNAMO_XLA_CACHE_DIR": str(folder / "cache"),
         "DYNAMO_XLA_CACHE_SIZE_MB": "64",
@@ -98,9 +124,30 @@ def serve(folder, model, *flags, **environment):
     log = folder / "server.log"
     with (
         log.open("w") as file,
-        subprocess.Popen(command, stderr=file, cwd=ROOT, env=os.environ | environment) as process,
+        subprocess.Popen(line, stderr=file, cwd=ROOT, env=os.environ | environment) as process,
     ):
         try:
             yield Server(process, log)
         finally:
             process.kill()
+
+
+@contextlib.contextmanager
+def in_process(model, *flags):
+    """An HTTP client for the same routes, without the start of a process."""
+    model = f"{__file__}:{model}" if model in globals() else str(model)
+    arguments = parser().parse_args(["serve", model, "--name=m", *flags])
+    settings, telemetry = command.settings_of(arguments), Telemetry()
+    front, threads = Front(settings, telemetry), torch.get_num_threads()
+    front.service = Service(command.load_model(arguments), settings, telemetry)
+    front.service.warm_up()
+    front.ready = True
+    for worker in front.service.workers:
+        threading.Thread(target=worker.work, daemon=True).start()
+    try:
+        with TestClient(front.app()) as client:
+            yield client
+    finally:
+        torch.set_num_threads(threads)
+        for worker in front.service.workers:
+            worker.stop()

@@ -3,6 +3,7 @@
 import gzip
 import json
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,11 +12,11 @@ import torch
 import tritonclient.http as triton
 
 import dynamo_xla
-from tests.helpers import assert_close
-from tests.serving_helpers import Tagger, serve, tagger
+from tests.helpers import assert_close, on_xla
+from tests.serving_helpers import Tagger, in_process, serve, tagger
 
 INFER = "/v2/models/m/infer"
-FLAGS = "--max-batch=4", "--lengths=4,8", "--max-wait-ms=20", "--max-body-mb=1"
+FLAGS = "--max-batch=4", "--lengths=4,8", "--max-wait-ms=20", "--max-body-mb=8"
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +81,8 @@ def test_the_stock_client(server, binary):
             else [triton.InferRequestedOutput(n, False) for n in ("tokens", "pooled")]
         )
         result = client.infer("m", inputs, "1", wanted, "abc", request_compression_algorithm="gzip")
+        config = client.get_model_config("m")
+    assert config["max_batch_size"] == 4 and config["output"][0]["dims"] == [-1, 8]
     assert result.get_response()["id"] == "abc"
     assert_close(
         [torch.tensor(result.as_numpy(n)) for n in ("tokens", "pooled")], expected(ids.tolist())
@@ -109,6 +112,7 @@ BAD = {
     "not valid JSON": b'{"inputs": [',
     "nested too deeply": b"[" * 100_000,
     "must be a JSON object": b"[]",
+    "more than 2,097": b"[" + b"[]," * 2_000_000 + b"[]]",
     "Missing input: ids": {},
     "must be an array": {"inputs": 3},
     "Unknown name 'tokens'": message([[1]], name="tokens"),
@@ -152,7 +156,7 @@ def test_a_large_body_is_refused_before_it_is_sent(server):
         connection.request("POST", INFER, headers={"Content-Length": str(2**30)})
         assert connection.getresponse().status == 413
     assert (
-        server.request(INFER, gzip.compress(bytes(2**21)), {"Content-Encoding": "gzip"})[0] == 413
+        server.request(INFER, gzip.compress(bytes(2**24)), {"Content-Encoding": "gzip"})[0] == 413
     )
 
 
@@ -166,6 +170,7 @@ def test_a_restart_is_warm_and_a_key_guards_all_but_health(server, home, tmp_pat
                 == status
             )
         text = again.request("/metrics", headers={"Authorization": "Bearer sesame"})[1]
+        assert 'dynamo_xla_failures_total{route="infer",status="503"} 0.0' in text
         assert "dynamo_xla_compiles_total 0.0" in text and "dynamo_xla_disk_hits_total 6.0" in text
 
 
@@ -180,11 +185,47 @@ def test_batching_goes_off_where_rows_depend_on_each_other(tmp_path):
                 assert_close(outputs(answer)["output"], torch.tensor(x) - torch.tensor(x).mean(0))
 
 
+def test_mixing_that_the_example_does_not_show_turns_batching_off(caplog):
+    with in_process("scaled", "--max-batch=12", "--max-wait-ms=50") as client:
+        assert "rows may mix in aten.max" in caplog.text
+        rows = [[[value] * 4] * count for value in (0.5, 510.0) for count in (1, 3, 11)]
+        with on_xla(executions=6, compiles=0), ThreadPoolExecutor(6) as pool:
+            answers = list(pool.map(lambda x: client.post(INFER, json=floats(x)).json(), rows))
+        assert [x["outputs"][0]["data"][0] for x in answers] == [0.5] * 3 + [2.0] * 3
+
+
+def test_the_port_is_open_while_the_model_loads(tmp_path):
+    with serve(tmp_path, "late") as started:
+        assert started.request("/v2/health/live")[0] == 200
+        assert started.request("/v1/models")[0] == 503
+        started.process.send_signal(signal.SIGTERM)
+        assert started.process.wait(60) == 0
+
+
+def test_stalled_connections_are_closed_and_do_not_hold_up_sigterm(tmp_path):
+    with serve(tmp_path, "wide", "--backend=eager", "--max-batch=1", "--timeout=3") as started:
+        with socket.create_connection(("127.0.0.1", started.port), 60) as half:
+            half.sendall(b"GET /v2 HTTP/1.1\r\nHo")
+            assert half.recv(1) == b""
+        with started.ready().connect() as deaf:
+            body = json.dumps(floats([[1]])).replace('"x"', '"input"')
+            deaf.request("POST", INFER, body)
+            assert deaf.sock.recv(1)
+            started.process.send_signal(signal.SIGTERM)
+            assert started.process.wait(30) == 0
+
+
 def test_a_full_queue_a_hang_up_a_timeout_and_sigterm(tmp_path):
     with serve(
         tmp_path, "slow", "--backend=eager", "--max-batch=1", "--max-queue=2", "--timeout=3"
     ) as started:
-        started.ready()
+        edges = np.array([[np.nan], [-np.inf]], np.float32)
+        with triton.InferenceServerClient(started.ready().address) as client:
+            for row in edges[:, None]:
+                given = triton.InferInput("x", [1, 1], "FP32").set_data_from_numpy(row, False)
+                in_json = [triton.InferRequestedOutput("output", False)]
+                answer = client.infer("m", [given], outputs=in_json)
+                np.testing.assert_equal(answer.as_numpy("output"), row)
 
         def holding(count):
             started.wait_for(lambda: started.metric("requests_in_progress") == count, 10)

@@ -28,6 +28,10 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> "Bundle"
     return Bundle(Path(path), device)
 
 
+def weights_of(bundle: "Bundle") -> dict[str, Tensor]:
+    return dict(zip(bundle.manifest["weights"], bundle._weights, strict=True))
+
+
 class Bundle:
     def __init__(self, folder: Path, device: str | None) -> None:
         #: The manifest, as docs/export.md describes it.

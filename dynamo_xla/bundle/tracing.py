@@ -15,11 +15,12 @@ from torch.fx import Node
 
 from dynamo_xla.bundle import manifest as format_
 from dynamo_xla.bundle.program import constraints
-from dynamo_xla.compat import operators, pjrt, pytree
+from dynamo_xla.compat import operators, pjrt, pytree, symints
 from dynamo_xla.dtypes import TO_NUMPY, name_of
 from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.layout import Layout
 from dynamo_xla.lowering import nodes, registry, support, symbolic
+from dynamo_xla.lowering.padded import independence
 from dynamo_xla.lowering.passes import normalise
 from dynamo_xla.lowering.program import Program, Results
 from dynamo_xla.lowering.targets import target_for
@@ -115,12 +116,20 @@ def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence
         "result": result_tree,
         "updated": updated,
         "random": random,
+        "independent_rows": not updated and _has_independent_rows(graph, inputs),
         "checks": [
             {"error": c.error, "message": c.message, "op": nodes.op_name(graph_nodes[c.node])}
             for c in lowered.checks
         ],
     }
     return Traced(exported, weights, description)
+
+
+def _has_independent_rows(graph: torch.fx.Graph, inputs: Sequence[Node]) -> bool:
+    """A server batches requests only then."""
+    firsts = {symints.expr_or_int(x.shape[0] if x.dim() else 1) for x in nodes.example([*inputs])}
+    batch = firsts.pop() if len(firsts) == 1 else None
+    return getattr(batch, "is_Symbol", False) and independence.mixing_op(graph, batch) is None
 
 
 def _exported(

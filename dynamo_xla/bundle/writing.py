@@ -19,7 +19,7 @@ from dynamo_xla.bundle.tracing import Traced, trace
 from dynamo_xla.compat import stablehlo
 from dynamo_xla.training.compiled import uncompiled
 
-_FILES = {"program": ".stablehlo", "weights": ".safetensors"}
+_FILES = {"program": ".stablehlo", "weights": ".safetensors", "task": ".zip"}
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
@@ -38,7 +38,17 @@ def export(
         dynamic_shapes: as for `torch.export.export`.
         platforms: those that the program is lowered for.
     """
-    model, folder = uncompiled(model), Path(path)
+    export_with_task(uncompiled(model), args, Path(path), dynamic_shapes, platforms, None)
+
+
+def export_with_task(
+    model: nn.Module,
+    args: Any,
+    folder: Path,
+    dynamic_shapes: Any,
+    platforms: Sequence[str],
+    task: bytes | None,
+) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"export takes an nn.Module, not {type(model).__name__}.")
     if isinstance(platforms, str) or not platforms or not set(platforms) <= set(_PLATFORMS):
@@ -54,14 +64,16 @@ def export(
     with tempfile.TemporaryDirectory(prefix=".export-", dir=home) as scratch:
         staged = Path(scratch) / "bundle"
         staged.mkdir()
-        _write(traced, staged)
+        _write(traced, task, staged)
         if home is folder:
             _replace(folder, staged)
         else:
             staged.rename(folder)
 
 
-def _write(traced: Traced, folder: Path) -> None:
+def _write(traced: Traced, task: bytes | None, folder: Path) -> None:
+    if task is not None:
+        (folder / "task").write_bytes(task)
     (folder / "program").write_bytes(stablehlo.widely_readable(traced.exported).serialize())
     dense = torch.contiguous_format
     weights = {
@@ -73,6 +85,8 @@ def _write(traced: Traced, folder: Path) -> None:
     )  # safetensors ignores the umask
     files = {}
     for role, suffix in _FILES.items():
+        if not (folder / role).exists():
+            continue
         digest = format_.digest(folder / role)
         files[role] = {"name": f"{role}-{digest[:16]}{suffix}", "sha256": digest}
         (folder / role).rename(folder / files[role]["name"])

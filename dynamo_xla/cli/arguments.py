@@ -58,6 +58,15 @@ def parser() -> argparse.ArgumentParser:
     add("--host", default="127.0.0.1", help=default)
     add("--port", type=_number(int, 0, 65535), default=8000, help=f"0 picks a free one{default}")
     add("--backend", choices=["xla", "eager", "inductor"], default="xla", help=default)
+    add("--device", help="one of JAX's, such as cuda, cuda:1 or tpu (default: the CPU)")
+    dtypes = ["auto", "float32", "bfloat16", "float16"]
+    add("--dtype", choices=dtypes, help="auto is the checkpoint's (default: float32)")
+    add("--quantize", choices=["int8"], help="keep linear layers and embeddings in 8 bits")
+    add("--slots", type=_number(int, 1), default=8, help=f"texts generated at a time{default}")
+    add("--context", type=_number(int, 8), help="tokens per slot (default: all that fit)")
+    add("--cache-mb", type=_number(float, 0.001), default=2048, help=f"for all slots{default}")
+    ways = ["check", "trust", "refuse"]
+    add("--token-ids", choices=ways, default="check", help=f"as input to embeddings{default}")
     add("--max-batch", type=_number(int, 1), default=16, help=f"rows per execution{default}")
     add("--max-wait-ms", type=_number(float, 0), default=0, help=f"to fill a batch{default}")
     add("--lengths", type=_sizes, help="sequence buckets (default: 16,32,... to the model's limit)")

@@ -5,24 +5,20 @@ from typing import Any
 
 import torch
 
-from dynamo_xla.bundle.writing import export
+from dynamo_xla.bundle.writing import export_with_task
 from dynamo_xla.cli.common import load_module, progress
 from dynamo_xla.compat import dynamo
+from dynamo_xla.integrations import tasks
 from dynamo_xla.model import Model, ModelError
 
 
 def main(arguments: argparse.Namespace) -> int:
-    model = load_module(arguments)
+    model = tasks.with_task(load_module(arguments), arguments.trust_remote_code)
+    platforms, task = arguments.platform or ["cpu"], model.task and tasks.packed(model)
     inputs, shapes = (model.inputs, None) if arguments.static else _with_free_sizes(model)
     try:
         with progress(f"Exporting {model.name}"):
-            export(
-                model.function,
-                inputs,
-                arguments.path,
-                shapes,
-                platforms=arguments.platform or ["cpu"],
-            )
+            export_with_task(model.function, inputs, arguments.path, shapes, platforms, task)
     except (dynamo.UserError, TypeError) as error:
         reason = str(error).strip().partition("\n")[0][:300]
         fix = "" if arguments.static else " If its sizes are fixed, pass --static."

@@ -57,12 +57,12 @@ def aot_compile(
     with (
         torch._functorch.config.patch(remat_using_tags_for_fwd_loss_bwd_graph=False),
         lost_checks.kept(module),
-        _marked_as_compiling(),
+        marked_as_compiling(),
     ):
         return compile_graph(module, inputs)
 
 
-def _marked_as_compiling() -> contextlib.AbstractContextManager[None]:
+def marked_as_compiling() -> contextlib.AbstractContextManager[None]:
     """torch 2.11 omits this, so other threads' calls take the trace for theirs, and raise."""
     if torch.compiler.is_compiling():
         return contextlib.nullcontext()

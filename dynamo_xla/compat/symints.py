@@ -10,7 +10,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource, TensorProperty
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 
 #: What a size that only data decides is taken to be.
@@ -84,6 +84,10 @@ class Sandbox:
         if not node.expr.free_symbols:
             return size_hint(number)
         return type(number)(SymNode(node.expr, env, node.pytype, size_hint(number)))
+
+    def new_size(self, name: str, hint: int) -> Any:
+        symbol = self._env.create_symbol(hint, ConstantSource(name), DimDynamic.DYNAMIC)
+        return self._env.create_symintnode(symbol, hint=hint)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:

@@ -61,14 +61,17 @@ class AotCompiler:
         if dynamo.writes_after_the_graph():  # from results, which must then be on the host
             self.options = dataclasses.replace(self.options, resident=False)
         written = dynamo.make_plain(module, len(self.inputs), resumes=self.ended_by is not None)
-        if self.options.freeze:
-            target = choosing.placement_for(module.graph, self.options).target
-            run = freezing.compile_frozen(module, target, self._compile)
-        else:
-            run = self._compile(module)
+        run = self.for_inference(module)
         if written is not None and not self._has_fallbacks:  # the wrapper ends autocast for those
             self._shortcut = _unboxed(run, written)
         return run
+
+    def for_inference(self, module: GraphModule) -> Boxed:
+        """For a functional ATen graph, whatever has traced it."""
+        if not self.options.freeze:
+            return self._compile(module)
+        target = choosing.placement_for(module.graph, self.options).target
+        return freezing.compile_frozen(module, target, self._compile)
 
     def _forward(self, module: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
         if self.options.freeze:

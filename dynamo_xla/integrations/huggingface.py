@@ -1,7 +1,10 @@
 """Loading a Hugging Face model, and making example inputs for it."""
 
+import contextlib
 import inspect
+import json
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,35 +15,22 @@ from dynamo_xla.model import Model, ModelError
 
 _SENTENCE = "A compiler turns a whole model into one program that the machine runs quickly."
 _UNLIMITED = 10**6
+_CHARACTERS_PER_TOKEN = 256
 
 
-def load(source: str, trust_remote_code: bool) -> Model:
-    try:
-        import transformers
-    except ModuleNotFoundError:
-        raise ModelError(
-            f"{source!r} is no file or folder, and Hugging Face models need transformers. "
-            "Check the path, or install dynamo-xla with its `hf` extra."
-        ) from None
-    transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
+def load(source: str, trust_remote_code: bool, dtype: Any = torch.float32) -> Model:
+    transformers = library(source)
     trust = {"trust_remote_code": trust_remote_code}
-    try:
+    with explained(source):
         config = transformers.AutoConfig.from_pretrained(source, **trust)
-        architecture = (config.architectures or ["AutoModel"])[0]
-        model_class = getattr(transformers, architecture, transformers.AutoModel)
-        module = model_class.from_pretrained(source, dtype=torch.float32, **trust).eval()
+        module, report = _model_class(config, trust_remote_code).from_pretrained(
+            source, dtype=dtype, output_loading_info=True, **trust
+        )
         takes_text = module.main_input_name == "input_ids"
         tokenizer = (
             transformers.AutoTokenizer.from_pretrained(source, **trust) if takes_text else None
         )
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        fix = "Give a Hugging Face id, a model folder, or file.py:factory."
-        if "trust_remote_code" in str(error):
-            reason, fix = "it needs its own code.", "If you trust that, pass --trust-remote-code."
-        raise ModelError(f"Cannot load {source!r}: {reason} {fix}") from None
+    _require_all_weights(source, module.eval(), sorted(report["missing_keys"]))
     without_cache(module)
     limits = (
         getattr(config, "max_position_embeddings", None),
@@ -48,7 +38,78 @@ def load(source: str, trust_remote_code: bool) -> Model:
     )
     max_length = min((n for n in limits if isinstance(n, int) and 0 < n < _UNLIMITED), default=None)
     name = Path(source).resolve().name if Path(source).exists() else source.rpartition("/")[2]
-    return Model(name, module, _example_inputs(module, tokenizer), source, tokenizer, max_length)
+    inputs = _example_inputs(module, tokenizer)
+    pad_token = max(getattr(config, "pad_token_id", None) or 0, 0)
+    return Model(name, module, inputs, source, tokenizer, max_length, pad_token)
+
+
+def library(source: str) -> Any:
+    try:
+        import transformers
+    except ModuleNotFoundError:
+        raise ModelError(
+            f"To load {source!r} as a Hugging Face model, transformers is needed. "
+            "Check the path, or install dynamo-xla with its `hf` extra."
+        ) from None
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    return transformers
+
+
+@contextlib.contextmanager
+def explained(source: str) -> Iterator[None]:
+    """Turns what a library raises over a model's files into one line."""
+    _require_json(source, "*config*.json", "modules.json", "*/config.json")  # some would be skipped
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:  # a wrong value in a file can raise anything
+        _require_json(source, "*.json", "*/*.json")
+        reason = " ".join(str(error).strip().splitlines()[:2])[:400] or type(error).__name__
+        fix = "Give a Hugging Face id, a model folder, or file.py:factory."
+        if "trust_remote_code" in str(error):
+            reason, fix = "it needs its own code.", "If you trust that, pass --trust-remote-code."
+        elif Path(source).is_dir():
+            fix = "Check the values in its JSON files, and that no file is missing."
+        raise ModelError(f"Cannot load {source!r}: {reason} {fix}") from None
+
+
+def _require_json(source: str, *patterns: str) -> None:
+    for path in (path for pattern in patterns for path in Path(source).glob(pattern)):
+        try:
+            json.loads(path.read_text("utf-8"))
+        except (ValueError, RecursionError) as error:
+            raise ModelError(f"{path} is not valid JSON in UTF-8: {error}. Correct it.") from None
+
+
+def _model_class(config: Any, trust_remote_code: bool) -> Any:
+    """The class that the weights were saved from, which may be in the model's own code."""
+    import transformers
+
+    architecture = (config.architectures or ["AutoModel"])[0]
+    own = [
+        getattr(transformers, auto)
+        for auto, target in (getattr(config, "auto_map", None) or {}).items()
+        if str(target).endswith(f".{architecture}") and hasattr(transformers, auto)
+    ]
+    if own and (trust_remote_code or not hasattr(transformers, architecture)):
+        if not trust_remote_code:
+            raise ValueError("trust_remote_code")
+        return own[0]
+    return getattr(transformers, architecture, transformers.AutoModel)
+
+
+def _require_all_weights(source: str, module: Any, missing: Sequence[str]) -> None:
+    if missing and all(name.startswith("pooler.") for name in missing):
+        module.pooler = None  # encoders are often saved without it, and run without it
+    elif missing:
+        raise ModelError(
+            f"{source} has no weights for {', '.join(missing[:3])}{', ...' * (len(missing) > 3)}, "
+            f'so they would be random in {type(module).__name__}. Check "architectures" in its '
+            "config.json, or pass --trust-remote-code if it has code of its own."
+        )
 
 
 def without_cache(module: torch.nn.Module) -> None:
@@ -84,4 +145,27 @@ def _example_inputs(module: Any, tokenizer: Any) -> dict[str, Tensor]:
     if config.is_encoder_decoder:
         start = getattr(config, "decoder_start_token_id", None) or 0
         inputs["decoder_input_ids"] = torch.full((1, 1), start)
-    return inputs
+    return {name: x.to(module.dtype) if x.is_floating_point() else x for name, x in inputs.items()}
+
+
+def has_file(source: str, name: str) -> bool:
+    from transformers.utils import cached_file
+
+    try:
+        return cached_file(source, name) is not None
+    except OSError:
+        return False
+
+
+def unpadded(batch: Any) -> list[dict[str, Tensor]]:
+    """The rows of a tokenizer's batch."""
+    ids = batch["input_ids"]
+    masks = batch.get("attention_mask", torch.ones_like(ids)).bool()
+    columns = {k: v for k, v in batch.items() if isinstance(v, Tensor) and v.shape == ids.shape}
+    return [{name: x[row][mask] for name, x in columns.items()} for row, mask in enumerate(masks)]
+
+
+def clipped(text: str, tokenizer: Any, limit: int) -> str:
+    """Without what is so far past `limit` tokens that it need not be tokenised."""
+    size = limit * _CHARACTERS_PER_TOKEN
+    return text[-size:] if tokenizer.truncation_side == "left" else text[:size]

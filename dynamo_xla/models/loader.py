@@ -11,12 +11,15 @@ import torch
 from torch import nn
 
 from dynamo_xla.bundle import manifest, reading
-from dynamo_xla.integrations import huggingface
+from dynamo_xla.integrations import huggingface, narrowing, tasks
 from dynamo_xla.model import Model, ModelError
 from dynamo_xla.models import builtin
 
 
-def load_model(spec: str | None, *, trust_remote_code: bool = False) -> Model:
+def load_model(
+    spec: str | None, *, trust_remote_code: bool = False, dtype: Any = torch.float32
+) -> Model:
+    """`dtype` is for Hugging Face models, and may be "auto"."""
     if spec is None:
         return _from_pair("small-gpt", builtin.small_gpt())
     file, colon, factory = spec.rpartition(":")
@@ -25,14 +28,45 @@ def load_model(spec: str | None, *, trust_remote_code: bool = False) -> Model:
     path = Path(spec)
     if spec.endswith(".py"):
         raise ModelError(f"Name the function in {spec} that returns the model, as {spec}:factory.")
-    if path.is_dir() and manifest.is_bundle(path):
-        return _from_bundle(path)
+    if _is_bundle(spec):
+        return _from_bundle(path, None)
     if path.is_dir() and not (path / "config.json").exists():
         raise ModelError(f"{spec} has no config.json or {manifest.FILE}, so it is no model folder.")
     looks_like_path = spec.startswith((".", "/", "~")) or spec.count("/") > 1 or path.is_file()
     if not spec.strip() or (looks_like_path and not path.is_dir()):
         raise ModelError(f"There is no folder {spec!r}. Check the path.")
-    return huggingface.load(spec, trust_remote_code)
+    return huggingface.load(spec, trust_remote_code, dtype)
+
+
+def load_for_serving(
+    spec: str, *, trust_remote_code: bool, dtype: str | None, int8: bool, device: str | None
+) -> Model:
+    """With its task. Without `dtype`, a Hugging Face model is float32, and others stay as given."""
+    if _is_bundle(spec):
+        if int8 or dtype not in (None, "auto"):
+            raise ModelError("A bundle's dtypes are fixed. Leave out --dtype and --quantize.")
+        return _with_own_task(_from_bundle(Path(spec), device), Path(spec))
+    wanted = "auto" if dtype == "auto" else getattr(torch, dtype or "float32")
+    model = load_model(spec, trust_remote_code=trust_remote_code, dtype=wanted)
+    if model.source is None and dtype not in (None, "auto"):
+        floats = {name: x.to(wanted) for name, x in model.tensors.items() if x.is_floating_point()}
+        model = Model(model.name, model.function.to(wanted), {**model.inputs, **floats})
+    model = tasks.with_task(model, trust_remote_code)
+    if int8:
+        narrowing.to_int8(model.function)
+    return model
+
+
+def _is_bundle(spec: str) -> bool:
+    return Path(spec).is_dir() and manifest.is_bundle(Path(spec))
+
+
+def _with_own_task(model: Model, folder: Path) -> Model:
+    bundle = model.function
+    if "task" not in bundle.manifest["files"]:
+        return model
+    archive = folder / Path(bundle.manifest["files"]["task"]["name"]).name
+    return tasks.unpacked(model, archive, reading.weights_of(bundle))
 
 
 def _from_factory(file: Path, factory: str) -> Model:
@@ -64,9 +98,9 @@ def _from_pair(name: str, pair: Any) -> Model:
     return Model(name, module.eval(), dict(inputs))
 
 
-def _from_bundle(folder: Path) -> Model:
+def _from_bundle(folder: Path, device: str | None) -> Model:
     try:
-        bundle = reading.load(folder)
+        bundle = reading.load(folder, device=device)
     except manifest.BundleError as error:
         raise ModelError(str(error)) from None
     symbols = bundle.manifest["symbols"]
@@ -83,4 +117,4 @@ def _from_bundle(folder: Path) -> Model:
     inputs = {
         name: manifest.decode_tree(tree, tensors) for name, tree in bundle.manifest["arguments"]
     }
-    return Model(folder.resolve().name, bundle, inputs)
+    return Model(folder.resolve().name, bundle, inputs, manifest=bundle.manifest)

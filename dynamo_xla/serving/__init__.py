@@ -1,1 +1,1 @@
-"""An inference server: the Open Inference Protocol, OpenAI's embeddings, and a batcher."""
+"""An inference server: generation, embeddings, reranking, classification and plain tensors."""

@@ -1,59 +1,100 @@
 """Starting and stopping the server."""
 
+import asyncio
+import dataclasses
 import logging
+import math
 import signal
 import socket
 import threading
+from collections.abc import Callable
+from typing import Any
 
 import uvicorn
 
+from dynamo_xla.collector import collecting_rarely
 from dynamo_xla.model import Model, ModelError
-from dynamo_xla.serving import protocol
-from dynamo_xla.serving.app import Service
+from dynamo_xla.serving.http.app import Front
+from dynamo_xla.serving.http.connections import close_stalled
 from dynamo_xla.serving.settings import Settings
+from dynamo_xla.serving.telemetry import Telemetry
 
 log = logging.getLogger("dynamo_xla.serving")
 
 
-def serve(model: Model, settings: Settings, host: str, port: int) -> int:
+class _StoppedEarly(BaseException):
+    pass
+
+
+def serve(load: Callable[[], Model], settings: Settings, host: str, port: int) -> int:
     """Serve until SIGTERM or Ctrl-C, finish the accepted requests, and return the exit status."""
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)
-    service = Service(model, settings)
-    listener = _listen(host, port)
-    config = uvicorn.Config(service.app(), log_level="warning", access_log=False, lifespan="off")
-    server, failures = uvicorn.Server(config), []
-
-    def run_model() -> None:
-        try:
-            service.engine.warm_up(lambda: server.should_exit)
-            _require_protocol_types(service)
-            service.ready = not server.should_exit
-            if service.ready:
-                log.info("Ready: serving %s", settings.name)
-            service.batcher.work()
-        except Exception as error:  # raised again below, on the main thread
-            failures.append(error)
-            server.should_exit = True
+    listener, front = _listen(host, port), Front(settings, telemetry := Telemetry())
+    config = uvicorn.Config(
+        front.app(),
+        log_level="warning",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        timeout_graceful_shutdown=math.ceil(settings.timeout) + 1,
+    )
+    server = uvicorn.Server(config)
 
     def stop(*signal_and_frame: object) -> None:
-        server.should_exit = True
+        was_asked, server.should_exit = server.should_exit, True
+        server.force_exit = was_asked and front.ready and signal_and_frame[0] == signal.SIGINT
+        if not (front.ready or was_asked):
+            raise _StoppedEarly
 
-    # uvicorn raises the signal again once it has shut down, which would end us with status 143.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, stop)
     shown_host = f"[{host}]" if ":" in host else host
+    threads = [_started("http", _answer_requests, server, listener, settings.timeout)]
     log.info("Listening on http://%s:%d", shown_host, listener.getsockname()[1])
-    worker = threading.Thread(target=run_model, name="model")
-    worker.start()
     try:
-        server.run([listener])
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, stop)
+        with collecting_rarely():
+            _load_and_compile(load, front, settings, telemetry)
+        threads += [_started("model", worker.work) for worker in front.service.workers]
+        front.ready = True
+        log.info("Ready: serving %s", front.service.name)
+        threads[0].join()
+    except _StoppedEarly:
+        pass
     finally:
-        service.batcher.stop()
-        worker.join()
-    if failures:
-        raise failures[0]
+        server.should_exit = True
+        threads[0].join()
+        for worker in front.service.workers if front.service else ():
+            worker.stop()
+        for thread in threads:
+            thread.join()
     return 0
+
+
+def _load_and_compile(
+    load: Callable[[], Model], front: Front, settings: Settings, telemetry: Telemetry
+) -> None:
+    model = load()
+    from dynamo_xla.serving.service import Service  # only now: it imports JAX, which takes seconds
+
+    named = dataclasses.replace(settings, name=settings.name or model.name)
+    front.service = Service(model, named, telemetry)
+    front.service.warm_up()
+
+
+def _started(name: str, function: Callable[..., None], *args: Any) -> threading.Thread:
+    thread = threading.Thread(target=function, args=args, name=name)
+    thread.start()
+    return thread
+
+
+def _answer_requests(server: uvicorn.Server, listener: socket.socket, timeout: float) -> None:
+    async def run() -> None:
+        watch = asyncio.create_task(close_stalled(server.server_state.connections, timeout))
+        await server.serve([listener])
+        watch.cancel()
+
+    asyncio.run(run())
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -67,9 +108,3 @@ def _listen(host: str, port: int) -> socket.socket:
     # Headers and body are written apart; Nagle's algorithm would hold the second back.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-def _require_protocol_types(service: Service) -> None:
-    for name, spec in (service.engine.inputs | service.engine.outputs).items():
-        if spec.dtype not in protocol.DATATYPES:
-            raise ModelError(f"{name} is {spec.dtype}, which the protocol cannot carry.")

@@ -32,6 +32,7 @@ from dynamo_xla.lowering.ops import (  # noqa: F401
     scans,
     scatter,
     shapes,
+    slots,
     sorting,
     special,
     transformer,

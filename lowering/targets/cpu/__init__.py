@@ -15,6 +15,7 @@ from dynamo_xla.lowering.targets.cpu import (  # noqa: F401
     pooling,
     repacking,
     scans,
+    slots,
     sorting,
     workarounds,
 )

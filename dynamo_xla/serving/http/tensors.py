@@ -1,19 +1,19 @@
 """The Open Inference Protocol v2's infer messages, with Triton's binary tensor extension."""
 
 import itertools
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import orjson
 import torch
 from torch import Tensor
 
 from dynamo_xla.dtypes import TO_NUMPY, numpy_copy, tensor_copy
-from dynamo_xla.serving.engine import Spec
+from dynamo_xla.serving.batch.engine import Engine
+from dynamo_xla.serving.batch.specs import BATCH, OPTIONAL, Spec
+from dynamo_xla.serving.http.bodies import MAX_VALUES, dump_json, parse_json
 from dynamo_xla.serving.settings import RequestError, shown
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -40,21 +40,6 @@ class InferRequest:
     outputs: dict[str, bool]
 
 
-def parse_json(text: bytes) -> dict[str, Any]:
-    try:
-        try:
-            message = orjson.loads(text)
-        except orjson.JSONDecodeError:
-            message = json.loads(text)  # takes NaN and a byte-order mark, and explains errors well
-    except RecursionError:
-        raise RequestError("The JSON is nested too deeply.") from None
-    except ValueError as error:
-        raise RequestError(f"The body is not valid JSON: {error}.") from None
-    if not isinstance(message, dict):
-        raise RequestError("The body must be a JSON object.")
-    return message
-
-
 def field(message: Mapping[str, Any], key: str, kind: type, default: Any = None) -> Any:
     value = message.get(key)
     if value is not None and type(value) is not kind:
@@ -65,17 +50,16 @@ def field(message: Mapping[str, Any], key: str, kind: type, default: Any = None)
     return default if value is None else value
 
 
-def parse_request(
-    body: bytes, header_length: str | None, inputs: Mapping[str, Spec], outputs: Mapping[str, Spec]
-) -> InferRequest:
-    split = len(body)
+def parse_request(body: bytes, header_length: str | None, engine: Engine) -> InferRequest:
+    inputs, outputs, split = engine.inputs, engine.outputs, len(body)
+    most = MAX_VALUES + _most_values(inputs, engine.sizes.rows[-1], engine.sizes.lengths[-1])
     if header_length is not None:
         if not (
             header_length.isdecimal() and len(header_length) < 19 and int(header_length) <= split
         ):
             raise RequestError(f"{HEADER_LENGTH} must be a byte count within the body's {split}.")
         split = int(header_length)
-    message, binary = parse_json(body[:split]), memoryview(body)[split:]
+    message, binary = parse_json(body[:split], most), memoryview(body)[split:]
     tensors = {}
     for name, entry in _entries(message, "inputs", inputs).items():
         size = field(field(entry, "parameters", dict, {}), "binary_data_size", int)
@@ -171,12 +155,35 @@ def _from_json(name: str, data: list[Any] | None, shape: list[int], dtype: np.dt
         raise RequestError(f"The data of {name} holds a number out of range for {dtype}.") from None
 
 
-def dump_json(message: Any, *, finite: bool = True) -> bytes:
-    if finite:
-        return orjson.dumps(message, option=orjson.OPT_SERIALIZE_NUMPY)
-    return json.dumps(
-        message, default=np.ndarray.tolist
-    ).encode()  # orjson would write null for NaN
+def _most_values(inputs: Mapping[str, Spec], rows: int, length: int) -> int:
+    """In the largest request that the model takes, with its data nested."""
+    shapes = [spec.sized(rows, length) for spec in inputs.values()]
+    return sum(2 * math.prod(shape[:end]) for shape in shapes for end in range(len(shape) + 1))
+
+
+def described(specs: Mapping[str, Spec]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "datatype": DATATYPES[spec.dtype], "shape": spec.protocol_shape()}
+        for name, spec in specs.items()
+    ]
+
+
+def model_config(engine: Engine) -> dict[str, Any]:
+    """Triton's form. Where it has a batch size, its shapes leave that dimension out."""
+    has_rows = all(spec.shape[:1] == (BATCH,) for spec in engine.outputs.values())
+
+    def entries(specs: Mapping[str, Spec]) -> list[dict[str, Any]]:
+        return [
+            {"name": x["name"], "data_type": f"TYPE_{x['datatype']}", "dims": x["shape"][has_rows:]}
+            for x in described(specs)
+        ]
+
+    return {
+        "max_batch_size": engine.sizes.rows[-1] * has_rows,
+        "input": [x | {"optional": x["name"] in OPTIONAL} for x in entries(engine.inputs)],
+        "output": entries(engine.outputs),
+        **({"dynamic_batching": {}} if engine.batching else {}),
+    }
 
 
 def build_response(

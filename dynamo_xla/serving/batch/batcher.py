@@ -7,7 +7,8 @@ import time
 from dataclasses import dataclass, field
 
 from dynamo_xla.executable import DataError
-from dynamo_xla.serving.engine import Engine, Tensors, Work
+from dynamo_xla.serving.batch.engine import Engine, Work
+from dynamo_xla.serving.batch.specs import Tensors
 from dynamo_xla.serving.settings import RequestError
 from dynamo_xla.serving.telemetry import Telemetry
 
@@ -65,14 +66,15 @@ class Batcher:
                 if not self._queue:
                     self._changed.wait()
                     continue
-                batch = self._fitting(self._engine.row_counts[-1])
+                counts = self._engine.sizes.rows_at(self._queue[0].work.bucket)
+                batch = self._fitting(counts[-1])
                 rows = sum(waiting.work.rows for waiting in batch)
                 patience = self._queue[0].since + self._max_wait - time.monotonic()
-                if patience > 0 and self._engine.batching and rows < self._engine.row_counts[-1]:
+                if patience > 0 and self._engine.batching and rows < counts[-1]:
                     self._changed.wait(patience)
                     continue
-                bucket = next(n for n in self._engine.row_counts if n >= rows)
-                smaller = [n for n in self._engine.row_counts if batch[0].work.rows <= n < rows]
+                bucket = next(n for n in counts if n >= rows)
+                smaller = [n for n in counts if batch[0].work.rows <= n < rows]
                 if rows < _MIN_FILL * bucket and smaller:
                     batch = self._fitting(smaller[-1])
                 self._queue = [waiting for waiting in self._queue if waiting not in batch]

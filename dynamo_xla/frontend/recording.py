@@ -1,0 +1,100 @@
+"""Tracing without Dynamo, for callers that know their inputs and need no guards.
+
+It is several times quicker. Python runs once, and any tensor that it reaches counts as a weight.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule
+
+from dynamo_xla.collector import collecting_rarely
+from dynamo_xla.compat import dynamo, meta, modes, pytree
+from dynamo_xla.frontend.aot import AotCompiler
+from dynamo_xla.frontend.options import Options
+from dynamo_xla.graph.history import History
+from dynamo_xla.graph.inputs import Input
+from dynamo_xla.lowering import expansion, nodes
+from dynamo_xla.lowering.expansion import TensorSpec
+from dynamo_xla.lowering.passes import normalise
+
+
+@dataclass(frozen=True)
+class Recording:
+    #: It takes the inputs and then the weights, and returns a flat list of tensors.
+    graph: Graph
+    weights: Sequence[Tensor]
+
+    def compiled(self, name: str, options: Options) -> Callable[..., Sequence[Tensor]]:
+        """The result must be given contiguous tensors of the recorded shapes."""
+        compiler = AotCompiler(options, History(name), (), None, None, None)
+        with collecting_rarely():
+            run = compiler.for_inference(GraphModule(torch.nn.Module(), self.graph))
+        weights = self.weights
+        return lambda *inputs: run([*inputs, *weights])
+
+
+def record(
+    function: Callable[..., Any],
+    inputs: Sequence[TensorSpec],
+    faking: contextlib.AbstractContextManager[Any] | None = None,
+    updated: int = 0,
+) -> Recording:
+    """The function's first `updated` results are the new values of its first inputs."""
+    recorder = expansion.Recorder()
+    graph = recorder.graph
+    with (
+        collecting_rarely(),
+        torch.no_grad(),
+        dynamo.marked_as_compiling(),  # libraries then leave out their shortcuts that read data
+        faking or modes.fake_mode(),
+    ):
+        fakes = [recorder.placeholder(torch.empty(x.shape, dtype=x.dtype)) for x in inputs]
+        with recorder:
+            results = pytree.tree_leaves(torch.func.functionalize(function)(*fakes))
+            returned = [recorder.node_of(x) for x in results if isinstance(x, Tensor)]
+    for old, new in zip(graph.find_nodes(op="placeholder")[:updated], returned, strict=False):
+        write = graph.call_function(torch.ops.aten.copy_.default, (old, new))
+        write.meta[meta.EXAMPLE] = nodes.example(old)
+    graph.output(returned[updated:])
+    nodes.remove_unused(graph, _is_only_a_value)
+    weights = _lift_weights(graph, modes.fake_mode_of(fakes[0]))
+    normalise(graph)
+    return Recording(graph, weights)
+
+
+@contextlib.contextmanager
+def attributes_restored(model: torch.nn.Module) -> Iterator[None]:
+    """A forward that keeps something for later would keep a recording's fake tensors."""
+    tables = [vars(part) for part in model.modules()]
+    tables += [value for table in tables for value in table.values() if isinstance(value, dict)]
+    saved = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, before in zip(tables, saved, strict=True):
+            for key in table.keys() - before.keys():
+                del table[key]
+            table.update(before)
+
+
+def _is_only_a_value(node: torch.fx.Node) -> bool:
+    return nodes.example(node) is not None and node.target is not torch.ops.aten.copy_.default
+
+
+def _lift_weights(graph: Graph, fake_mode: Any) -> list[Tensor]:
+    weights, last = [], graph.find_nodes(op="placeholder")[-1]
+    for constant in graph.find_nodes(op="get_attr"):
+        if constant.users:
+            weights.append(nodes.attribute(constant))
+            with graph.inserting_after(last):
+                last = graph.placeholder(f"weight_{len(weights)}")
+            last.meta[meta.EXAMPLE] = fake_mode.from_tensor(weights[-1], static_shapes=True)
+            last.meta[nodes.INPUT] = Input(last.name, is_weight=True)
+            constant.replace_all_uses_with(last)
+        graph.erase_node(constant)
+    return weights

@@ -1,0 +1,118 @@
+"""Sentence embeddings. sentence-transformers prepares the texts, and its stages pool them."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dynamo_xla.integrations import huggingface
+from dynamo_xla.model import Model, ModelError
+
+OUTPUT = "sentence_embedding"
+
+
+class Embedder(nn.Module):
+    """The encoder's own outputs, and the sentence's embedding beside them."""
+
+    def __init__(self, model: Any, prompt_length: int | None) -> None:
+        super().__init__()
+        self.first, self.later = model[0], nn.ModuleList([*model][1:])
+        self.width, self.prompt_length = model.truncate_dim, prompt_length
+        way = getattr(self.first, "modality_config", {})
+        self.modality = "message" if "message" in way else "text"
+        self.is_plain = type(self.first) is _library().Transformer and (
+            way[self.modality]["method"],
+            way[self.modality]["method_output_name"],
+            self.first.module_output_name,
+        ) == ("forward", "last_hidden_state", "token_embeddings")
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        features: dict[str, Any] = {"input_ids": input_ids, "attention_mask": attention_mask}
+        if token_type_ids is not None:
+            features["token_type_ids"] = token_type_ids
+        outputs = {}
+        if self.is_plain:  # its own forward would drop the encoder's other outputs
+            outputs = dict(self.first.model(**features))
+            features["token_embeddings"] = outputs["last_hidden_state"]
+        else:
+            features = self.first(features | {"modality": self.modality})
+        for stage in self.later:
+            features = stage(self._with_prompt(stage, features))
+        return outputs | {OUTPUT: features[OUTPUT][:, : self.width]}
+
+    def _with_prompt(self, stage: Any, features: dict[str, Any]) -> dict[str, Any]:
+        if not self.prompt_length or getattr(stage, "include_prompt", True):
+            return features
+        if "weightedmean" in stage.pooling_mode:
+            return features | {"prompt_length": self.prompt_length}
+        # The same for texts that are padded on the right, and it needs no graph break.
+        mask = features["attention_mask"]
+        counts = torch.arange(mask.shape[1]) >= self.prompt_length
+        return features | {"attention_mask": mask * counts}
+
+
+class Embedding:
+    kind = "embed"
+
+    def __init__(self, first: Any, prompt: str | None, normalises: bool) -> None:
+        self._first, self._prompt = first, prompt
+        self.tokenizer, self.normalises = first.tokenizer, normalises
+
+    def prepare(self, texts: Sequence[str]) -> list[dict[str, Tensor]]:
+        limit = self._first.max_seq_length
+        short = [huggingface.clipped(text, self.tokenizer, limit) for text in texts]
+        return huggingface.unpadded(self._first.preprocess(short, prompt=self._prompt))
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        self._first.config.save_pretrained(folder)
+        self._first.processor.save_pretrained(folder)
+        self._first.save_config(str(folder))
+        return {"prompt": self._prompt, "normalises": self.normalises}
+
+    @classmethod
+    def restore(cls, folder: Path, settings: Any, weights: Any) -> "Embedding":
+        import transformers
+
+        class WithoutWeights(_library().Transformer):  # type: ignore[misc]
+            def _load_model(self, path: Any, task: Any, config: Any, *_: Any, **__: Any) -> Any:
+                with torch.device("meta"):
+                    return transformers.AutoModel.from_config(config)
+
+        return cls(WithoutWeights.load(str(folder)), settings["prompt"], settings["normalises"])
+
+
+def _library() -> Any:
+    try:
+        from sentence_transformers.sentence_transformer import modules
+    except ModuleNotFoundError:
+        raise ModelError(
+            "Embeddings need sentence-transformers. Install dynamo-xla with its `serve` extra."
+        ) from None
+    return modules
+
+
+def as_embedder(model: Model, trust_remote_code: bool) -> Model:
+    stages = _library()
+    from sentence_transformers import SentenceTransformer
+
+    loaded = SentenceTransformer(
+        model.source,
+        device="cpu",
+        trust_remote_code=trust_remote_code,
+        model_kwargs={"dtype": model.function.dtype},
+    )
+    loaded.to(model.function.dtype).eval()
+    huggingface.without_cache(loaded)
+    if getattr(model.function, "pooler", True) is None:
+        loaded[0].auto_model.pooler = None
+    prompt = loaded.prompts.get(loaded.default_prompt_name) or None
+    embedder = Embedder(loaded, loaded.preprocess(["a"], prompt=prompt).get("prompt_length"))
+    task = Embedding(loaded[0], prompt, isinstance(loaded[-1], stages.Normalize))
+    return dataclasses.replace(
+        model, function=embedder.eval(), max_length=loaded.max_seq_length, task=task
+    )

@@ -1,0 +1,1 @@
+"""Requests that take one pass through the model, gathered into batches."""

@@ -1,0 +1,1 @@
+"""Text generation with continuous batching, at a few fixed shapes."""

@@ -1,0 +1,1 @@
+"""The routes, their messages, and the limits that guard them."""

@@ -1,0 +1,86 @@
+"""Attention to a key-value cache that many sequences share, each in a slot of its own.
+
+It reads only the blocks that are in use, so one executable is fast at every length.
+"""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+from torch import Tensor
+
+from dynamo_xla.lowering.ops.attention import by_key_head, by_query_head
+from dynamo_xla.lowering.promotion import widen
+from dynamo_xla.lowering.registry import lowers
+
+_BLOCK = 128
+
+torch.library.define(
+    "dynamo_xla::attend_to_slots",
+    "(Tensor query, Tensor keys, Tensor values, Tensor slots, Tensor ends, Tensor mask, "
+    "float? scale) -> Tensor",
+)
+#: Row `b` attends to the first `ends[b]` positions of `keys[slots[b]]`, under an additive mask.
+attend_to_slots = torch.ops.dynamo_xla.attend_to_slots.default
+
+
+@torch.library.impl("dynamo_xla::attend_to_slots", "cpu")
+def _in_torch(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+    ends: Tensor,
+    mask: Tensor,
+    scale: float | None,
+) -> Tensor:
+    unused = torch.arange(keys.shape[2]) >= ends.view(-1, 1, 1, 1)
+    hidden = torch.where(unused, -math.inf, mask)
+    return torch.nn.functional.scaled_dot_product_attention(
+        query, keys[slots], values[slots], hidden, scale=scale, enable_gqa=True
+    )
+
+
+@lowers(attend_to_slots)
+def attend(
+    query: Array,
+    keys: Array,
+    values: Array,
+    slots: Array,
+    ends: Array,
+    mask: Array,
+    scale: float | None,
+) -> Array:
+    heads, length = keys.shape[1:3]
+    size = min(_BLOCK, length)
+    rows = by_key_head(query, heads) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    mask = by_key_head(lax.broadcast_to_rank(mask, 4), heads)
+
+    def add_block(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        peak, total, out = state
+        start = jnp.minimum(index * size, length - size)  # the last may overlap the one before
+        positions = start + jnp.arange(size)
+        is_used = (positions >= index * size) & (positions < ends[:, None])
+        # What an earlier sequence has left behind may be NaN, and zero times NaN is NaN.
+        used_values = jnp.where(is_used[:, None, :, None], _block(values, slots, start, size), 0)
+        scores = jnp.einsum("bhgqd,bhkd->bhgqk", rows, _block(keys, slots, start, size))
+        scores += lax.dynamic_slice_in_dim(mask, start, size, 4)
+        scores = jnp.where(is_used[:, None, None, None], scores, -np.inf)
+        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        out = out * decay + jnp.einsum("bhgqk,bhkd->bhgqd", weights, used_values)
+        return new_peak, total * decay + weights.sum(-1, keepdims=True), out
+
+    zeros = jnp.zeros((*rows.shape[:-1], 1), rows.dtype)
+    out = jnp.zeros((*rows.shape[:-1], values.shape[-1]), rows.dtype)
+    start = zeros + jnp.finfo(rows.dtype).min, zeros, out
+    _, total, out = lax.fori_loop(0, -(-ends.max() // size), add_block, start)
+    return by_query_head(out / jnp.where(total == 0, 1, total))
+
+
+def _block(cache: Array, slots: Array, start: Array, size: int) -> Array:
+    sizes, zero = (1, cache.shape[1], size, cache.shape[3]), jnp.zeros_like(start)
+    blocks = [lax.dynamic_slice(cache, (slot, zero, start, zero), sizes) for slot in slots]
+    return widen(jnp.concatenate(blocks))

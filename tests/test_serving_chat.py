@@ -1,0 +1,228 @@
+"""Generation through a server process and the stock openai client, against eager `generate`."""
+
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+import torch
+import transformers as hf
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from tests import tiny_models
+from tests.serving_helpers import serve
+
+CHAT = "/v1/chat/completions"
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny_models.chat(tmp_path_factory.mktemp("chat"))
+
+
+@pytest.fixture(scope="module")
+def server(folder, tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("server"), folder, "--slots=4") as started:
+        yield started.ready()
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with openai.OpenAI(base_url=f"http://{server.address}/v1", api_key="-", max_retries=0) as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def tokenizer(folder):
+    return hf.AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return hf.AutoModelForCausalLM.from_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def eager(model, tokenizer):
+    def answer(messages, count, **settings):
+        given = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
+        tokens = model.generate(**given, max_new_tokens=count, do_sample=False, **settings)
+        return tokenizer.decode(tokens[0, given.input_ids.shape[1] :], skip_special_tokens=True)
+
+    return answer
+
+
+def ask(client, messages=HELLO, max_tokens=20, temperature=0, extra=None, **settings):
+    settings |= {"max_tokens": max_tokens, "temperature": temperature, "extra_body": extra}
+    return client.chat.completions.create(model="m", messages=messages, **settings)
+
+
+def text_of(answer):
+    return answer.choices[0].message.content
+
+
+def events(server, path, body):
+    with server.connect() as connection:
+        connection.request("POST", path, json.dumps(body))
+        response = connection.getresponse()
+        assert response.getheader("Content-Type").startswith("text/event-stream")
+        *found, last, rest = response.read().decode().split("\n\n")
+    assert (last, rest) == ("data: [DONE]", "")
+    return [json.loads(each.removeprefix("data: ")) for each in found]
+
+
+def test_greedy_text_is_eagers_whatever_else_is_in_the_batch(server, client, eager):
+    choose = random.Random(0)
+    lengths = [1, 45, 46, 47, 110, 111, 300, *(choose.randrange(200) for _ in range(13))]
+    asked = [
+        (
+            [{"role": "user", "content": "".join(choose.choices("abc d", k=n))}],
+            choose.randint(1, 40),
+        )
+        for n in lengths
+    ]
+    steps, rows = server.metric("batch_size_count"), server.metric("batch_size_sum")
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda pair: text_of(ask(client, *pair)), asked))
+    assert answers == [eager(*pair) for pair in asked]
+    assert server.metric("batch_size_sum") - rows > server.metric("batch_size_count") - steps
+    assert server.metric("compiles_total") == 3 and server.metric("fallbacks_total") == 0
+    assert server.metric("time_to_first_token_seconds_count") >= len(asked)
+
+
+def test_a_whole_answer_and_the_list_of_models(server, client, tokenizer):
+    body = {"messages": HELLO, "max_completion_tokens": 5, "n": 2, "seed": 1, "unknown": 1}
+    answer = ChatCompletion.model_validate(server.request(CHAT, body)[1], strict=True)
+    assert [(c.index, c.finish_reason) for c in answer.choices] == [(0, "length"), (1, "length")]
+    one_start_token = 1 + len("[user]Hello[assistant]")
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (one_start_token, 10)
+    assert [each.id for each in client.models.list()] == [client.models.retrieve("m").id] == ["m"]
+    with pytest.raises(openai.NotFoundError):
+        client.chat.completions.create(model="other", messages=HELLO)
+
+
+def test_a_stream_has_the_role_first_whole_characters_and_usage_last(server, tokenizer):
+    # The penalty makes these four bytes take turns, in the order of their biases.
+    tokens = tokenizer("😀", add_special_tokens=False).input_ids
+    bias = {str(token): 100 for token in tokens}
+    body = {"messages": HELLO, "max_tokens": 200, "seed": 3, "temperature": 2, "logit_bias": bias}
+    body |= {"frequency_penalty": 2}
+    whole = server.request(CHAT, body)[1]["choices"][0]["message"]["content"]
+    found = events(server, CHAT, body | {"stream": True, "stream_options": {"include_usage": True}})
+    first, *middle, end, usage = (ChatCompletionChunk.model_validate(x, strict=True) for x in found)
+    assert first.choices[0].delta.role == "assistant" and end.choices[0].finish_reason == "length"
+    assert "".join(each.choices[0].delta.content for each in middle) == whole
+    assert any(ord(character) > 0xFFFF for character in whole)
+    assert usage.choices == [] and usage.usage.completion_tokens == 200
+
+
+def test_a_seed_repeats_and_filters_narrow_the_choice(client):
+    def sampled(seed, **settings):
+        return text_of(ask(client, temperature=1.5, seed=seed, **settings))
+
+    with ThreadPoolExecutor(6) as pool:
+        texts = list(pool.map(sampled, [7, 8, 7, 9, 7, -1]))
+    assert texts[0] == texts[2] == texts[4] == sampled(7) and len(set(texts)) == 4
+    greedy = text_of(ask(client))
+    for only_the_best in ({"top_k": 1}, {"top_p": 0}, {"min_p": 1}):
+        assert sampled(1, extra=only_the_best) == greedy
+
+
+def test_stop_strings_end_tokens_and_penalties(client, eager, model):
+    whole = text_of(ask(client, max_tokens=60))
+    stop = next(whole[i : i + 2] for i in range(5, 60) if whole[i : i + 2].isascii())
+    choice = ask(client, max_tokens=60, stop=["never", stop]).choices[0]
+    assert (choice.message.content, choice.finish_reason) == (whole[: whole.find(stop)], "stop")
+    ended = ask(client, logit_bias={"1": 100}).choices[0]
+    assert (ended.message.content, ended.finish_reason) == ("", "stop")
+    penalised = text_of(ask(client, max_tokens=60, extra={"repetition_penalty": 5}))
+    assert penalised == eager(HELLO, 60, repetition_penalty=5.0) != whole
+
+    def by_openais_formula(tokens, scores):
+        counts = tokens[0, 23:].bincount(minlength=258)
+        return scores - 1.5 * counts - 2 * (counts > 0)
+
+    expected = eager(HELLO, 60, logits_processor=[by_openais_formula])
+    answer = ask(client, max_tokens=60, frequency_penalty=1.5, presence_penalty=2)
+    assert text_of(answer) == expected != whole
+
+
+def test_logprobs_are_the_models_and_their_bytes_are_the_text(client, model, tokenizer):
+    choice = ask(client, logprobs=True, top_logprobs=3).choices[0]
+    entries = choice.logprobs.content
+    joined = bytes(byte for entry in entries for byte in entry.bytes)
+    assert joined.decode(errors="replace") == choice.message.content
+    given = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True, return_tensors="pt")
+    expected = model(**given).logits[0, -1].log_softmax(0).topk(3).values.tolist()
+    assert [x.logprob for x in entries[0].top_logprobs] == pytest.approx(expected, abs=1e-4)
+
+
+def test_completions(server, client, model, tokenizer):
+    prompts = ["Once", "Twice upon"]
+    settings = {"model": "m", "prompt": prompts, "temperature": 0}
+    answer = client.completions.create(**settings, echo=True)
+    for prompt, choice in zip(prompts, answer.choices, strict=True):
+        tokens = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=16)
+        assert choice.text == tokenizer.decode(tokens[0], skip_special_tokens=True)
+    texts = [*prompts]
+    for chunk in client.completions.create(**settings, stream=True, logprobs=1):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+        assert len(chunk.choices[0].logprobs.tokens) == 1
+    assert texts == [choice.text for choice in answer.choices]
+
+
+def test_earlier_turns_are_not_read_again(client, eager):
+    turns = [{"role": "system", "content": "Be brief. " * 30}, *HELLO]
+    first = ask(client, turns)
+    ask(client, [{"role": "user", "content": "Another conversation"}])
+    turns += [{"role": "assistant", "content": text_of(first)}, {"role": "user", "content": "Why?"}]
+    second = ask(client, turns)
+    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
+    assert text_of(second) == eager(turns, 20)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_hang_up_frees_its_slots(server, stream):
+    body = {"messages": HELLO, "n": 64, "stream": stream, "logit_bias": {"1": -100}}
+    tokens = server.metric("time_per_token_seconds_count")
+    with server.connect() as connection:
+        connection.request("POST", CHAT, json.dumps(body))
+        server.wait_for(lambda: server.metric("slots_in_use") == 4, 30)
+    server.wait_for(lambda: server.metric("slots_in_use") == 0, 30)
+    assert server.metric("time_per_token_seconds_count") - tokens < 4 * 1900
+    server.wait_for(lambda: server.metric("requests_in_progress") == 0, 30)
+
+
+BAD = {
+    '"tools"': {"tools": [{"type": "function"}]},
+    '"response_format"': {"response_format": {"type": "json_schema"}},
+    "'image_url'": {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+    '"messages.0.role"': {"messages": [{"role": "tool", "content": ""}]},
+    "surrogate": {"messages": [{"role": "user", "content": "\ud800"}]},
+    "system comes first": {"messages": [*HELLO, {"role": "system", "content": ""}]},
+    "3018 tokens and the answer up to 1, but the context holds 2000": {
+        "messages": [{"role": "user", "content": "a" * 3000}]
+    },
+    "23 tokens and the answer up to 1990": {"max_tokens": 1990},
+    '"temperature"': {"temperature": "hot"},
+    '"n"': {"n": 0},
+    "from 0 to 257": {"logit_bias": {"258": 1}},
+    '"top_logprobs"': {"top_logprobs": 2},
+}
+
+
+@pytest.mark.parametrize("cause", BAD)
+def test_bad_input_gets_a_400_that_names_the_cause(server, cause):
+    status, answer = server.request(CHAT, {"messages": HELLO, "stream": True} | BAD[cause])
+    assert status == 400 and cause in answer["error"]["message"]
+
+
+def test_the_tensor_route_still_gives_logits(server, model):
+    ids = {"name": "input_ids", "datatype": "INT64", "shape": [1, 3], "data": [0, 5, 9]}
+    (output,) = server.request("/v2/models/m/infer", {"inputs": [ids]})[1]["outputs"]
+    expected = model(torch.tensor([[0, 5, 9]])).logits.detach().flatten()
+    torch.testing.assert_close(torch.tensor(output["data"]), expected, rtol=1e-4, atol=1e-4)

@@ -1,0 +1,67 @@
+"""Model folders as transformers saves them, with random weights."""
+
+import string
+
+import tokenizers
+import torch
+import transformers as hf
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'system' and not loop.first %}"
+    "{{ raise_exception('system comes first') }}{% endif %}[{{ m.role }}]{{ m.content }}"
+    "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+
+
+def byte_tokenizer():
+    """One token for each byte, so that most characters are split."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {token: index for index, token in enumerate(["<s>", "</s>", *alphabet])}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
+    special = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, **special)
+
+
+def letter_tokenizer():
+    letters = [prefix + letter for prefix in ("", "##") for letter in string.ascii_lowercase]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters]
+    return hf.BertTokenizer(vocab={token: index for index, token in enumerate(tokens)})
+
+
+def _saved(folder, kind, config, processor):
+    torch.manual_seed(0)
+    kind(config).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def chat(folder):
+    config = hf.LlamaConfig(
+        **SIZES | {"num_hidden_layers": 2},
+        **{"vocab_size": 258, "intermediate_size": 48, "num_key_value_heads": 2},
+        **{"bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.3},
+        max_position_embeddings=2000,
+        tie_word_embeddings=True,
+    )
+    return _saved(folder, hf.LlamaForCausalLM, config, byte_tokenizer())
+
+
+def encoder(folder, kind=hf.BertModel, limit=32, **settings):
+    sizes = {"vocab_size": 57, "intermediate_size": 48, "max_position_embeddings": limit}
+    config = hf.BertConfig(**SIZES, **sizes, initializer_range=0.3, **settings)
+    return _saved(folder, kind, config, letter_tokenizer())
+
+
+def text_classifier(folder, labels):
+    return encoder(folder, hf.BertForSequenceClassification, id2label=dict(enumerate(labels)))
+
+
+def image_classifier(folder):
+    sizes = {"image_size": 16, "patch_size": 8, "intermediate_size": 48, "initializer_range": 0.3}
+    config = hf.ViTConfig(**SIZES, **sizes, id2label=dict(enumerate(["cat", "dog", "owl"])))
+    processor = hf.ViTImageProcessor(size={"height": 16, "width": 16})
+    return _saved(folder, hf.ViTForImageClassification, config, processor)
