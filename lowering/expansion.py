@@ -59,12 +59,17 @@ class Recorder(modes.TorchDispatchMode):
         kwargs = kwargs or {}
         if op.namespace == "prim":
             return op(*args, **kwargs)
+        return (self.write if operators.is_mutable(op) else self.run)(op, args, kwargs)
+
+    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         node_args, node_kwargs = pytree.tree_map(self.node_of, (args, kwargs))
-        if not operators.is_mutable(op):
-            result = op(*args, **kwargs)
-            target = aten.clone.default if op is aten.lift_fresh.default else op
-            self._bind(result, self._call(target, node_args, node_kwargs))
-            return result
+        result = op(*args, **kwargs)
+        target = aten.clone.default if op is aten.lift_fresh.default else op
+        self._bind(result, self._call(target, node_args, node_kwargs))
+        return result
+
+    def write(self, op: Any, args: Any, kwargs: Any) -> Any:
+        node_args, node_kwargs = pytree.tree_map(self.node_of, (args, kwargs))
         functional, written = operators.out_of_place(op), node_args[0]
         aliased = nodes.is_view(written) or any(
             nodes.is_view(node) and nodes.view_root(node) is written

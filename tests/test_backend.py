@@ -35,7 +35,7 @@ def test_it_needs_no_import_and_leaves_the_process_alone():
 
 
 def test_unknown_options_are_refused_with_the_known_ones():
-    with pytest.raises(RuntimeError, match=r"Unknown option 'fast'.*full_graph, freeze, device"):
+    with pytest.raises(RuntimeError, match=r"Unknown option 'fast'.*full_graph, freeze, buckets"):
         xla(torch.sin, fast=True)(torch.ones(2))
     with pytest.raises(TypeError, match="freeze must be True or False"):
         dynamo_xla.compile(torch.sin, freeze="yes")
@@ -159,8 +159,10 @@ def test_vmap_and_grad_work_inside():
 
 def test_threads_that_miss_together_compile_once():
     weight = torch.randn(32, 32) / 6
-    compiled = torch.compile(lambda x, n: ((x @ weight).tanh(), n + 1), backend="xla", dynamic=True)
-    compiled(torch.randn(4, 32), torch.tensor(0))
+    compiled, first = xla(lambda x, n: ((x @ weight).tanh(), n + 1)), torch.randn(4, 32)
+    # With dynamic=True, threads would leave torch 2.11's own settings changed.
+    torch._dynamo.mark_dynamic(first, 0)
+    compiled(first, torch.tensor(0))
     start = threading.Barrier(4)
 
     def call(index):

@@ -83,7 +83,7 @@ class TestCounting:
             lambda: torch.eye(3).to_sparse(),
             lambda: torch.empty(3, device="meta"),
             lambda: torch.quantize_per_tensor(torch.ones(3), 0.5, 0, torch.qint8),
-            lambda: torch.ones(3).to(torch.float8_e4m3fn),
+            lambda: torch.empty(3, dtype=torch.float4_e2m1fn_x2),
         ],
     )
     def test_tensors_that_xla_does_not_take_run_in_eager(self, make):

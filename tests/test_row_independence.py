@@ -13,10 +13,13 @@ from dynamo_xla.serving.batch import proof, specs
 TABLE = torch.arange(32.0).view(8, 4)
 APART = {
     "product": lambda x: (x @ TABLE[:4]).softmax(-1).cumsum(1),
+    "linear": lambda x: F.linear(x, TABLE, TABLE[:, 0].clone()).relu_(),
+    "written through a view": lambda x: ((y := x.clone())[:, 0].zero_(), y)[1],
     "merged": lambda x: x.reshape(-1, 2).sum(1).view(-1, 8),
     "batch in the middle": lambda x: x.transpose(0, 1).reshape(-1, 4).exp().view(4, -1, 4).mean(0),
     "own row": lambda x: x[torch.arange(x.shape[0]), x.sum(2).argmax(1)],
     "class token": lambda x: torch.cat([TABLE[None, :1].repeat(x.shape[0], 1, 1), x], 1),
+    "convolution": lambda x: F.conv2d(x[:, None], TABLE[None, None, :2]),
     "attention": lambda x: F.scaled_dot_product_attention(*[x[:, None]] * 3),
     "norms": lambda x: F.group_norm(F.layer_norm(x, [4]), 2) + F.instance_norm(x),
     "decomposed": lambda x: F.glu(F.hardswish(x)).logsumexp(1),
@@ -35,6 +38,7 @@ MIXED = {
     "other row": lambda x: x[torch.arange(x.shape[0]).flip(0)],
     "row by data": lambda x: x[x[:, 0, 0].gt(0).long()],
     "first row": lambda x: x - x[:1],
+    "written through a view": lambda x: ((y := x.clone())[0].zero_(), y)[1],
     "scan": lambda x: x.cumsum(0),
     "softmax": lambda x: x.softmax(0),
     "sorted": lambda x: x.sort(0).values,
@@ -62,7 +66,7 @@ class Calling(nn.Module):
 
 def doubt(function):
     model = Model("m", Calling(function), {"x": torch.ones(1, 4, 4)})
-    found = proof.doubt(model, specs.of_inputs(model.tensors), [(1, 0), (2, 0), (4, 0)])
+    found = proof.doubt(model, specs.of_inputs(model.tensors), [(1, 0), (2, 0), (4, 0), (16, 0)])
     assert not hasattr(model.function, "latest")
     return found
 

@@ -149,7 +149,7 @@ def test_a_chat_models_bundle_generates(tmp_path):
 def test_the_checked_in_bundle_with_a_task_is_served():
     with in_process(ROOT / "tests/data/bundle-v1-classifier", *FEW) as client:
         (answer,) = posted(client, "/v1/classify", input="a cat")["data"]
-    assert (answer["label"], answer["score"]) == ("LABEL", pytest.approx(0.0, abs=1e-4))
+    assert (answer["label"], answer["score"]) == ("fine", pytest.approx(0.89757, abs=1e-4))
 
 
 def loaded(folder, trust=False):

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule
 
 from dynamo_xla.collector import collecting_rarely
-from dynamo_xla.compat import dynamo, meta, modes, pytree
+from dynamo_xla.compat import dynamo, meta, modes, operators, pytree
 from dynamo_xla.frontend.aot import AotCompiler
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.graph.history import History
@@ -45,18 +45,19 @@ def record(
     updated: int = 0,
 ) -> Recording:
     """The function's first `updated` results are the new values of its first inputs."""
-    recorder = expansion.Recorder()
-    graph = recorder.graph
     with (
         collecting_rarely(),
         torch.no_grad(),
         dynamo.marked_as_compiling(),  # libraries then leave out their shortcuts that read data
         faking or modes.fake_mode(),
     ):
-        fakes = [recorder.placeholder(torch.empty(x.shape, dtype=x.dtype)) for x in inputs]
-        with recorder:
-            results = pytree.tree_leaves(torch.func.functionalize(function)(*fakes))
-            returned = [recorder.node_of(x) for x in results if isinstance(x, Tensor)]
+        fakes = [torch.empty(x.shape, dtype=x.dtype) for x in inputs]
+        graph, returned = _run_under(_Verbatim(), function, fakes)
+        if any(operators.is_mutable(node.target) for node in graph.nodes):
+            # Only now: functionalising torch's composite ops would fix symbolic sizes.
+            graph.output(returned)
+            functional = torch.func.functionalize(nodes.GraphInterpreter(graph).run)
+            graph, returned = _run_under(expansion.Recorder(), functional, fakes)
     for old, new in zip(graph.find_nodes(op="placeholder")[:updated], returned, strict=False):
         write = graph.call_function(torch.ops.aten.copy_.default, (old, new))
         write.meta[meta.EXAMPLE] = nodes.example(old)
@@ -65,6 +66,19 @@ def record(
     weights = _lift_weights(graph, modes.fake_mode_of(fakes[0]))
     normalise(graph)
     return Recording(graph, weights)
+
+
+class _Verbatim(expansion.Recorder):
+    def write(self, op: Any, args: Any, kwargs: Any) -> Any:
+        return self.run(op, args, kwargs)
+
+
+def _run_under(
+    recorder: expansion.Recorder, function: Callable[..., Any], fakes: Sequence[Tensor]
+) -> tuple[Graph, list[torch.fx.Node]]:
+    with recorder:
+        results = pytree.tree_leaves(function(*map(recorder.placeholder, fakes)))
+    return recorder.graph, [recorder.node_of(x) for x in results if isinstance(x, Tensor)]
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from torch import Tensor
 from dynamo_xla.model import Model, ModelError
 
 _SENTENCE = "A compiler turns a whole model into one program that the machine runs quickly."
-_UNLIMITED = 10**6
+_EXAMPLE_TOKENS, _UNLIMITED = 24, 10**6
 _CHARACTERS_PER_TOKEN = 256
 
 
@@ -38,7 +38,7 @@ def load(source: str, trust_remote_code: bool, dtype: Any = torch.float32) -> Mo
     )
     max_length = min((n for n in limits if isinstance(n, int) and 0 < n < _UNLIMITED), default=None)
     name = Path(source).resolve().name if Path(source).exists() else source.rpartition("/")[2]
-    inputs = _example_inputs(module, tokenizer)
+    inputs = _example_inputs(module, tokenizer, max_length)
     pad_token = max(getattr(config, "pad_token_id", None) or 0, 0)
     return Model(name, module, inputs, source, tokenizer, max_length, pad_token)
 
@@ -119,14 +119,14 @@ def without_cache(module: torch.nn.Module) -> None:
             config.use_cache = False  # type: ignore[union-attr]
 
 
-def _example_inputs(module: Any, tokenizer: Any) -> dict[str, Tensor]:
+def _example_inputs(module: Any, tokenizer: Any, limit: int | None) -> dict[str, Tensor]:
     config, main = module.config, module.main_input_name
     generator = torch.Generator().manual_seed(0)
     if tokenizer is not None:
         accepted = inspect.signature(module.forward).parameters
-        inputs = {
-            k: v for k, v in tokenizer(_SENTENCE, return_tensors="pt").items() if k in accepted
-        }
+        cut = {"truncation": True, "max_length": min(limit or _EXAMPLE_TOKENS, _EXAMPLE_TOKENS)}
+        encoded = tokenizer(_SENTENCE, return_tensors="pt", **cut)
+        inputs = {name: tensor for name, tensor in encoded.items() if name in accepted}
     elif main == "pixel_values":
         size = getattr(config, "image_size", 224)
         size = (size, size) if isinstance(size, int) else size

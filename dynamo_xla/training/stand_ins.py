@@ -170,7 +170,8 @@ class StockStandIn(StandIn):
                     tensors = [*tensors[:at], tensors[at] + earlier, *tensors[at + 1 :]]
                 update_in_place(recipe, numbers[group], tensors[0].grad, tensors, skips, at)
                 stepped.append(index)
-                counted += [index] * (at >= 0)
+                if at >= 0:
+                    counted.append(index)
         self.stepped += tuple(stepped)
         self._counted += tuple(counted)
         self.skips += (skips,)

@@ -135,6 +135,8 @@ class _Prover:
             return [self.at_its_place(example)]
         if name == "repeat":
             return [self._repeated(*next(iter(operands.items())), example)]
+        if name in ("slice", "slice_scatter") and _is_whole_slice(node, operands):
+            return [*{*operands.values()}]
         if name == "index":
             operands = _without_own_row_lookup(step, operands)
         counts_rows = any(fact.counts_rows for fact in operands.values())
@@ -190,6 +192,11 @@ def _without_own_row_lookup(step: analysis.Step, operands: dict[Operand, _Along]
         raise _Mixes
     rest = {each: fact for each, fact in operands.items() if each is not x}
     return rest | {lookup: operands[lookup]._replace(counts_rows=False)}
+
+
+def _is_whole_slice(node: Node, operands: dict[Operand, _Along]) -> bool:
+    shapes = {str(x.shape) for x in nodes.tensors_in(nodes.example([node, *node.all_input_nodes]))}
+    return len(shapes) == len({*operands.values()}) == 1
 
 
 def _counts_from_zero(node: Node) -> bool:
