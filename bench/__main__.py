@@ -24,6 +24,8 @@ SUITES = [
     "eager_mode",
     "data_parallel",
     "serving",
+    "chat",
+    "padding",
 ]
 
 

@@ -295,3 +295,53 @@ def serving(results: Results) -> Iterator[str]:
 def shapes(results: Results) -> Iterator[str]:
     readings = results["readings"]
     yield _table(list(readings[0]), [list(reading.values()) for reading in readings])
+
+
+def chat(results: Results) -> Iterator[str]:
+    rates, weights = results["per second"], results["weights MB"]
+    llama = rates["llama.cpp"]
+    rows = (
+        [
+            f"ours, {name}" if name in weights else f"{name}, float32",
+            *each.values(),
+            *(each[streams] / llama[streams] for streams in each),
+            weights.get(name, ""),
+        ]
+        for name, each in rates.items()
+    )
+    header = [
+        "tokens per second",
+        "1 stream",
+        "8 streams",
+        "1, over llama.cpp",
+        "8, over llama.cpp",
+    ]
+    yield _table([*header, "weights, MB"], rows)
+    cold, warm = results["ready"].values()
+    yield f"From the command to readiness: {cold:.0f} s with an empty cache, {warm:.0f} s warm."
+
+
+def padding(results: Results) -> Iterator[str]:
+    sentences, trainer, cache = (results[n] for n in ("sentences", "trainer", "growing cache"))
+    first, answer, steps = sentences["first"], results["first answer"], results["first step"]
+    yield _table(
+        ["", "compiles", "speed once warm"],
+        [
+            [
+                f"MiniLM, 200 sentences of {sentences['lengths']} lengths",
+                sentences["compiles"],
+                f"{speed(sentences, 'xla'):.2f}x eager, "
+                f"{speed(sentences, 'xla', 'inductor'):.2f}x Inductor with `dynamic=True`",
+            ],
+            ["Trainer, an epoch", trainer["compiles"], f"{speed(trainer, 'xla'):.2f}x eager"],
+            ["`generate`, 40 tokens", cache["compiles"], f"{speed(cache, 'xla'):.2f}x eager"],
+        ],
+    )
+    few, many = steps.values()
+    yield (
+        f"The first pass over the sentences takes {first['xla']:.0f} s, and Inductor's "
+        f"{first['inductor']:.0f} s. Trainer's loss is {trainer['losses']['xla']:.5f}, and eager's "
+        f"{trainer['losses']['eager']:.5f}. SmolLM2-135M's first answer takes "
+        f"{answer['cold']:.0f} s with empty caches and {answer['warm']:.0f} s with warm ones. "
+        f"A whole step's first call takes {few:.1f} s for 12 equal layers and {many:.1f} s for 120."
+    )

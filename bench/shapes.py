@@ -20,7 +20,7 @@ def measure() -> list[dict[str, float]]:
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
 
-    @dynamo_xla.compile(full_graph=True)
+    @dynamo_xla.compile(full_graph=True, buckets=False)
     def step(x: torch.Tensor) -> None:
         optimizer.zero_grad()
         model(x).square().mean().backward()

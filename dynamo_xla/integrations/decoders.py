@@ -56,7 +56,7 @@ class Decoder:
             self._forward(seen, _first_token())
         self._layers = [*seen.held]
         #: One position's keys and values for each layer that has its own, as [1, heads, 1, width].
-        self.entries: list[Tensor] = [each for pair in seen.held.values() for each in pair]
+        self.entries: list[Tensor] = [_as_stored(x) for pair in seen.held.values() for x in pair]
 
     def step(self, caches: Sequence[Tensor], rows: Rows) -> list[Tensor]:
         """The new caches, and the scores for the token after each row's last."""
@@ -89,6 +89,11 @@ def _first_token() -> Rows:
     return Rows(zero[None], zero[None], zero, zero + 1, zero[0])
 
 
+def _as_stored(entry: Tensor) -> Tensor:
+    """To write a row of 16-bit floats, XLA:CPU would widen the whole cache."""
+    return entry.view(torch.int16) if entry.itemsize == 2 else entry
+
+
 def _position_limit(config: Any) -> int | None:
     """Past its original length, LongRoPE would change the keys that are in the cache."""
     rope = getattr(config, "rope_parameters", None) or {}
@@ -114,8 +119,10 @@ class _Slots(transformers.Cache):
         rows, heads = self._rows, torch.arange(keys.shape[1])
         places = rows.slots[:, None, None], heads[:, None], rows.positions[:, None]
         pairs = zip(self.held[layer_idx], (keys, values), strict=True)
-        self.held[layer_idx] = tuple(cache.index_put(places, new) for cache, new in pairs)
-        return tuple(cache.index_select(0, rows.slots) for cache in self.held[layer_idx])
+        written = tuple(cache.index_put(places, _as_stored(new)) for cache, new in pairs)
+        self.held[layer_idx] = written
+        read = (cache.index_select(0, rows.slots) for cache in written)
+        return tuple(x if x.dtype == keys.dtype else x.view(keys.dtype) for x in read)
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return self._rows.start

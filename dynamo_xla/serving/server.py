@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import logging
 import math
+import os
 import signal
 import socket
 import threading
@@ -22,10 +23,6 @@ from dynamo_xla.serving.telemetry import Telemetry
 log = logging.getLogger("dynamo_xla.serving")
 
 
-class _StoppedEarly(BaseException):
-    pass
-
-
 def serve(load: Callable[[], Model], settings: Settings, host: str, port: int) -> int:
     """Serve until SIGTERM or Ctrl-C, finish the accepted requests, and return the exit status."""
     logging.basicConfig(format="%(message)s")
@@ -41,26 +38,24 @@ def serve(load: Callable[[], Model], settings: Settings, host: str, port: int) -
     )
     server = uvicorn.Server(config)
 
-    def stop(*signal_and_frame: object) -> None:
-        was_asked, server.should_exit = server.should_exit, True
-        server.force_exit = was_asked and front.ready and signal_and_frame[0] == signal.SIGINT
-        if not (front.ready or was_asked):
-            raise _StoppedEarly
+    def stop(number: int, frame: object) -> None:
+        if not front.ready:
+            os._exit(0)  # nothing has been accepted, and an import or a compile cannot be unwound
+        server.force_exit = server.should_exit and number == signal.SIGINT
+        server.should_exit = True
 
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, stop)
     shown_host = f"[{host}]" if ":" in host else host
     threads = [_started("http", _answer_requests, server, listener, settings.timeout)]
     log.info("Listening on http://%s:%d", shown_host, listener.getsockname()[1])
     try:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, stop)
         with collecting_rarely():
             _load_and_compile(load, front, settings, telemetry)
         threads += [_started("model", worker.work) for worker in front.service.workers]
         front.ready = True
         log.info("Ready: serving %s", front.service.name)
         threads[0].join()
-    except _StoppedEarly:
-        pass
     finally:
         server.should_exit = True
         threads[0].join()

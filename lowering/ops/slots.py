@@ -23,6 +23,7 @@ torch.library.define(
     "float? scale) -> Tensor",
 )
 #: Row `b` attends to the first `ends[b]` positions of `keys[slots[b]]`, under an additive mask.
+#: The cache may hold the bits of the query's dtype as integers.
 attend_to_slots = torch.ops.dynamo_xla.attend_to_slots.default
 
 
@@ -38,8 +39,9 @@ def _in_torch(
 ) -> Tensor:
     unused = torch.arange(keys.shape[2]) >= ends.view(-1, 1, 1, 1)
     hidden = torch.where(unused, -math.inf, mask)
+    keys, values = keys[slots].view(query.dtype), values[slots].view(query.dtype)
     return torch.nn.functional.scaled_dot_product_attention(
-        query, keys[slots], values[slots], hidden, scale=scale, enable_gqa=True
+        query, keys, values, hidden, scale=scale, enable_gqa=True
     )
 
 
@@ -63,9 +65,15 @@ def attend(
         start = jnp.minimum(index * size, length - size)  # the last may overlap the one before
         positions = start + jnp.arange(size)
         is_used = (positions >= index * size) & (positions < ends[:, None])
+
+        def block(cache: Array) -> Array:
+            sizes, zero = (1, heads, size, cache.shape[3]), jnp.zeros_like(start)
+            parts = [lax.dynamic_slice(cache, (slot, zero, start, zero), sizes) for slot in slots]
+            return widen(jnp.concatenate(parts).view(query.dtype))
+
         # What an earlier sequence has left behind may be NaN, and zero times NaN is NaN.
-        used_values = jnp.where(is_used[:, None, :, None], _block(values, slots, start, size), 0)
-        scores = jnp.einsum("bhgqd,bhkd->bhgqk", rows, _block(keys, slots, start, size))
+        used_values = jnp.where(is_used[:, None, :, None], block(values), 0)
+        scores = jnp.einsum("bhgqd,bhkd->bhgqk", rows, block(keys))
         scores += lax.dynamic_slice_in_dim(mask, start, size, 4)
         scores = jnp.where(is_used[:, None, None, None], scores, -np.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
@@ -78,9 +86,3 @@ def attend(
     start = zeros + jnp.finfo(rows.dtype).min, zeros, out
     _, total, out = lax.fori_loop(0, -(-ends.max() // size), add_block, start)
     return by_query_head(out / jnp.where(total == 0, 1, total))
-
-
-def _block(cache: Array, slots: Array, start: Array, size: int) -> Array:
-    sizes, zero = (1, cache.shape[1], size, cache.shape[3]), jnp.zeros_like(start)
-    blocks = [lax.dynamic_slice(cache, (slot, zero, start, zero), sizes) for slot in slots]
-    return widen(jnp.concatenate(blocks))

@@ -10,12 +10,15 @@ from dynamo_xla.lowering import nodes
 from dynamo_xla.lowering.ops.slots import attend_to_slots
 
 aten = torch.ops.aten
+_SAME_BITS = aten.view.dtype, aten.detach.default
 
 
 def read_slots_in_place(graph: Graph, slots: Node, ends: Node) -> None:
     """For attention to `cache.index_select(0, slots)`, whose mask hides all from `ends` on."""
 
     def cache_behind(node: Any) -> Node | None:
+        while node.target in _SAME_BITS:
+            node = node.args[0]
         is_read = node.target is aten.index_select.default and node.args[1:] == (0, slots)
         return node.args[0] if is_read else None
 
@@ -32,5 +35,5 @@ def read_slots_in_place(graph: Graph, slots: Node, ends: Node) -> None:
                 result = graph.call_function(attend_to_slots, (given["query"], *arguments))
             result.meta[meta.EXAMPLE] = nodes.example(used[0])
             used[0].replace_all_uses_with(result)
-    reads = target, aten.index_select.default
+    reads = target, *_SAME_BITS, aten.index_select.default
     nodes.remove_unused(graph, lambda node: nodes.is_getitem(node) or node.target in reads)

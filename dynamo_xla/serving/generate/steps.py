@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dynamo_xla import devices
+from dynamo_xla.compat import storages
 from dynamo_xla.frontend import recording
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.integrations.decoders import Decoder, Rows
 from dynamo_xla.lowering.expansion import TensorSpec
 from dynamo_xla.lowering.passes.slot_attention import read_slots_in_place
 from dynamo_xla.model import ModelError
+from dynamo_xla.runtime.memory import moves
 from dynamo_xla.serving.settings import Settings, side_by_side
 
 log = logging.getLogger("dynamo_xla.serving")
@@ -46,7 +49,7 @@ class Steps:
         #: The most tokens of a prompt and its answer together.
         self.context = _context(settings, decoder.limit, per_token)
         self._caches = [
-            torch.zeros(self.slots, x.shape[1], self.context, x.shape[3], dtype=x.dtype)
+            _zeros((self.slots, x.shape[1], self.context, x.shape[3]), x.dtype, settings)
             for x in decoder.entries
         ]
         megabytes = self.slots * self.context * per_token / 2**20
@@ -57,6 +60,8 @@ class Steps:
 
     def warm_up(self) -> None:
         first = self._record(1, 1)
+        weights = {x.data_ptr(): x.nbytes for x in first.weights}
+        log.info("The weights take %.0f MB", sum(weights.values()) / 2**20)
         start = first.graph.find_nodes(op="placeholder")[len(self._caches) + len(Rows._fields) - 1]
         if start.users or not self._decoder.takes_positions:
             log.warning("The model takes its position from its cache: it runs token by token.")
@@ -145,6 +150,12 @@ def _blamed_on_the_model() -> Iterator[None]:
     except Exception as error:  # its own code may raise anything
         reason = str(error).strip().partition("\n")[0]
         raise Unsteppable(f"its step cannot be traced ({reason})") from error
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, settings: Settings) -> Tensor:
+    if settings.device is None and storages.can_move_memory():
+        return moves.zeros_in_xla(shape, dtype, devices.own_cpu())
+    return torch.zeros(shape, dtype=dtype)
 
 
 def _context(settings: Settings, limit: int | None, bytes_per_token: int) -> int:

@@ -22,6 +22,8 @@ _FEW_ROWS = 32
 _SHARED_WEIGHT_SIZE, _MAX_SHARES = 1 << 16, 16
 #: The most elements of a narrow weight that are widened at once. They should stay in cache.
 _BLOCK_SIZE = 1 << 20
+#: One row times a narrow weight is cut into so many parts, each a multiple of a vector.
+_PART_COUNTS, _VECTOR = range(12, 3, -1), 16
 _TRANSPOSE_OF = "transpose of"
 _TRANSPOSES = {"aten.t.default", "aten.transpose.int", "aten.permute.default"}
 
@@ -108,12 +110,20 @@ def _narrow_product(x: Array, weight: Array, is_turned: bool) -> Array:
         dimensions = ((1,), (1,)), ((), ())
         operands = stored(x), stored(weight)
         return lax.optimization_barrier(lax.dot_general(*operands, dimensions, None, np.float32))
-    if rows > 2 or weight.dtype not in (jnp.bfloat16, np.int8):
+    inner = weight.shape[1]
+    parts = next((n for n in _PART_COUNTS if inner % (n * _VECTOR) == 0), None)
+    if rows > 1 or parts is None or weight.dtype not in (jnp.bfloat16, np.int8):
         return _by_widened_blocks(widen(x), weight, is_turned)
-    # Only for bfloat16 does it have a kernel for a single row.
-    x = stored(jnp.broadcast_to(widen(x), (rows if is_bfloat16 else 2, x.shape[1])))
-    sums = (stored(weight).astype(np.float32) * x[:, None]).sum(-1)
-    return lax.optimization_barrier(sums)[:rows]
+    # Added up side by side, the parts make one vectorised loop, and leave a short reduction.
+    x, weight = lax.optimization_barrier((widen(x), weight))
+    pairs = zip(jnp.split(x, parts, 1), jnp.split(_as_float32(weight), parts, 1), strict=True)
+    return lax.optimization_barrier(sum(a * b for a, b in pairs)).sum(1)[None]
+
+
+def _as_float32(narrow: Array) -> Array:
+    if narrow.dtype != jnp.bfloat16:
+        return narrow.astype(np.float32)
+    return (narrow.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
 
 
 def _by_widened_blocks(x: Array, weight: Array, is_turned: bool) -> Array:
