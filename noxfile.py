@@ -31,13 +31,13 @@ def _on(*names: str) -> list[nox.param]:
     return [nox.param(*PAIRS[name], id=name) for name in names]
 
 
-def _install(session: nox.Session, torch: str, jax: str) -> None:
+def _install(session: nox.Session, torch: str, jax: str, *others: str) -> None:
     """Afterwards the session is in a folder that has the tests and docs, but not the source."""
     pins = f"torch=={torch}.*", f"jax=={jax}.*"
     # uv installs no bytecode. If none may be kept, each of the tests' processes compiles torch.
     session.env["PYTHONDONTWRITEBYTECODE"] = None
     shutil.rmtree("build", ignore_errors=True)  # setuptools would ship the stale files in it
-    session.install("--reinstall-package=dynamo-xla", ".[quick]", *pins)
+    session.install("--reinstall-package=dynamo-xla", ".[quick]", *pins, *others)
     folder = Path(session.create_tmp()).resolve() / "work"
     shutil.rmtree(folder, ignore_errors=True)
     for name in ("tests", "docs"):
@@ -71,3 +71,19 @@ def contract(session: nox.Session, torch: str, jax: str) -> None:
     _install(session, torch, jax)
     _run_a_model(session)
     session.run(*_PYTEST, *_CONTRACT)
+
+
+@nox.session
+@nox.parametrize("python,torch,jax", _on("oldest"))
+def h100(session: nox.Session, torch: str, jax: str) -> None:
+    """Compiles for an H100 with no GPU at hand."""
+    _install(session, torch, jax, f"jax[cuda13]=={jax}.*")
+    session.run("python", "-m", "pytest", "-q", "tests/test_h100.py", env={"JAX_PLATFORMS": "cpu"})
+
+
+@nox.session
+@nox.parametrize("python,torch,jax", _on("oldest"))
+def gpu(session: nox.Session, torch: str, jax: str) -> None:
+    """The tests on CUDA tensors. They skip on a machine with no GPU."""
+    _install(session, torch, jax, f"jax[cuda13]=={jax}.*")
+    session.run("python", "-m", "pytest", "-q", "tests/test_on_gpu.py", *session.posargs)

@@ -7,6 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from bench import chart, report
 from bench.processes import ROOT
 
@@ -56,15 +58,20 @@ def main() -> None:
     parser.add_argument(
         "--docs", action="store_true", help="run nothing; write the results into docs/"
     )
+    parser.add_argument("--device", default="cpu", help="cuda runs the GPU's own suite instead")
     arguments = parser.parse_args()
+    on_gpu = arguments.device != "cpu"
+    if on_gpu and (arguments.suites or not torch.cuda.is_available()):
+        parser.error("--device takes no suites, and needs a GPU that torch can use")
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
     results = json.loads(arguments.json.read_text()) if arguments.json.exists() else {}
     if arguments.docs:
         _write_docs(results)
         return
-    for suite in arguments.suites or SUITES:
-        results[suite] = importlib.import_module(f"bench.{suite}").run()
+    for suite in ["accelerator"] if on_gpu else arguments.suites or SUITES:
+        run = importlib.import_module(f"bench.{suite}").run
+        results[suite] = run(arguments.device) if on_gpu else run()
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")
         print(
             f"## {suite}",

@@ -345,3 +345,23 @@ def padding(results: Results) -> Iterator[str]:
         f"{answer['cold']:.0f} s with empty caches and {answer['warm']:.0f} s with warm ones. "
         f"A whole step's first call takes {few:.1f} s for 12 equal layers and {many:.1f} s for 120."
     )
+
+
+def accelerator(results: Results) -> Iterator[str]:
+    runs, peers = results["workloads"], ("eager", "inductor", "reduce-overhead")
+    rows = (
+        [
+            name,
+            each["times"]["xla"]["median"],
+            *(speed(each, "xla", peer) for peer in peers),
+            each["peak MB"]["xla"] / each["peak MB"]["inductor"],
+        ]
+        for name, each in runs.items()
+    )
+    overs = (f"speed over {peer}" for peer in peers)
+    yield _table([results["card"], "xla, ms", *overs, "memory over inductor's"], rows)
+    best = geometric_mean(min(speed(x, "xla", peer) for peer in peers[1:]) for x in runs.values())
+    yield (
+        f"Geometric means: {_mean_speed(runs.values(), 'xla', 'inductor')}, and {best:.2f}x the "
+        "better of its two modes."
+    )

@@ -1,4 +1,4 @@
-"""Whole training steps, beside eager and Inductor with model and optimizer both compiled."""
+"""Whole training steps, beside eager and Inductor with torch's fused optimizers."""
 
 import copy
 import functools
@@ -47,16 +47,14 @@ def loss_of(model: Callable[..., Tensor], x: Tensor, y: Tensor) -> Tensor:
 
 def make_step(task: Task, contender: str) -> timing.Call:
     model, x, y, make_optimizer = task
-    optimizer = make_optimizer(model.train().parameters())
-    forward, update = loss_of, optimizer.step
-    if contender == "inductor":
-        forward, update = torch.compile(loss_of), torch.compile(optimizer.step)
+    optimizer = make_optimizer(model.train().parameters(), fused=True)
+    forward = torch.compile(loss_of) if contender == "inductor" else loss_of
 
     def step(x: Tensor, y: Tensor) -> Tensor:
         optimizer.zero_grad()
         loss = forward(model, x, y)
         loss.backward()
-        update() if contender == "inductor" else optimizer.step()
+        optimizer.step()
         return loss
 
     return functools.partial(

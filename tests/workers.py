@@ -6,6 +6,8 @@ import multiprocessing.connection
 import time
 from collections import deque
 
+from tests import hardware
+
 _SECONDS_PER_CASE, _POLL_SECONDS = 300, 5
 
 
@@ -35,6 +37,10 @@ class _Worker:
 
 def in_forks(function, cases, jobs=1, start=lambda: None, cases_per_worker=150):
     """Yields each case with its result. This process must not have started XLA."""
+    if hardware.device != "cpu":  # CUDA does not survive a fork
+        start()
+        yield from ((case, function(case)) for case in cases)
+        return
     todo, running = deque(cases), []
     gc.freeze()  # or every full collection in a worker walks all of torch
     while todo or running:

@@ -196,5 +196,13 @@ def failed_guard(code: types.CodeType) -> str | None:
     return max(reversed(numbered), key=lambda pair: pair[0])[1] if numbered else None
 
 
+def set_up_inductor(graphs: int, *, freezes: bool) -> None:
+    """For the whole process. Dynamo reads the setting for freezing too, so no option will do."""
+    import torch._inductor.config
+
+    config.recompile_limit = max(config.recompile_limit, graphs)
+    torch._inductor.config.freezing = freezes
+
+
 def is_profiling() -> bool:
     return _profiler._is_profiler_enabled

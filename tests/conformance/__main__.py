@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from tests import workers
+from tests import hardware, workers
 from tests.conformance import cases, errors, judge, optimizers, report, verdicts
 from tests.helpers import ROOT
 
@@ -37,7 +37,9 @@ def _arguments():
     parser.add_argument("--warm", action="store_true", help="judge again from the disk cache")
     parser.add_argument("--padded", action="store_true", help="symbolic sizes, padded with NaN")
     parser.add_argument("--page", type=Path, help="write the op-support page here")
+    parser.add_argument("--device", default="cpu", help="of the tensors, such as cuda")
     arguments = parser.parse_args()
+    hardware.use(arguments.device)
     if unknown := set(arguments.op or ()) - cases.entries().keys():
         parser.error(f"no such entry: {', '.join(sorted(unknown))}")
     return arguments
@@ -111,7 +113,7 @@ def main():
         verdicts.record(results)
     failed = {case for case, (verdict, _) in results.items() if verdict == judge.WRONG}
     # Another torch traces and decomposes other ops, and another table has other rules.
-    is_usual = arguments.table == "own" and not arguments.padded
+    is_usual = arguments.table == "own" and not arguments.padded and arguments.device == "cpu"
     if is_usual and not arguments.record and _is_the_pinned_torch():
         for case in results.keys() & recorded.keys() - failed:
             if verdicts.is_worse(results[case][0], than=recorded[case]):

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch.utils._pytree import tree_map_only
 
+from tests import hardware
+
 DTYPES = "float32 float64 bfloat16 float16 int64 int32 uint8 bool complex64".split()  # noqa: SIM905
 
 
@@ -77,7 +79,7 @@ def all_cases():
 def _runs_in(name, entry, dtype):
     if kind_of(name) in ("errors", "optimizer"):  # these choose their own types
         return dtype == "float32"
-    return getattr(torch, dtype) in entry.supported_dtypes("cpu")
+    return getattr(torch, dtype) in entry.supported_dtypes(hardware.device)
 
 
 def calls(name, dtype_name, limit):
@@ -104,8 +106,8 @@ def _rank(call):
 
 def _op_calls(op, dtype):
     grad = dtype == torch.float32 and op.supports_autograd
-    grad = grad and dtype in op.supported_backward_dtypes("cpu")
-    for sample in op.sample_inputs("cpu", dtype, requires_grad=grad):
+    grad = grad and dtype in op.supported_backward_dtypes(hardware.device)
+    for sample in op.sample_inputs(hardware.device, dtype, requires_grad=grad):
         yield Call(
             op.op, (sample.input, *sample.args), sample.kwargs, sample.output_process_fn_grad
         )
@@ -114,10 +116,10 @@ def _op_calls(op, dtype):
 def _module_calls(info, dtype):
     for training in (True, False) if info.train_and_eval_differ else (True,):
         grad = dtype == torch.float32 and training
-        for sample in info.module_inputs_func(info, "cpu", dtype, grad, training):
+        for sample in info.module_inputs_func(info, hardware.device, dtype, grad, training):
             if sample.forward_input is not None:
                 setup, call = sample.constructor_input, sample.forward_input
-                module = info.module_cls(*setup.args, **setup.kwargs).to(dtype).train(training)
+                module = info.module_cls(*setup.args, **setup.kwargs).to(hardware.device, dtype).train(training)
                 if isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
                     module(*call.args, **call.kwargs)  # so that its copies get the same weights
                 yield Call(module.requires_grad_(grad), call.args, call.kwargs)
@@ -125,8 +127,8 @@ def _module_calls(info, dtype):
 
 def _reference_calls(op, dtype):
     """Those that the ordinary samples lack: extreme values, odd strides, mixed types."""
-    ordinary = sum(1 for _ in op.sample_inputs("cpu", dtype))
-    samples = list(op.reference_inputs("cpu", dtype))
+    ordinary = sum(1 for _ in op.sample_inputs(hardware.device, dtype))
+    samples = list(op.reference_inputs(hardware.device, dtype))
     for sample in samples[ordinary:] or samples:
         yield Call(op.op, (sample.input, *sample.args), sample.kwargs)
 
@@ -134,7 +136,7 @@ def _reference_calls(op, dtype):
 def erring_calls(name):
     torch.manual_seed(0)
     op = entries()[name]
-    samples = (each.sample_input for each in op.error_inputs("cpu"))
+    samples = (each.sample_input for each in op.error_inputs(hardware.device))
     return [Call(op.op, (sample.input, *sample.args), sample.kwargs) for sample in samples]
 
 

@@ -10,7 +10,7 @@ from scipy.stats import ks_2samp
 from torch.utils._pytree import tree_leaves
 
 from dynamo_xla import metrics
-from tests import junk
+from tests import hardware, junk
 from tests.conformance import cases, exceptions
 
 LOWERED, VIEW, FELL_BACK, WRONG = "lowered", "view", "fell back", "wrong"
@@ -46,7 +46,7 @@ def _loss(call, output):
     parts = [t for t in _tensors(call.differentiable_part(output)) if t.requires_grad]
     parts = [t.to_dense() for t in parts]
     parts = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in parts]
-    return sum((t * torch.linspace(-1, 2, t.numel()).view(t.shape)).sum() for t in parts)
+    return sum((t * torch.linspace(-1, 2, t.numel(), device=t.device).view(t.shape)).sum() for t in parts)
 
 
 def _observe(run, calls, name):
@@ -74,10 +74,10 @@ def _usable(name, calls):
     """The calls that eager accepts, apart by whether they draw random numbers."""
     fixed, drawing = [], []
     for call in calls:
-        before = torch.get_rng_state()
+        before = hardware.random_state()
         with contextlib.suppress(Exception):
             _observe(_run_all, [call.fresh()], name)
-            (fixed if torch.equal(before, torch.get_rng_state()) else drawing).append(call)
+            (fixed if torch.equal(before, hardware.random_state()) else drawing).append(call)
     return fixed, [call for call in drawing if _size(call) <= _LARGEST_DRAW]
 
 
@@ -131,7 +131,7 @@ def _summaries(run, calls):
         row = []
         for output in _forward(run, [call.fresh() for call in calls]):
             parts = [torch.view_as_real(t) if t.is_complex() else t for t in _tensors(output)]
-            flat = torch.cat([t.detach().double().flatten() for t in parts]).nan_to_num().asinh()
+            flat = torch.cat([t.detach().double().flatten() for t in parts]).cpu().nan_to_num().asinh()
             row += [flat.sum(), flat.square().sum(), (flat * torch.arange(len(flat)).cos()).sum()]
         rows.append(torch.stack(row))
     return torch.stack(rows).T

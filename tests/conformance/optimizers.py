@@ -7,6 +7,7 @@ import torch
 
 import dynamo_xla
 from dynamo_xla import metrics
+from tests import hardware
 from tests.conformance import cases, judge
 from tests.helpers import assert_close
 
@@ -14,8 +15,8 @@ _STEPS = 7  # RAdam changes its formula at the sixth
 
 
 def _configurations(info):
-    for each in info.optim_inputs_func(device="cpu", dtype=torch.float32):
-        if not each.kwargs.get("capturable"):  # eager refuses it on the CPU
+    for each in info.optim_inputs_func(device=hardware.device, dtype=torch.float32):
+        if hardware.device != "cpu" or not each.kwargs.get("capturable"):  # eager refuses it on the CPU
             yield each.kwargs
     yield from ({kernel: True} for kernel in info.supported_impls if kernel != "differentiable")
 
@@ -27,6 +28,7 @@ def _trained(info, settings, wrap):
     else:
         has_vectors = info.optim_cls.__name__ != "Muon"
         model, x = torch.nn.Linear(4, 3, bias=has_vectors), torch.randn(5, 4)
+    model, x = model.to(hardware.device), x.to(hardware.device)
     if info.step_requires_closure:  # near its minimum, rounding steers LBFGS's search
         model, x, settings = model.double(), x.double(), {"max_iter": 8} | settings
     optimizer = info.optim_cls(model.parameters(), **copy.deepcopy(settings))

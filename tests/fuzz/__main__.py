@@ -10,7 +10,7 @@ from collections import Counter
 
 import torch._dynamo  # noqa: F401  # imported once, ahead of the forks
 
-from tests import workers
+from tests import hardware, workers
 from tests.fuzz import judge, programs
 
 
@@ -31,7 +31,9 @@ def main():
     parser.add_argument("--minutes", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--verbose", action="store_true", help="show all that do not simply agree")
     parser.add_argument("--padded", action="store_true", help="symbolic sizes, padded with NaN")
+    parser.add_argument("--device", default="cpu", help="of the tensors, such as cuda")
     arguments = parser.parse_args()
+    hardware.use(arguments.device)
     os.environ["DYNAMO_XLA_CACHE_SIZE_MB"] = "0"
     logging.disable(logging.ERROR)
     counts, started = Counter(), time.monotonic()

@@ -8,7 +8,7 @@ import torch
 
 import dynamo_xla
 from dynamo_xla import metrics
-from tests import junk
+from tests import hardware, junk
 from tests.fuzz.programs import GRADIENTS, INFERENCE, STEP
 
 AGREES, FELL_BACK, WRONG = "agrees", "agrees, but fell back", "wrong"
@@ -27,11 +27,11 @@ _TOLERANCES = {
 
 def _loss(results):
     parts = [x.double() for x in results if x.requires_grad and not x.is_complex()]
-    return sum((x * (torch.arange(x.numel()) % 3 - 0.5).view(x.shape)).sum() for x in parts)
+    return sum((x * (torch.arange(x.numel(), device=x.device) % 3 - 0.5).view(x.shape)).sum() for x in parts)
 
 
 def _observe(program, compile, compile_step):
-    inputs, function = [each.make() for each in program.inputs], program.function()
+    inputs, function = [each.make(hardware.device) for each in program.inputs], program.function()
     if program.mode == INFERENCE:
         results = compile(function)(*inputs)
         addresses = [x.untyped_storage().data_ptr() for x in (*inputs, *results) if x.numel()]

@@ -30,16 +30,17 @@ class Input:
     #: For places along a dimension: its size.
     below: int = 0
 
-    def make(self):
+    def make(self, device="cpu"):
         generator, dtype = torch.Generator().manual_seed(self.seed), getattr(torch, self.dtype)
         if self.below:
-            return torch.randint(self.below, self.shape, generator=generator)
+            return torch.randint(self.below, self.shape, generator=generator).to(device)
         x = torch.randint(-4, 5, (2, *self.shape), generator=generator)
         x = torch.complex(*x.float()) if dtype.is_complex else x[0]
         x = (x / 2 if dtype.is_floating_point else x).to(dtype, copy=True)
         for value in _edge_values(dtype) if self.has_edge_values and x.numel() else ():
             if torch.rand((), generator=generator) < 0.6:
                 x.view(-1)[torch.randint(x.numel(), (), generator=generator)] = value
+        x = x.to(device)
         if self.layout == "reversed":
             order = tuple(reversed(range(x.dim())))
             return x.permute(order).contiguous().permute(order)

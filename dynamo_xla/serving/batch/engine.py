@@ -74,9 +74,8 @@ class Engine:
             return self._plain
         if settings.backend == "inductor":
             fixed: dict[str, Any] = {"dynamic": False} if self._fills else {}
-            limit = max(dynamo.config.recompile_limit, 2 * len(self.sizes.shapes()))
-            dynamo.config.recompile_limit = limit
-            return torch.compile(self._plain, options={"freezing": settings.freeze}, **fixed)
+            dynamo.set_up_inductor(2 * len(self.sizes.shapes()), freezes=settings.freeze)
+            return torch.compile(self._plain, **fixed)
         buckets = not self._fills and {0: self.sizes.rows, 1: [n or 1 for n in self.sizes.lengths]}
         options = {"freeze": settings.freeze, "device": settings.device, "buckets": buckets}
         return expecting_many_shapes(compile(self._plain, name=settings.name, **options))
