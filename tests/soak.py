@@ -126,7 +126,10 @@ def soak(home, requests):
         for server, before in zip(servers, compiles, strict=True):
             server.wait_for(lambda x=server: x.metric("requests_in_progress") == 0, 30)
             server.wait_for(lambda x=server: x.metric("slots_in_use") == 0, 30)
-            assert (server.metric("compiles_total"), server.metric("fallbacks_total")) == (before, 0)
+            assert (server.metric("compiles_total"), server.metric("fallbacks_total")) == (
+                before,
+                0,
+            )
             assert "Traceback" not in server.log()
     for early, late in zip(memory[1], memory[-1], strict=True):
         assert late < early + 32, memory

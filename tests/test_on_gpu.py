@@ -55,7 +55,10 @@ def test_cpu_tensors_with_option_device():
 def test_a_whole_step_updates_in_place_and_memory_stays_level_over_1000():
     eager, tokens = SmallGpt().cuda(), torch.randint(512, (4, 64), device="cuda")
     ours = copy.deepcopy(eager)
-    step, eager_step = dynamo_xla.compile(training_step(ours), full_graph=True), training_step(eager)
+    step, eager_step = (
+        dynamo_xla.compile(training_step(ours), full_graph=True),
+        training_step(eager),
+    )
     for _ in range(3):
         assert_close(step(tokens), eager_step(tokens))
     assert_close(ours.state_dict(), eager.state_dict())

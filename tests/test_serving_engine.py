@@ -15,7 +15,7 @@ from dynamo_xla.model import ModelError
 from dynamo_xla.serving.generate.steps import Feed, Steps
 from dynamo_xla.serving.generate.text import GrowingText
 from tests import tiny_models
-from tests.helpers import on_xla
+from tests.helpers import on_xla, xla
 from tests.test_decoder_families import COMMON, FAMILIES, GATED
 
 LONG = {"short_factor": [1.5] * 4, "long_factor": [4.0] * 4, "rope_type": "longrope"}
@@ -74,6 +74,15 @@ def test_narrow_weights_stay_narrow_and_the_cache_is_not_copied(kind):
     with on_xla(compiles=0):
         assert (scores_at(steps, texts) - expected).norm() < 0.1 * expected.norm()
     assert metrics.snapshot().bytes_copied - copied < 3 * 200 * 16 * 2
+
+
+def test_8_bit_layers_multiply_by_their_rounded_weights():
+    model, x = torch.nn.Sequential(torch.nn.Linear(48, 40)), torch.randn(3, 5, 48)
+    x[0, 0] = 0
+    narrowing.to_int8(model)
+    expected = torch.nn.functional.linear(x, model[0].weight, model[0].bias)
+    with torch.no_grad(), on_xla(executions=1):
+        torch.testing.assert_close(xla(model)(x), expected, rtol=0, atol=2e-4)
 
 
 def test_nan_that_an_earlier_sequence_left_reaches_no_other():

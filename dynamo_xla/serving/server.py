@@ -70,11 +70,14 @@ def _load_and_compile(
     load: Callable[[], Model], front: Front, settings: Settings, telemetry: Telemetry
 ) -> None:
     model = load()
-    from dynamo_xla.serving.service import Service  # only now: it imports JAX, which takes seconds
+    # Only now: these import JAX, which takes seconds.
+    from dynamo_xla.runtime.memory import scratch
+    from dynamo_xla.serving.service import Service
 
     named = dataclasses.replace(settings, name=settings.name or model.name)
     front.service = Service(model, named, telemetry)
     front.service.warm_up()
+    scratch.give_back_freed()
 
 
 def _started(name: str, function: Callable[..., None], *args: Any) -> threading.Thread:

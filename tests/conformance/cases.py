@@ -119,7 +119,11 @@ def _module_calls(info, dtype):
         for sample in info.module_inputs_func(info, hardware.device, dtype, grad, training):
             if sample.forward_input is not None:
                 setup, call = sample.constructor_input, sample.forward_input
-                module = info.module_cls(*setup.args, **setup.kwargs).to(hardware.device, dtype).train(training)
+                module = (
+                    info.module_cls(*setup.args, **setup.kwargs)
+                    .to(hardware.device, dtype)
+                    .train(training)
+                )
                 if isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
                     module(*call.args, **call.kwargs)  # so that its copies get the same weights
                 yield Call(module.requires_grad_(grad), call.args, call.kwargs)

@@ -46,7 +46,9 @@ def _loss(call, output):
     parts = [t for t in _tensors(call.differentiable_part(output)) if t.requires_grad]
     parts = [t.to_dense() for t in parts]
     parts = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in parts]
-    return sum((t * torch.linspace(-1, 2, t.numel(), device=t.device).view(t.shape)).sum() for t in parts)
+    return sum(
+        (t * torch.linspace(-1, 2, t.numel(), device=t.device).view(t.shape)).sum() for t in parts
+    )
 
 
 def _observe(run, calls, name):
@@ -131,7 +133,9 @@ def _summaries(run, calls):
         row = []
         for output in _forward(run, [call.fresh() for call in calls]):
             parts = [torch.view_as_real(t) if t.is_complex() else t for t in _tensors(output)]
-            flat = torch.cat([t.detach().double().flatten() for t in parts]).cpu().nan_to_num().asinh()
+            flat = (
+                torch.cat([t.detach().double().flatten() for t in parts]).cpu().nan_to_num().asinh()
+            )
             row += [flat.sum(), flat.square().sum(), (flat * torch.arange(len(flat)).cos()).sum()]
         rows.append(torch.stack(row))
     return torch.stack(rows).T

@@ -16,7 +16,9 @@ _STEPS = 7  # RAdam changes its formula at the sixth
 
 def _configurations(info):
     for each in info.optim_inputs_func(device=hardware.device, dtype=torch.float32):
-        if hardware.device != "cpu" or not each.kwargs.get("capturable"):  # eager refuses it on the CPU
+        if hardware.device != "cpu" or not each.kwargs.get(
+            "capturable"
+        ):  # eager refuses it on the CPU
             yield each.kwargs
     yield from ({kernel: True} for kernel in info.supported_impls if kernel != "differentiable")
 

@@ -27,7 +27,10 @@ _TOLERANCES = {
 
 def _loss(results):
     parts = [x.double() for x in results if x.requires_grad and not x.is_complex()]
-    return sum((x * (torch.arange(x.numel(), device=x.device) % 3 - 0.5).view(x.shape)).sum() for x in parts)
+    return sum(
+        (x * (torch.arange(x.numel(), device=x.device) % 3 - 0.5).view(x.shape)).sum()
+        for x in parts
+    )
 
 
 def _observe(program, compile, compile_step):

@@ -23,3 +23,9 @@ def keep_for_reuse(size: int) -> None:
         threshold = max(size + (1 << 20), _GLIBCS_CAP)
         if mallopt(_MMAP_THRESHOLD, threshold):  # before 2.35, glibc refuses more than its cap
             mallopt(_TRIM_THRESHOLD, 3 * threshold)
+
+
+def give_back_freed() -> None:
+    """After a warm-up: compiling leaves much freed memory that glibc would keep."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
