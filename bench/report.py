@@ -323,7 +323,8 @@ def chat(results: Results) -> Iterator[str]:
 
 def padding(results: Results) -> Iterator[str]:
     sentences, trainer, cache = (results[n] for n in ("sentences", "trainer", "growing cache"))
-    first, answer, steps = sentences["first"], results["first answer"], results["first step"]
+    first, steps = sentences["first"], results["first step"]
+    answers = [f"{s:.0f} s with {state} caches" for state, s in results["first answer"].items()]
     yield _table(
         ["", "compiles", "speed once warm"],
         [
@@ -342,7 +343,7 @@ def padding(results: Results) -> Iterator[str]:
         f"The first pass over the sentences takes {first['xla']:.0f} s, and Inductor's "
         f"{first['inductor']:.0f} s. Trainer's loss is {trainer['losses']['xla']:.5f}, and eager's "
         f"{trainer['losses']['eager']:.5f}. SmolLM2-135M's first answer takes "
-        f"{answer['cold']:.0f} s with empty caches and {answer['warm']:.0f} s with warm ones. "
+        f"{' and '.join(answers)}. "
         f"A whole step's first call takes {few:.1f} s for 12 equal layers and {many:.1f} s for 120."
     )
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers as hf
 
+import dynamo_xla
 from dynamo_xla import metrics
 from dynamo_xla.cli.arguments import parser
 from dynamo_xla.cli.serve import settings_of
@@ -74,6 +75,17 @@ def test_narrow_weights_stay_narrow_and_the_cache_is_not_copied(kind):
     with on_xla(compiles=0):
         assert (scores_at(steps, texts) - expected).norm() < 0.1 * expected.norm()
     assert metrics.snapshot().bytes_copied - copied < 3 * 200 * 16 * 2
+
+
+@pytest.mark.slow
+def test_on_another_device_the_cache_stays_there():
+    model = tiny("qwen2").half()
+    (texts, expected), steps = texts_and_scores(model), steps_for(model, "--device=cpu:0")
+    copied = metrics.snapshot().bytes_copied
+    with on_xla(compiles=0):
+        assert (scores_at(steps, texts) - expected).norm() < 0.02 * expected.norm()
+    assert metrics.snapshot().bytes_copied - copied < 3 * 200 * 16 * 2
+    dynamo_xla.sync()
 
 
 def test_8_bit_layers_multiply_by_their_rounded_weights():

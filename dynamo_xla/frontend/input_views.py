@@ -27,5 +27,5 @@ def take_from_inputs(graph: Graph) -> None:
     results = list(output.args[0])  # type: ignore[arg-type]
     with graph.inserting_before(output):
         for position in positions:
-            results[position] = on_the_input(results[position]) or results[position]
+            results[position] = on_the_input(results[position]) or results[position]  # type: ignore[arg-type]
     output.args = (tuple(results),)

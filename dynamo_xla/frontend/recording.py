@@ -61,6 +61,7 @@ def record(
     for old, new in zip(graph.find_nodes(op="placeholder")[:updated], returned, strict=False):
         write = graph.call_function(torch.ops.aten.copy_.default, (old, new))
         write.meta[meta.EXAMPLE] = nodes.example(old)
+        old.meta[nodes.INPUT] = Input(old.name, is_weight=True)  # state, which may stay on a device
     graph.output(returned[updated:])
     nodes.remove_unused(graph, _is_only_a_value)
     weights = _lift_weights(graph, modes.fake_mode_of(fakes[0]))

@@ -71,7 +71,7 @@ class Generation:
         """
         import transformers
 
-        model, chosen = self.model, {}
+        model, chosen = self.model, dict[str, Any]()
         for name, plain in _DEFAULTS.items():
             values = asked.get(name), getattr(model.generation_config, name, None), plain
             chosen[name] = next((value for value in values if value is not None), None)

@@ -100,7 +100,7 @@ def as_embedder(model: Model, trust_remote_code: bool) -> Model:
     stages = _library()
     from sentence_transformers import SentenceTransformer
 
-    loaded = SentenceTransformer(
+    loaded: Any = SentenceTransformer(
         model.source,
         device="cpu",
         trust_remote_code=trust_remote_code,

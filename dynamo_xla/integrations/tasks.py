@@ -26,7 +26,8 @@ def with_task(model: Model, trust_remote_code: bool) -> Model:
     """The model itself, unless its files say that it embeds, classifies or generates."""
     if model.source is None:
         return model
-    module, source, task = model.function, model.source, None
+    module, source = model.function, model.source
+    task: Any = None
     own = getattr(module.config, "auto_map", None) or {}
     head = " ".join([type(module).__name__, *(k for k in own if _names(own[k], module))])
     has_text = model.tokenizer is not None

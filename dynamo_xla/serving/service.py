@@ -63,7 +63,6 @@ class Service:
 
     def _start_generating(self) -> bool:
         # These need transformers, which other models can do without.
-        from dynamo_xla.integrations import decoders
         from dynamo_xla.serving.generate.scheduler import Scheduler
         from dynamo_xla.serving.generate.steps import Steps, Unsteppable
         from dynamo_xla.serving.http.completions import Completions
@@ -72,8 +71,6 @@ class Service:
         try:
             if self._settings.backend != "xla":
                 raise Unsteppable("that needs --backend xla")
-            if reason := decoders.obstacle(task.model):
-                raise Unsteppable(reason)
             steps = Steps(task.model, self._settings)
             steps.warm_up()
         except Unsteppable as error:

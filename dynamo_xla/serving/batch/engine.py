@@ -77,7 +77,7 @@ class Engine:
             dynamo.set_up_inductor(2 * len(self.sizes.shapes()), freezes=settings.freeze)
             return torch.compile(self._plain, **fixed)
         buckets = not self._fills and {0: self.sizes.rows, 1: [n or 1 for n in self.sizes.lengths]}
-        options = {"freeze": settings.freeze, "device": settings.device, "buckets": buckets}
+        options: Any = {"freeze": settings.freeze, "device": settings.device, "buckets": buckets}
         return expecting_many_shapes(compile(self._plain, name=settings.name, **options))
 
     def warm_up(self) -> None:

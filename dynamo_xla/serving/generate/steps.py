@@ -13,11 +13,11 @@ from dynamo_xla import devices
 from dynamo_xla.compat import storages
 from dynamo_xla.frontend import recording
 from dynamo_xla.frontend.options import Options
-from dynamo_xla.integrations.decoders import Decoder, Rows
+from dynamo_xla.integrations.decoders import Decoder, Rows, obstacle
 from dynamo_xla.lowering.expansion import TensorSpec
 from dynamo_xla.lowering.passes.slot_attention import read_slots_in_place
 from dynamo_xla.model import ModelError
-from dynamo_xla.runtime.memory import moves
+from dynamo_xla.runtime.memory import ahead, moves
 from dynamo_xla.serving.settings import Settings, side_by_side
 
 log = logging.getLogger("dynamo_xla.serving")
@@ -42,6 +42,8 @@ class Feed(NamedTuple):
 class Steps:
     def __init__(self, model: Any, settings: Settings) -> None:
         with _blamed_on_the_model():
+            if reason := obstacle(model):
+                raise Unsteppable(reason)
             decoder = Decoder(model)
         self._decoder, self._settings = decoder, settings
         self.slots, self.vocabulary = settings.slots, decoder.vocabulary
@@ -94,8 +96,9 @@ class Steps:
 
     def _runnable(self, recorded: recording.Recording) -> Callable[..., Sequence[Tensor]]:
         settings = self._settings
-        resident = settings.device is not None
-        options = Options(freeze=settings.freeze, device=settings.device, resident=resident)
+        options = Options(freeze=settings.freeze)
+        if settings.device is not None:
+            options = Options(device=settings.device, resident=True)
         return recorded.compiled(settings.name, options)
 
     def run(self, feeds: Sequence[Feed]) -> Tensor:
@@ -105,7 +108,8 @@ class Steps:
         return self._run(shape, feeds)[: len(feeds)]
 
     def _run(self, shape: tuple[int, int], feeds: Sequence[Feed]) -> Tensor:
-        with torch.no_grad():
+        on_host = self._settings.device is None
+        with torch.no_grad(), contextlib.nullcontext() if on_host else ahead.leaving_state([], []):
             return self._runs[shape](*self._caches, *self._rows(shape, feeds))[0]
 
     def _rows(self, shape: tuple[int, int], feeds: Sequence[Feed]) -> Rows:
@@ -147,6 +151,8 @@ class Steps:
 def _blamed_on_the_model() -> Iterator[None]:
     try:
         yield
+    except Unsteppable:
+        raise
     except Exception as error:  # its own code may raise anything
         reason = str(error).strip().partition("\n")[0]
         raise Unsteppable(f"its step cannot be traced ({reason})") from error

@@ -76,7 +76,7 @@ class ChatForm(CompletionForm):
     def added(self, index: int, part: Produced) -> list[dict[str, Any]]:
         """The reason for finishing comes in a chunk of its own."""
         words, end = part._replace(finish_reason=None), Produced("", None, part.finish_reason)
-        deltas = ({"content": part.text}, words), ({}, end)
+        deltas: Any = ({"content": part.text}, words), ({}, end)
         return [self._choice(index, {"delta": d}, [each]) for d, each in deltas if any(each)]
 
     def _content(self, text: str) -> dict[str, Any]:

@@ -55,10 +55,10 @@ class Completions:
             raise RequestError('"echo" with "logprobs" is not supported.', param="echo")
         if asked.n * len(asked.prompt) > MAX_CHOICES:
             raise RequestError(f'Prompts times "n" must be at most {MAX_CHOICES}.', param="n")
-        jobs, echoes = [], []
+        jobs, echoes = list[Job](), list[str]()
         for prompt in asked.prompt:
             jobs += await asyncio.to_thread(self._jobs, asked, prompt, len(jobs), asked.logprobs)
-            text = prompt if isinstance(prompt, str) else asked.echo and self._task.text(prompt)
+            text = prompt if isinstance(prompt, str) else self._task.text(prompt)
             echoes += [text if asked.echo else ""] * asked.n
         form = CompletionForm(self._task, self._settings.name, has_logprobs, echoes)
         return await self._answer(asked, jobs, form)
