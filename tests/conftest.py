@@ -1,9 +1,20 @@
 import os
+import zlib
 
 import pytest
 import torch
 
 from dynamo_xla import metrics, notices
+
+
+def pytest_addoption(parser):
+    parser.addoption("--part", metavar="K/N", help="only the Kth of N parts of the tests, from 0")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.part:
+        part, count = map(int, config.option.part.split("/"))
+        items[:] = [x for x in items if zlib.crc32(x.nodeid.encode()) % count == part]
 
 
 @pytest.fixture(autouse=True)

@@ -31,6 +31,7 @@ def example(name, *arguments, **settings):
         ("tensor_parallel", "The loss went from"),
     ],
 )
+@pytest.mark.slow
 def test_example(name, printed):
     assert printed in example(name)
 

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without to
 
 
 @pytest.mark.parametrize("block_scores", [1 << 22, 1], ids=["at once", "in blocks"])
+@pytest.mark.slow
 def test_results_and_gradients_with_buffers_masks_and_shared_heads(block_scores, monkeypatch):
     monkeypatch.setattr(rules, "_BLOCK_SCORES", block_scores)
     # torch allows gradients only on a GPU, but its unfused implementation has them anywhere.

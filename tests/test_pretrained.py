@@ -13,7 +13,7 @@ from dynamo_xla.integrations.huggingface import without_cache
 from tests.helpers import assert_close, on_xla, pretrained, xla
 from tests.serving_helpers import serve
 
-pytestmark = pytest.mark.download
+pytestmark = [pytest.mark.download, pytest.mark.slow]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["The compiler turns the whole model into one program.", "Short."]
 

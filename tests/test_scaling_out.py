@@ -11,6 +11,7 @@ import dynamo_xla
 from tests.helpers import ROOT, run_python
 
 
+@pytest.mark.slow
 def test_sharding_on_four_devices():
     run_python("import tests.programs.sharding")
 
@@ -34,6 +35,7 @@ def run_ranks(ranks, *arguments):
             process.kill()
 
 
+@pytest.mark.slow
 def test_ddp_and_collectives_through_torch_and_in_xla():
     for errors, status in run_ranks([0, 1], "agree"):
         assert status == 0, errors

@@ -64,6 +64,7 @@ def test_rows_at_different_positions_get_eagers_scores(family):
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "int8"])
+@pytest.mark.slow
 def test_narrow_weights_stay_narrow_and_the_cache_is_not_copied(kind):
     wide = tiny("qwen2")
     model = copy.deepcopy(wide)

@@ -72,6 +72,7 @@ def test_embeddings_are_sentence_transformers(form, tmp_path, caplog):
     assert " off" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_chat_template_and_texts_past_512_tokens(tmp_path):
     template = "{% for m in messages %}[CLS] {{ m.role }} {{ m.content }}{% endfor %} [SEP]"
     reference = embedder(tmp_path, 600, template)
@@ -137,6 +138,7 @@ def test_an_image_gets_the_pipelines_labels(form, tmp_path):
             assert cause in refusal(client, "/v1/classify", images=bad)
 
 
+@pytest.mark.slow
 def test_a_chat_models_bundle_generates(tmp_path):
     folder = tiny_models.chat(tmp_path)
     model, tokenizer = hf.AutoModelForCausalLM.from_pretrained(folder), tiny_models.byte_tokenizer()

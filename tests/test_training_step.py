@@ -179,6 +179,7 @@ def test_bfloat16_autocast():
     assert_close(state(*ours), state(*eager), rtol=2**-6, atol=2**-8)  # two bfloat16 roundings
 
 
+@pytest.mark.slow
 def test_checkpointing_recomputes_and_saves_memory():
     blocks, x = nn.ModuleList(Block(32, 2) for _ in range(6)), torch.randn(8, 128, 32)
 

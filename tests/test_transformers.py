@@ -45,6 +45,7 @@ def generate(model, length, new=12, **settings):
 
 
 @pytest.mark.parametrize("make", [llama, mistral])
+@pytest.mark.slow
 def test_generation_compiles_nothing_per_token_or_per_prompt(make):
     eager = make()
     ours = dynamo_xla.compile_generation(copy.deepcopy(eager))
@@ -58,6 +59,7 @@ def test_generation_compiles_nothing_per_token_or_per_prompt(make):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_cache_is_updated_in_place():
     eager = llama()
     model, token = dynamo_xla.compile_generation(copy.deepcopy(eager)), torch.tensor([[5]])
@@ -116,6 +118,7 @@ def test_an_encoder_and_a_decoder_both_run_on_xla():
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+@pytest.mark.slow
 def test_a_copy_of_a_wrapped_model_has_its_own_weights(duplicate):
     twin, other = duplicate(dynamo_xla.compile_generation(llama())), llama()
     twin.load_state_dict(other.state_dict())
@@ -133,6 +136,7 @@ def test_a_wrapped_model_can_be_exported(wrap, tmp_path):
 
 
 @pytest.mark.parametrize("order", ["inside", "around"])
+@pytest.mark.slow
 def test_generation_with_peft(order):
     import peft
 
@@ -156,6 +160,7 @@ def test_generate_says_so_if_it_bypasses_the_compiled_forward():
     assert metrics.snapshot().fallbacks == {"generate": 1}
 
 
+@pytest.mark.slow
 def test_buckets_change_no_loss_whatever_the_head_reads():
     sizes = {"vocab_size": 64, "n_embd": 32, "n_layer": 1, "n_head": 2, "initializer_range": 0.3}
     config = hf.GPT2Config(**sizes, pad_token_id=63, use_cache=False, num_labels=3)
@@ -167,6 +172,7 @@ def test_buckets_change_no_loss_whatever_the_head_reads():
             assert_close(ours(**inputs).loss, eager(**inputs).loss)
 
 
+@pytest.mark.slow
 def test_trainer_with_buckets(tmp_path):
     config = hf.BertConfig(**SIZES, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
     eager = hf.BertForSequenceClassification(config)

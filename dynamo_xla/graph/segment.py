@@ -149,8 +149,7 @@ class Segment:
     def _fill(self, key: Hashable, call: Call) -> Launcher:
         def build() -> Launcher:
             source, sizes = self.source(call), self.padded_sizes(call)
-            static = call.padded.static if call.padded else call.static
-            values = [*source.signature.inputs, *[None] * self.scalar_count, *static]
+            values = [*map(Layout.of, call.tensors), *[None] * self.scalar_count, *call.static]
             inputs = {
                 self.input(index).name: value
                 for index, value in enumerate(values)

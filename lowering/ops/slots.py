@@ -17,17 +17,8 @@ from dynamo_xla.lowering.registry import lowers
 
 _BLOCK = 128
 
-torch.library.define(
-    "dynamo_xla::attend_to_slots",
-    "(Tensor query, Tensor keys, Tensor values, Tensor slots, Tensor ends, Tensor mask, "
-    "float? scale) -> Tensor",
-)
-#: Row `b` attends to the first `ends[b]` positions of `keys[slots[b]]`, under an additive mask.
-#: The cache may hold the bits of the query's dtype as integers.
-attend_to_slots = torch.ops.dynamo_xla.attend_to_slots.default
 
-
-@torch.library.impl("dynamo_xla::attend_to_slots", "cpu")
+@torch.library.custom_op("dynamo_xla::attend_to_slots", mutates_args=())
 def _in_torch(
     query: Tensor,
     keys: Tensor,
@@ -37,12 +28,19 @@ def _in_torch(
     mask: Tensor,
     scale: float | None,
 ) -> Tensor:
+    """Row `b` attends to the first `ends[b]` positions of `keys[slots[b]]`. The mask is added.
+
+    The cache may hold the bits of the query's dtype as integers.
+    """
     unused = torch.arange(keys.shape[2]) >= ends.view(-1, 1, 1, 1)
     hidden = torch.where(unused, -math.inf, mask)
     keys, values = keys[slots].view(query.dtype), values[slots].view(query.dtype)
     return torch.nn.functional.scaled_dot_product_attention(
         query, keys, values, hidden, scale=scale, enable_gqa=True
     )
+
+
+attend_to_slots = torch.ops.dynamo_xla.attend_to_slots.default
 
 
 @lowers(attend_to_slots)
