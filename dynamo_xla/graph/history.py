@@ -28,6 +28,8 @@ class History:
         self.calls = 0
         self.last_change: str | None = None
         self.executables: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        #: Under a limit: the shapes that have an executable of their own.
+        self.exact: set[Hashable] = set()
         self._variants: dict[Hashable, bool] = {}
         self._compiles: dict[Hashable, int] = {}
         self._latest: dict[Hashable, Mapping[str, Any]] = {}

@@ -135,12 +135,17 @@ class Segment:
         bucketing = self._bucketing
         if bucketing is None or (self.history.limit is None and bucketing.has_earned_its_own(key)):
             return None
+        if self.history.limit is not None and self._shapes_here(tensors) in self.history.exact:
+            return None  # its bucket would count as one executable more
         call = self._padded_calls.get(key)
         if call is None and (choice := bucketing.choice(tensors, static)):
             if len(self._padded_calls) >= _REMEMBERED_CALLS:
                 self._padded_calls.clear()
             call = self._padded_calls[key] = PaddedCall(self._shapes, choice, tensors, static)
         return call
+
+    def _shapes_here(self, tensors: Sequence[Tensor]) -> Hashable:
+        return self.place, *(tensor.shape for tensor in tensors)
 
     def padded_sizes(self, call: Call) -> list[PaddedSize]:
         choice = call.padded.choice if call.padded else None
@@ -162,6 +167,8 @@ class Segment:
             variant = self.place, executable.description.program
             is_new = not self.history.has_seen(variant)
             change = self.history.record(self.place, variant, inputs, guard, is_forward and is_new)
+            if self.history.limit is not None and call.padded is None:
+                self.history.exact.add(self._shapes_here(call.tensors))
             unpadded = "; ".join(str(size) for size in sizes if size.pin)
             if not sizes or unpadded not in self._unpadded:  # new buckets are no cause for concern
                 self._unpadded.append(unpadded)
