@@ -78,6 +78,8 @@ class Decoder:
             "cache_position": rows.start + torch.arange(rows.tokens.shape[1]),
             "logits_to_keep": 1,
         }
+        if self.takes_positions:  # or some models would size one by the cache's length
+            optional["attention_mask"] = torch.ones(len(rows.tokens), cache.get_max_length()).long()
         taken = {key: value for key, value in optional.items() if key in self._parameters}
         with _masks_by_row(rows.positions), _fixed_frequencies(self._model):
             outputs = self._model(rows.tokens, use_cache=True, **{name: cache}, **taken)
