@@ -222,7 +222,9 @@ class Segment:
                 )
                 for example, shape in zip(examples, results.output_shapes, strict=True)
             ]
-            return results.arrays, Description(outputs, [*map(dataclasses.astuple, results.checks)])
+            # Counted past the inputs, so that a graph with symbolic sizes gives the same program.
+            checks = [(c.error, c.message, c.node - self.input_count) for c in results.checks]
+            return results.arrays, Description(outputs, checks)
 
         def identity() -> object | None:
             if registry.has_external_rules():
@@ -257,7 +259,7 @@ class Segment:
 
 
 def _as_eager_error(graph: Graph, error: DataError) -> Exception:
-    node = list(graph.nodes)[error.check[2]]
+    node = list(graph.nodes)[len(graph.find_nodes(op="placeholder")) + error.check[2]]
     return error.as_eager_error(nodes.op_name(node), nodes.line_of(node))
 
 
