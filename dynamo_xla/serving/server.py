@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 import logging
 import math
 import os
@@ -77,6 +78,9 @@ def _load_and_compile(
     named = dataclasses.replace(settings, name=settings.name or model.name)
     front.service = Service(model, named, telemetry)
     front.service.warm_up()
+    # Or Python would let requests' garbage pile up, and then stall them all to walk the graphs.
+    gc.collect()
+    gc.freeze()
     scratch.give_back_freed()
 
 
