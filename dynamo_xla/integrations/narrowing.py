@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_LARGEST, _FINER = 127, 254
+_LARGEST = 127
 
 
 class _Int8(nn.Module):
@@ -31,15 +31,7 @@ class Int8Linear(_Int8):
         self.out_features, self.in_features = integers.shape
 
     def forward(self, x: Tensor) -> Tensor:
-        """The input becomes two bytes per value, so that the weights need no widening."""
-        rows = x.reshape(-1, self.in_features).float()
-        step = (rows.abs().amax(1, keepdim=True) / _LARGEST).clamp(min=torch.finfo(rows.dtype).tiny)
-        high = (rows / step).round()
-        low = ((rows / step - high) * _FINER).round()
-        both = torch.stack([high, low], 1).flatten(0, 1).to(torch.int8)
-        sums = torch.ops.aten._int_mm(both, self.integers.T).unflatten(0, (-1, 2)).float()
-        y = (sums[:, 0] + sums[:, 1] / _FINER) * step * self.scales
-        y = y.to(x.dtype).view(*x.shape[:-1], self.out_features)
+        y = nn.functional.linear(x, self.integers.to(x.dtype)) * self.scales
         return y if self.bias is None else y + self.bias
 
 
