@@ -15,7 +15,8 @@ from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.executable import SCALAR_DTYPES
 
 ALIGNMENT = 64
-_MAX_ALIASES_PER_SHAPE = 4096
+#: Data comes at ever new addresses, and each alias takes some kilobytes.
+_MAX_ALIASES_PER_SHAPE, _ALIASES_PER_INPUT = 4096, 32
 _MAX_SCALARS = 1024
 
 
@@ -35,11 +36,16 @@ class Aliases(dict[int, jax.Array]):
         self._nbytes = math.prod(shape) * dtype.itemsize
         self._share = pjrt.array_maker(shape, dtype, device, copy=False)
         self._copy = pjrt.array_maker(shape, dtype, device, copy=True)
+        self._room = 0
+
+    def expect_input(self, *, is_weight: bool) -> None:
+        wanted = _MAX_ALIASES_PER_SHAPE if is_weight else self._room + _ALIASES_PER_INPUT
+        self._room = min(wanted, _MAX_ALIASES_PER_SHAPE)
 
     def __missing__(self, address: int) -> jax.Array:
         if self._nbytes and (address % ALIGNMENT or not address):
             raise NeedsCopy
-        if len(self) >= _MAX_ALIASES_PER_SHAPE:
+        if len(self) >= self._room:
             self.clear()
         alias = self[address] = self._share(self._host_view(address))
         if self._nbytes and alias.unsafe_buffer_pointer() != address:

@@ -40,6 +40,8 @@ class Host(Strategy):
             self._data.aliases(layout.stored_shape, TO_NUMPY[layout.dtype])
             for layout in signature.inputs
         ]
+        for index, each in enumerate(self._aliases):
+            each.expect_input(is_weight=index in signature.weights)
         self._readers: list[Any] = [
             each if layout.dense else _AlwaysCopy()
             for each, layout in zip(self._aliases, signature.inputs, strict=True)
