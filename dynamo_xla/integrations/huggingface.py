@@ -84,15 +84,21 @@ def _require_json(source: str, *patterns: str) -> None:
             raise ModelError(f"{path} is not valid JSON in UTF-8: {error}. Correct it.") from None
 
 
+def auto_classes(config: Any, class_name: str) -> list[str]:
+    """The names under which a model's `auto_map` lists this class of its own code."""
+    listed = getattr(config, "auto_map", None) or {}
+    return [auto for auto, target in listed.items() if str(target).endswith(f".{class_name}")]
+
+
 def _model_class(config: Any, trust_remote_code: bool) -> Any:
     """The class that the weights were saved from, which may be in the model's own code."""
     import transformers
 
     architecture = (config.architectures or ["AutoModel"])[0]
     own = [
-        getattr(transformers, auto)
-        for auto, target in (getattr(config, "auto_map", None) or {}).items()
-        if str(target).endswith(f".{architecture}") and hasattr(transformers, auto)
+        getattr(transformers, x)
+        for x in auto_classes(config, architecture)
+        if hasattr(transformers, x)
     ]
     if own and (trust_remote_code or not hasattr(transformers, architecture)):
         if not trust_remote_code:

@@ -28,8 +28,8 @@ def with_task(model: Model, trust_remote_code: bool) -> Model:
         return model
     module, source = model.function, model.source
     task: Any = None
-    own = getattr(module.config, "auto_map", None) or {}
-    head = " ".join([type(module).__name__, *(k for k in own if _names(own[k], module))])
+    class_name = type(module).__name__
+    head = " ".join([class_name, *huggingface.auto_classes(module.config, class_name)])
     has_text = model.tokenizer is not None
     with huggingface.explained(source):
         if "ForSequenceClassification" in head and has_text:
@@ -46,10 +46,6 @@ def with_task(model: Model, trust_remote_code: bool) -> Model:
         elif has_text and module.can_generate() and not module.config.is_encoder_decoder:
             task = Generation(module, model.tokenizer)
     return dataclasses.replace(model, task=task)
-
-
-def _names(target: Any, module: Any) -> bool:
-    return str(target).endswith(f".{type(module).__name__}")
 
 
 def _has_processor(source: str) -> bool:

@@ -123,7 +123,11 @@ def _narrow_product(x: Array, weight: Array, is_turned: bool) -> Array:
 def _as_float32(narrow: Array) -> Array:
     if narrow.dtype != jnp.bfloat16:
         return narrow.astype(np.float32)
-    return (narrow.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return _from_bfloat16_bits(narrow.view(np.uint16))
+
+
+def _from_bfloat16_bits(bits: Array) -> Array:
+    return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
 def _by_widened_blocks(x: Array, weight: Array, is_turned: bool) -> Array:
@@ -155,7 +159,7 @@ def _block(weight: Array, start: Array, width: int, axis: int) -> Array:
     # XLA would widen all of a bfloat16 array to take a slice of it, or convert it before the loop.
     weight, start = lax.optimization_barrier((weight, start))
     bits = lax.dynamic_slice_in_dim(weight.view(np.uint16), start, width, axis)
-    return (bits.astype(np.uint32) << 16).view(np.float32)
+    return _from_bfloat16_bits(bits)
 
 
 @CPU.lowers(aten._int_mm)
