@@ -27,8 +27,8 @@ class Target:
     #: By op or by building block: what runs here in place of the portable function.
     replacements: dict[Any, Callable[..., Any]] = field(default_factory=dict)
     frozen_passes: list[FrozenPass] = field(default_factory=list)
-    #: Each rewrites a StableHLO module in place, just before XLA compiles it.
-    module_passes: list[Callable[[Any], None]] = field(default_factory=list)
+    #: Each may rewrite a StableHLO module in place, and return other options to compile it with.
+    module_passes: list[Callable[[Any], dict[str, Any] | None]] = field(default_factory=list)
     #: Each reads XLA's optimised HLO, and may return other options to compile it again with.
     reviews: list[Callable[[str], dict[str, Any] | None]] = field(default_factory=list)
 

@@ -40,6 +40,29 @@ def test_while_loop():
         assert_close(xla(doublings)(torch.ones(3)), (torch.tensor(6), torch.full((3,), 64.0)))
 
 
+@pytest.mark.parametrize("loop", ["while", "scan"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: x @ x,
+        lambda x: x.slice_scatter(x[:1] * 2, 0, 1, 2),
+        lambda x: torch.layer_norm(x, [2]),
+        lambda x: torch.cond(x.sum() > 0, lambda x: x @ x, lambda x: -x, (x,)),
+    ],
+)
+def test_a_loop_over_a_few_numbers(loop, body):
+    def thrice(x):
+        if loop == "scan":
+            return scan(lambda x, row: (body(x), row + 1), x, torch.zeros(3))[0]
+        start = torch.zeros((), dtype=torch.int64), x
+        return while_loop(lambda n, x: n < 3, lambda n, x: (n + 1, body(x)), start)[1]
+
+    x = torch.rand(2, 2)
+    with on_xla(executions=1):
+        actual = xla(thrice)(x)
+    assert_close(actual, body(body(body(x))))
+
+
 def test_scan():
     x = torch.randn(5, 3)
     with on_xla(executions=1):

@@ -69,6 +69,18 @@ def loop_reads_too_late():
     )
 
 
+def barrier_in_a_loop_fails():
+    def step(_, x):
+        return lax.optimization_barrier(x * x) + 1
+
+    try:
+        run(lambda x: lax.fori_loop(0, 3, step, x), F32([1, 2]))
+    except jax.errors.JaxRuntimeError as error:
+        assert "opt-barrier" in str(error)
+        return True
+    return False
+
+
 def bits_change():
     """Whether a broadcast changes them too depends on the processor."""
     bits = np.array([-1, -100, 32700], np.int16)
@@ -113,6 +125,7 @@ SHOWS_FAULT = {
     "no_library_at_high_rank": high_rank_crashes,
     "product_apart_from_reduction": long_product_is_wrong,
     "copies_around_small_loops": loop_reads_too_late,
+    "loops_with_barriers_stay_loops": barrier_in_a_loop_fails,
     "bfloat16_moved_as_bits": bits_change,
 }
 

@@ -111,7 +111,7 @@ def _run_xla(lowered: jax.stages.Lowered, device: Device) -> jax.stages.Compiled
     target, options = target_for(device.platform), xla_options.accepted(device)
     with pjrt.own_jax_settings():
         for rewrite in target.module_passes:
-            rewrite(lowered.compiler_ir("stablehlo"))
+            options = options | (rewrite(lowered.compiler_ir("stablehlo")) or {})
         compiled = lowered.compile(options)
         for review in target.reviews:
             if changes := review(compiled.as_text() or ""):

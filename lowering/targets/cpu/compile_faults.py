@@ -8,7 +8,14 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from dynamo_xla.lowering.targets.cpu.target import CPU, LIBRARY_FUSIONS, LONE_PRODUCTS, REORDERING
+from dynamo_xla.lowering.targets.cpu.modules import ops_in, ops_named
+from dynamo_xla.lowering.targets.cpu.target import (
+    CPU,
+    LIBRARY_FUSIONS,
+    LONE_PRODUCTS,
+    REORDERING,
+    SKIPPED_PASSES,
+)
 from dynamo_xla.lowering.workaround import is_needed, workaround
 
 _LIBRARY_CALL = re.compile(r"calls=(%[\w.-]+).*__ynn_fusion")
@@ -40,19 +47,27 @@ def copies_around_small_loops(hlo: str) -> dict[str, Any] | None:
     return {REORDERING: False} if "xla_cpu_small_call" in hlo else None
 
 
+@workaround(fixed_in=(0, 12, 1))
+def loops_with_barriers_stay_loops(module: ir.Module) -> dict[str, Any] | None:
+    """That kernel cannot be compiled if the loop holds a barrier."""
+    functions, called = ir.SymbolTable(module.operation), set[str]()
+    pending = ops_named(module.operation, "stablehlo.while")
+    while pending:
+        body = pending.pop()
+        if ops_named(body, "stablehlo.optimization_barrier"):
+            return {SKIPPED_PASSES: f"{CPU.own_options[SKIPPED_PASSES]},small-while-loop-hoisting"}
+        calls = ops_named(body, "func.call")
+        names = {ir.FlatSymbolRefAttr(call.attributes["callee"]).value for call in calls}
+        pending += (functions[name].operation for name in names - called)
+        called |= names
+    return None
+
+
 @workaround(fixed_in=(0, 11, 2))
 def bfloat16_moved_as_bits(module: ir.Module) -> None:
     """Ops that only move bfloat16 values take them through float32, which alters a NaN's bits."""
-    found: list[ir.Operation] = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        if op.name.removeprefix("stablehlo.") in _MOVES and _only_moves_bfloat16(op):
-            found.append(op)
-        return ir.WalkResult.ADVANCE
-
     with module.context:
-        module.operation.walk(visit)
-        for op in found:
+        for op in ops_in(module.operation, _only_moves_bfloat16):
             _retype(op)
 
 
@@ -61,6 +76,8 @@ def _is_bfloat16(value: ir.Value) -> bool:
 
 
 def _only_moves_bfloat16(op: ir.Operation) -> bool:
+    if op.name.removeprefix("stablehlo.") not in _MOVES:
+        return False
     combines = any(len(region.blocks[0].operations) > 1 for region in op.regions)
     return len(op.results) == 1 and _is_bfloat16(op.results[0]) and not combines
 
@@ -101,4 +118,4 @@ def _pinned(bits: ir.Value) -> ir.Value:
 CPU.reviews += filter(
     is_needed, [no_library_at_high_rank, product_apart_from_reduction, copies_around_small_loops]
 )
-CPU.module_passes += filter(is_needed, [bfloat16_moved_as_bits])
+CPU.module_passes += filter(is_needed, [bfloat16_moved_as_bits, loops_with_barriers_stay_loops])

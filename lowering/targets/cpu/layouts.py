@@ -10,9 +10,10 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from dynamo_xla.lowering import context
+from dynamo_xla.lowering.targets.cpu.modules import ops_named
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
-_MARK = "row_major"
+_ATTRIBUTES, _MARK = "mhlo.frontend_attributes", "row_major"
 
 
 def stored(x: Array) -> Array:
@@ -29,19 +30,11 @@ def turned(matrix: Array) -> Array:
 
 def constrain_marked_barriers(module: ir.Module) -> None:
     """The constraint is added only now, as JAX does not promise to load it from a bundle."""
-    marked: list[ir.Operation] = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        is_barrier = op.name == "stablehlo.optimization_barrier"
-        if is_barrier and "mhlo.frontend_attributes" in op.attributes:
-            marked.extend([op] * (_MARK in str(op.attributes["mhlo.frontend_attributes"])))
-        return ir.WalkResult.ADVANCE
-
     with module.context:
-        module.operation.walk(visit)
-        for op in marked:
-            with op.location, ir.InsertionPoint(op):
-                op.operands[0] = _row_major(op.operands[0])
+        for op in ops_named(module.operation, "stablehlo.optimization_barrier"):
+            if _ATTRIBUTES in op.attributes and _MARK in str(op.attributes[_ATTRIBUTES]):
+                with op.location, ir.InsertionPoint(op):
+                    op.operands[0] = _row_major(op.operands[0])
 
 
 def _row_major(x: ir.Value) -> ir.Value:

@@ -10,6 +10,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from dynamo_xla.lowering.targets.cpu.compile_faults import product_apart_from_reduction
+from dynamo_xla.lowering.targets.cpu.modules import ops_named
 from dynamo_xla.lowering.targets.cpu.target import CPU
 from dynamo_xla.lowering.workaround import is_needed
 
@@ -20,15 +21,8 @@ _VIEWS = {"stablehlo.reshape", "stablehlo.transpose"}
 
 
 def fence_products(module: ir.Module) -> None:
-    products: list[ir.Operation] = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        products.extend([op] * (op.name == "stablehlo.dot_general"))
-        return ir.WalkResult.ADVANCE
-
     with module.context:
-        module.operation.walk(visit)
-        for product in products:
+        for product in ops_named(module.operation, "stablehlo.dot_general"):
             for index in range(2):
                 if _is_made_by(source := _before_views(product.operands[index]), _ARITHMETIC):
                     _fence(source)

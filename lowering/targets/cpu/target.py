@@ -6,6 +6,7 @@ from dynamo_xla.lowering.target import Target
 
 LIBRARY_FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
 REORDERING = "xla_cpu_copy_insertion_use_region_analysis"
+SKIPPED_PASSES = "xla_disable_hlo_passes"
 LONE_PRODUCTS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 
 _OPTIONS: dict[str, Any] = {
@@ -13,7 +14,7 @@ _OPTIONS: dict[str, Any] = {
     # Products and reductions go to YNNPACK one by one. Its other kinds of fusion are slower.
     LIBRARY_FUSIONS: f"{LONE_PRODUCTS},LIBRARY_FUSION_TYPE_REDUCE",
     # Barriers then also stop fusion, which would compute a cache's update twice, and copy it.
-    "xla_disable_hlo_passes": "cse_barrier_expander",
+    SKIPPED_PASSES: "cse_barrier_expander",
     # Scratch memory is allocated, and faulted in, on every call. This order needs far less.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     # Finds an order in which weights can be updated without first being copied.

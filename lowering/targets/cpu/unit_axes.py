@@ -8,6 +8,7 @@ import math
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from dynamo_xla.lowering.targets.cpu.modules import ops_named
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 #: The library takes no smaller reduction.
@@ -15,17 +16,10 @@ _LARGE = 1 << 12
 
 
 def sum_over_unit_axes(module: ir.Module) -> None:
-    found: list[ir.Operation] = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        if op.name == "stablehlo.reduce" and _is_large_sum(op) and 1 in op.results[0].type.shape:
-            found.append(op)
-        return ir.WalkResult.ADVANCE
-
     with module.context:
-        module.operation.walk(visit)
-        for op in found:
-            _take_in_unit_axes(op)
+        for op in ops_named(module.operation, "stablehlo.reduce"):
+            if _is_large_sum(op) and 1 in op.results[0].type.shape:
+                _take_in_unit_axes(op)
 
 
 def _is_large_sum(reduce: ir.Operation) -> bool:
