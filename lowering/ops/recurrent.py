@@ -4,7 +4,7 @@ torch would unroll them while tracing. `passes/recurrent.py` calls the op define
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,32 +17,33 @@ from dynamo_xla.lowering import context
 from dynamo_xla.lowering.promotion import widen
 from dynamo_xla.lowering.registry import lowers
 
+Pair = tuple[Array, Array]
+_FUNCTIONS: dict[Any, tuple[Any, ...]] = {
+    torch: (torch.sigmoid, torch.relu, torch.tensor_split),
+    jnp: (jax.nn.sigmoid, jax.nn.relu, jnp.split),
+}
 
-def _cell(xp: Any, kind: str, gates: Any, hidden: Any, cell: Any, weights: Sequence[Any]) -> Any:
-    """One time step, in torch or in JAX. `gates` is the input's share of the gates."""
-    sigmoid, relu = (torch.sigmoid, torch.relu) if xp is torch else (jax.nn.sigmoid, jax.nn.relu)
-    weight, bias, *projection = weights
-    recurrent, size = hidden @ weight.T + bias, cell.shape[-1]
 
-    def gate(values: Any, index: int) -> Any:
-        return values[:, index * size : (index + 1) * size]
-
-    total = gates + recurrent
+def _cell(xp: Any, kind: str, gates: Any, recurrent: Any, hidden: Any, cell: Any) -> Any:
+    """One time step, in torch or in JAX, from the input's and the state's share of the gates."""
+    sigmoid, relu, split = _FUNCTIONS[xp]
     if kind == "gru":
-        candidate = xp.tanh(gate(gates, 2) + sigmoid(gate(total, 0)) * gate(recurrent, 2))
-        return candidate + sigmoid(gate(total, 1)) * (hidden - candidate), cell
+        (reset, keep, new), (own_reset, own_keep, own) = split(gates, 3, 1), split(recurrent, 3, 1)
+        candidate = xp.tanh(new + sigmoid(reset + own_reset) * own)
+        return candidate + sigmoid(keep + own_keep) * (hidden - candidate), cell
     if kind != "lstm":
-        return (xp.tanh if kind == "rnn_tanh" else relu)(total), cell
-    cell = sigmoid(gate(total, 1)) * cell + sigmoid(gate(total, 0)) * xp.tanh(gate(total, 2))
-    hidden = sigmoid(gate(total, 3)) * xp.tanh(cell)
-    return hidden @ projection[0].T if projection else hidden, cell
+        return (xp.tanh if kind == "rnn_tanh" else relu)(gates + recurrent), cell
+    admit, keep, new, show = split(gates + recurrent, 4, 1)
+    cell = sigmoid(keep) * cell + sigmoid(admit) * xp.tanh(new)
+    return sigmoid(show) * xp.tanh(cell), cell
 
 
 def _in_torch(kind: str, reverse: bool, operands: Sequence[Tensor]) -> list[Tensor]:
-    gates, hidden, cell, *weights = operands
+    gates, hidden, cell, weight, bias, *projection = operands
     outputs = []
     for step in gates.flip(0) if reverse else gates:
-        hidden, cell = _cell(torch, kind, step, hidden, cell, weights)
+        hidden, cell = _cell(torch, kind, step, hidden @ weight.T + bias, hidden, cell)
+        hidden = hidden @ projection[0].T if projection else hidden
         outputs.append(hidden)
     return [torch.stack(outputs[::-1] if reverse else outputs), hidden.clone(), cell.clone()]
 
@@ -85,36 +86,73 @@ recurrence.register_autograd(_differentiate, setup_context=_save)
 
 
 @context.building_block
-def time_step(kind: str, gates: Array, hidden: Array, cell: Array, weights: Sequence[Array]) -> Any:
-    return _cell(jnp, kind, gates, hidden, cell, weights)
+def product(x: Array, y: Array) -> Array:
+    return x @ y
 
 
-def scanned(kind: str, reverse: bool, steps: Any = None) -> Callable[..., list[Array]]:
+@context.building_block
+def in_memory(value: Array) -> Array:
+    """Where a target does better to write a value out than to work it out in each reader."""
+    return value
+
+
+class _Layer:
     """If `steps` is an array, later steps leave the state as it is."""
 
-    def run(*operands: Array) -> list[Array]:
-        gates, hidden, cell, *weights = map(widen, operands)
+    def __init__(self, kind: str, reverse: bool, operands: Sequence[Array], steps: Any) -> None:
+        self.kind, self.reverse = kind, reverse
+        self.gates, hidden, cell, self.weight, self.bias, *self.projection = map(widen, operands)
+        self.start = hidden, cell
+        self.is_true = jnp.arange(self.gates.shape[0]) < steps if isinstance(steps, Array) else None
 
-        def step(old: tuple[Array, Array], item: tuple[Array, Any]) -> tuple[Any, Array]:
-            state = time_step(kind, item[0], *old, weights)
-            if item[1] is not None:
-                state = jax.tree.map(functools.partial(jnp.where, item[1]), state, old)
-            return state, state[0]
+    def forward(self) -> tuple[Pair, tuple[Array, ...]]:
+        """The last state, and each step's output, recurrent share of the gates and old state."""
+        turned = [in_memory(matrix.T) for matrix in (self.weight, *self.projection)]
 
-        is_true = jnp.arange(gates.shape[0]) < steps if isinstance(steps, Array) else None
-        state, outputs = lax.scan(step, (hidden, cell), (gates, is_true), reverse=reverse)
-        return [outputs, *state]
+        def step(old: Pair, item: tuple[Array, Any]) -> tuple[Pair, tuple[Array, ...]]:
+            recurrent = product(old[0], turned[0]) + self.bias
+            hidden, cell = _cell(jnp, self.kind, in_memory(item[0]), recurrent, *old)
+            hidden = product(hidden, turned[1]) if self.projection else hidden
+            state = jax.tree.map(in_memory, _where(item[1], (hidden, cell), old))
+            return state, (state[0], recurrent, *old)
 
-    return run
+        return lax.scan(step, self.start, (self.gates, self.is_true), reverse=self.reverse)
+
+    def backward(self, outputs: Array, hidden: Array, cell: Array) -> list[Array]:
+        """The loop only carries the state's gradient. Each weight's is one product after it."""
+
+        def step(later: Pair, item: Any) -> tuple[Pair, Any]:
+            is_true, output, *given = item
+            state = later[0] + output, later[1]
+            (unprojected, _), pull_back = jax.vjp(
+                functools.partial(_cell, jnp, self.kind), *map(in_memory, given)
+            )
+            inner = product(state[0], self.projection[0]) if self.projection else state[0]
+            gates, recurrent, hidden, cell = map(in_memory, pull_back((inner, state[1])))
+            earlier = hidden + product(recurrent, self.weight), cell
+            factors = gates, recurrent, given[2], state[0], unprojected
+            zeros = jax.tree.map(jnp.zeros_like, factors)
+            return _where(is_true, earlier, state), _where(is_true, factors, zeros)
+
+        items = self.is_true, outputs, self.gates, *self.forward()[1][1:]
+        start, (gates, *factors) = lax.scan(step, (hidden, cell), items, reverse=not self.reverse)
+        rows = [lax.collapse(factor, 0, 2) for factor in factors]
+        projection = [product(rows[2].T, rows[3])] if self.projection else []
+        return [gates, *start, product(rows[0].T, rows[1]), rows[0].sum(0), *projection]
+
+
+def _where(is_true: Array | None, new: Any, old: Any) -> Any:
+    return new if is_true is None else jax.tree.map(functools.partial(jnp.where, is_true), new, old)
 
 
 @lowers(recurrence)
-def _recurrence(kind: str, reverse: bool, operands: Sequence[Array]) -> list[Array]:
-    return scanned(kind, reverse)(*operands)
+def scanned(kind: str, reverse: bool, operands: Sequence[Array], steps: Any = None) -> list[Array]:
+    state, (outputs, *_) = _Layer(kind, reverse, operands, steps).forward()
+    return [outputs, *state]
 
 
 @lowers(recurrence_backward)
-def _recurrence_backward(
-    kind: str, reverse: bool, operands: Sequence[Array], grads: Sequence[Array]
-) -> Sequence[Array]:
-    return jax.vjp(scanned(kind, reverse), *operands)[1]([widen(grad) for grad in grads])
+def scanned_backward(
+    kind: str, reverse: bool, operands: Sequence[Array], grads: Sequence[Array], steps: Any = None
+) -> list[Array]:
+    return _Layer(kind, reverse, operands, steps).backward(*map(widen, grads))

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -20,7 +19,6 @@ from dynamo_xla.lowering.padded.treatment import (
     leaves,
     treats,
 )
-from dynamo_xla.lowering.promotion import widen
 
 _SUMMED = "summed"
 
@@ -170,7 +168,7 @@ _RECURRENT_RESULTS: tuple[list[str], ...] = [ORDERED, "batch"], ["batch"], ["bat
 def recurrence(result: Operand, kind: str, reverse: bool, operands: Sequence[Operand]) -> Treatment:
     def lower(op: Lowering) -> Any:
         steps = op[operands[0]].size(0).true
-        return recurrent.scanned(kind, reverse, steps)(*(op[x].array for x in operands))
+        return recurrent.scanned(kind, reverse, [op[x].array for x in operands], steps)
 
     return Treatment(_recurrent_labels(*operands), _RECURRENT_RESULTS, lower=lower)
 
@@ -180,9 +178,9 @@ def recurrence_backward(
     result: Operand, kind: str, reverse: bool, operands: Sequence[Operand], grads: Sequence[Operand]
 ) -> Treatment:
     def lower(op: Lowering) -> Any:
-        run = recurrent.scanned(kind, reverse, op[operands[0]].size(0).true)
-        pull_back = jax.vjp(run, *(op[x].array for x in operands))[1]
-        return pull_back([widen(op[grad].array) for grad in grads])
+        given, pulled = ([op[x].array for x in each] for each in (operands, grads))
+        steps = op[operands[0]].size(0).true
+        return recurrent.scanned_backward(kind, reverse, given, pulled, steps)
 
     labels = _recurrent_labels(*operands) | _recurrent_labels(*grads)
     return Treatment(labels, _RECURRENT_RESULTS, mixed=[ORDERED, "batch"], lower=lower)

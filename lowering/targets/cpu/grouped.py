@@ -115,7 +115,8 @@ def each_by_its_matrix(rows: Array, matrices: Array, ends: Array) -> Array:
         if turned is None:
             results = einsum("gri,gio->gro", firsts, matrices)
         else:
-            results = einsum("gri,goi->gro", firsts, turned)
+            # On the left, the matrices are not repacked.
+            results = stored(einsum("goi,gir->gor", turned, stored(firsts.mT))).mT
         groups = jnp.sum(ends[:-1] <= places[:, None], 1)
         within = places - _starts(ends)[groups]
         found = stored(results).at[groups, within].get(mode="clip")

@@ -12,8 +12,9 @@ from jax import Array, lax
 from torch.fx import Node
 
 from dynamo_xla.lowering import context, nodes
-from dynamo_xla.lowering.ops import scatter
+from dynamo_xla.lowering.ops import recurrent, scatter
 from dynamo_xla.lowering.targets.cpu import channels_last, simplifier
+from dynamo_xla.lowering.targets.cpu.layouts import stored
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 aten = torch.ops.aten
@@ -67,3 +68,6 @@ def _sources(operand: Any, value: Array) -> frozenset[int]:
 def in_place(written: Array) -> Array:
     """Fused into a reader, the write would be computed twice, and its target copied."""
     return lax.optimization_barrier(written)
+
+
+CPU.replaces(recurrent.in_memory)(stored)

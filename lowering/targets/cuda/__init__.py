@@ -68,6 +68,6 @@ def _with_own_switch(kind: str, portable: Callable[..., Any]) -> Callable[..., A
 
 for _block in (convolution.convolve, convolution.weight_gradient):
     CUDA.replaces(_block)(_with_own_switch("convolutions", context.portable_form(_block)))
-CUDA.replaces(recurrent.time_step)(
-    _with_own_switch("recurrences", context.portable_form(recurrent.time_step))
+CUDA.replaces(recurrent.product)(
+    _with_own_switch("recurrences", context.portable_form(recurrent.product))
 )
