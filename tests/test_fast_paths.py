@@ -207,3 +207,29 @@ def test_a_volume_is_convolved_as_images(seed):
     check(function, x.float(), weight.float())
     windows = re.findall(r"convolution\(.*?size=([\dx]+)", hlo(function, x.float(), weight.float()))
     assert windows and all(window.count("x") == 1 for window in windows)
+
+
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x: torch.layer_norm(x, x.shape[2:]),
+        lambda x: torch.group_norm(x, 4),
+        lambda x: F.batch_norm(x, None, None, training=True),
+    ],
+)
+def test_a_large_bfloat16_norm_works_in_float32(norm, order):
+    """Far from zero, a mean or a gap that was rounded to bfloat16 would spoil every element."""
+    x = (torch.randn(4, 8, 24, 24) * 2 + 100).bfloat16().contiguous(memory_format=order)
+    x, wide = x.requires_grad_(), x.detach().double().requires_grad_()
+    grad, exact = torch.randn_like(x), norm(wide)
+    with on_xla(executions=2):
+        actual = xla(norm)(x)
+        (ours,) = torch.autograd.grad(actual, x, grad)
+    assert_close(actual, exact.bfloat16())
+    # As in eager, the backward pass gets a mean that is rounded to bfloat16.
+    eager, true = (
+        torch.autograd.grad(norm(x), x, grad)[0],
+        torch.autograd.grad(exact, wide, grad)[0],
+    )
+    assert (ours - true).norm() <= 1.1 * (eager - true).norm()

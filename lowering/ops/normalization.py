@@ -23,6 +23,11 @@ def moments(x: Array, axes: Axes) -> tuple[Array, Array]:
     return mean, squares / cast(math.prod(x.shape[axis] for axis in axes), x.dtype)
 
 
+@context.building_block
+def sum_against_gaps(grad: Array, x: Array, mean: Array, axes: Axes) -> Array:
+    return jnp.sum(grad * (x - mean), axes)
+
+
 def _affine(x: Array, weight: Optional, bias: Optional) -> Array:
     x = x if weight is None else x * widen(weight)
     return x if bias is None else x + widen(bias)
@@ -77,7 +82,7 @@ class Groups:
         self.size = math.prod(like.shape[1:]) // count
 
     def image(self, x: Array) -> Array:
-        return widen(x).reshape(*x.shape[:2], math.prod(x.shape[2:]))
+        return widen(x.reshape(*x.shape[:2], math.prod(x.shape[2:])))
 
     def result(self, y: Array) -> Array:
         return cast(y, self.like.dtype).reshape(self.like.shape)
@@ -139,8 +144,9 @@ def group_norm_backward(
 ) -> list[Optional]:
     form = groups_of(x, groups)
     grad, inverse_std = form.image(grad), form.by_channel(inverse_std)
-    normalised = (form.image(x) - form.spread(form.by_channel(mean))) * form.spread(inverse_std)
-    along_input, total = (jnp.sum(g, form.pixel_axes) for g in (grad * normalised, grad))
+    image, mean = form.image(x), form.spread(form.by_channel(mean))
+    along_input = sum_against_gaps(grad, image, mean, form.pixel_axes) * inverse_std
+    normalised, total = (image - mean) * form.spread(inverse_std), jnp.sum(grad, form.pixel_axes)
 
     def input_gradient() -> Array:
         slope, offset = (
@@ -163,7 +169,7 @@ class Channels:
         self.like = like
 
     def image(self, x: Array) -> Array:
-        return widen(x).reshape(*x.shape[:2], math.prod(x.shape[2:]))
+        return widen(x.reshape(*x.shape[:2], math.prod(x.shape[2:])))
 
     def vector(self, values: Array) -> Array:
         return widen(values)[:, None]
@@ -253,10 +259,11 @@ def batch_norm_backward(
     channels = channels_of(x)
     if not training:
         mean, inverse_std = running_mean, lax.rsqrt(widen(running_var) + eps)
-    grad = channels.image(grad)
-    normalised = (channels.image(x) - channels.vector(mean)) * channels.vector(inverse_std)
+    grad, image, mean = channels.image(grad), channels.image(x), channels.vector(mean)
+    normalised = (image - mean) * channels.vector(inverse_std)
     scale = channels.vector(_affine(widen(inverse_std), weight, None))
-    grad_weight, grad_bias = (jnp.sum(g, channels.others) for g in (grad * normalised, grad))
+    grad_weight = sum_against_gaps(grad, image, mean, channels.others) * widen(inverse_std)
+    grad_bias = jnp.sum(grad, channels.others)
     if training:
         count = cast(math.prod(grad.shape[d] for d in channels.others), grad.dtype)
         grad -= channels.vector(grad_bias / count) + normalised * channels.vector(

@@ -19,16 +19,14 @@ _WIDENED_FROM = "widened from"
 def convert(x: Array, dtype: np.dtype) -> Array:
     result = _converted(x, dtype)
     is_byte = x.dtype in (np.int8, np.uint8) and is_float(dtype) and dtype.itemsize > 1
-    if x.ndim == 2 and (
-        is_byte or (is_float(x.dtype) and x.dtype.itemsize < 4 and dtype == np.float32)
-    ):
+    if is_byte or (is_float(x.dtype) and x.dtype.itemsize < 4 and dtype == np.float32):
         context.note(result, _WIDENED_FROM, x)
     return result
 
 
-def before_widening(matrix: Array) -> Array | None:
+def before_widening(x: Array) -> Array | None:
     """The same values in a narrower type, if that is where they came from."""
-    return context.noted(matrix, _WIDENED_FROM)
+    return context.noted(x, _WIDENED_FROM)
 
 
 def _converted(x: Array, dtype: np.dtype) -> Array:
