@@ -5,17 +5,36 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves, tree_map
 
 import dynamo_xla
-from dynamo_xla.lowering.targets.cpu import channels_last, convolution, planes, scans, sorting, sums
+from dynamo_xla.lowering.targets.cpu import (
+    channels_last,
+    convolution,
+    depthwise,
+    planes,
+    runs,
+    scans,
+    sorting,
+    sums,
+)
 from tests.helpers import assert_close, copies, gradients, on_xla, xla
 
 
 @pytest.fixture(autouse=True)
 def large_forms_for_small_sizes(monkeypatch):
     for module, name, value in [
-        *((channels_last, "_LARGE", 64), (convolution, "_MANY_CHANNELS", 4)),
-        *((planes, "_PIECE_SIZE", 600), (scans, "_LARGE", 4)),
+        *(
+            (channels_last, "_LARGE", 64),
+            (convolution, "_MANY_CHANNELS", 4),
+            (convolution, "_VECTOR", 3),
+        ),
+        *(
+            (planes, "_PIECE_SIZE", 600),
+            (runs, "PIECE_SIZE", 6000),
+            (depthwise, "_MIN_PLANAR_ROW", 6),
+            (scans, "_LARGE", 4),
+        ),
         *((sorting, "_SHARED_SIZE", 20), (sorting, "_LONG_ROW", 4), (sums, "_LONG_ROW", 8)),
     ]:
         monkeypatch.setattr(module, name, value)
@@ -49,6 +68,30 @@ def long_depthwise(pick):
     taps, stride = pick([49, 50, 120]), pick([1, 2])
     args = whole_numbers(2, 3, taps + pick([0, 16, 30])), whole_numbers(3, 1, taps)
     return lambda x, weight: F.conv1d(x, weight, None, stride, groups=3), args
+
+
+def few_channels(pick):
+    rank, groups = pick([1, 2, 2]), pick([1, 2, 5])
+    kernel, stride, padding, dilation = (
+        [pick(choices) for _ in range(rank)] for choices in ([2, 3], [1, 2], [0, 1, 2], [1, 1, 2])
+    )
+    settings = stride, padding, dilation, False, [0], groups
+    args = image(pick, rank, 2 * groups, 40 // rank**2), whole_numbers(4 * groups, 2, *kernel)
+    return lambda x, weight: torch.convolution(x, weight, None, *settings), args
+
+
+def small_depthwise(pick):
+    rank = pick([1, 2, 2, 3])
+    kernel, padding, dilation = (
+        [pick(choices) for _ in range(rank)] for choices in ([1, 2, 3], [0, 1, 2], [1, 2])
+    )
+    settings = [1], padding, dilation, False, [0], 3
+    args = image(pick, rank, 3, 6), whole_numbers(3, 1, *kernel), pick([None, whole_numbers(3)])
+
+    def layer(x, weight, bias=None):
+        return torch.convolution(x, weight, bias, *settings)
+
+    return layer, [x for x in args if x is not None]
 
 
 def pooling(pick):
@@ -130,6 +173,7 @@ def by_expanded_index(pick):
 
 
 _COUNTS = {convolving: 60, long_depthwise: 3, pooling: 20, resampling: 14, padding: 8}
+_COUNTS |= {few_channels: 12, small_depthwise: 10}
 _COUNTS |= {normalising: 9, normalising_a_weight: 10, along_an_axis: 20, by_expanded_index: 4}
 
 
@@ -147,6 +191,28 @@ def test_a_layer_and_its_gradients(make, seed):
     with on_xla(executions=2):
         actual = run(xla(layer), copies(args))
     assert_close(actual, run(layer, args))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_recurrent_layer_and_the_gradients_of_all_its_results(seed):
+    pick, _ = random.Random(seed).choice, torch.manual_seed(seed)
+    kind, own = [
+        *((torch.nn.LSTM, {}), (torch.nn.LSTM, {"proj_size": 2})),
+        *((torch.nn.GRU, {}), (torch.nn.RNN, {"nonlinearity": pick(["tanh", "relu"])})),
+    ][seed % 4]
+    switches = {name: pick([False, True]) for name in ("bias", "batch_first", "bidirectional")}
+    layer = kind(3, 5, pick([1, 2]), **switches, **own).double()
+    x = whole_numbers(pick([1, 4]), pick([1, 3]), 3)
+    state = tree_map(lambda last: torch.randn_like(last).requires_grad_(), layer(x)[1])
+
+    def run(function):
+        results = tree_leaves(function(x, state))
+        total = sum(result.sin().sum() for result in results)
+        return results, torch.autograd.grad(total, [x, *tree_leaves(state), *layer.parameters()])
+
+    with on_xla(executions=2):
+        actual = run(dynamo_xla.compile(layer))
+    assert_close(actual, run(layer))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32, torch.uint8])

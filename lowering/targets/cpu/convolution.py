@@ -14,13 +14,15 @@ from jax import Array, lax
 from dynamo_xla.compat import symints
 from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops import convolution
+from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.ops.convolution import Window
 from dynamo_xla.lowering.ops.matmul import einsum
 from dynamo_xla.lowering.promotion import is_float
 from dynamo_xla.lowering.targets.cpu import (
+    channels_last,
     depthwise,
-    narrow_groups,
     planes,
+    runs,
     transposed,
     volumes,
     winograd,
@@ -30,7 +32,8 @@ from dynamo_xla.lowering.targets.cpu.target import CPU
 from dynamo_xla.lowering.targets.cpu.windows import window_shifts
 
 _MAX_UNROLLED = 49
-_PIXELS_PER_OUTPUT = 2
+_PIXELS_PER_OUTPUT, _COPIES_PER_OUTPUT = 2, 5
+_VECTOR = 8
 #: With fewer channels in a group, XLA's own convolution spends its time on cutting out patches.
 _MANY_CHANNELS = 32
 
@@ -43,7 +46,7 @@ class Algorithm(enum.Enum):
     COLUMNS = enum.auto()
     PATCHES = enum.auto()
     PLANES = enum.auto()
-    NARROW_GROUPS = enum.auto()
+    RUNS = enum.auto()
     IMAGES = enum.auto()
 
 
@@ -66,14 +69,34 @@ def choose(pixels: Any, weight_shape: Sequence[int], window: Window, may_round: 
         return Algorithm.PLANES
     if len(kernel) == 3 and window.groups == 1 and isinstance(pixels, int):
         return Algorithm.IMAGES
-    is_narrow = window.groups > 1 and isinstance(pixels, int) and inputs < _MANY_CHANNELS
-    return Algorithm.NARROW_GROUPS if is_narrow else Algorithm.XLAS_OWN
+    is_copied = isinstance(pixels, int) and _copying_pays(pixels, weight_shape, window)
+    return Algorithm.RUNS if is_copied else Algorithm.XLAS_OWN
+
+
+def _copying_pays(pixels: int, weight_shape: Sequence[int], window: Window) -> bool:
+    """XLA's own convolution is fast only for one group that has whole vectors of channels."""
+    outputs, inputs, *kernel = weight_shape
+    if window.groups > 1 and inputs < _MANY_CHANNELS:
+        return True
+    per_pixel = window.groups * inputs * math.prod(kernel)
+    if pixels // math.prod(window.stride) * per_pixel > runs.PIECE_SIZE:
+        return False
+    return window.groups > 1 or (inputs < _VECTOR and per_pixel <= _COPIES_PER_OUTPUT * outputs)
 
 
 def _has_few_pixels(pixels: Any, outputs: int, window: Window) -> bool:
     """Then it is cheaper to rearrange the image than the weight."""
     visited = pixels // math.prod(window.stride)
     return isinstance(visited, int) and visited <= outputs // window.groups * _PIXELS_PER_OUTPUT
+
+
+@CPU.lowers(aten.convolution.default)
+def convolution_in_any_order(x: Array, weight: Array, bias: Array | None, *settings: Any) -> Array:
+    """A small depthwise window takes less time than the way to channels-last and back."""
+    window = Window.of(weight, *settings)
+    if channels_last.is_channels_last(x) or not depthwise.suits_planes(x, weight, window):
+        return convolution.convolution(x, weight, bias, *settings)
+    return depthwise.convolve_planes(x, weight, bias, window)
 
 
 @CPU.replaces(convolution.convolve)
@@ -101,8 +124,8 @@ def convolve(x: Array, weight: Array, window: Window) -> Array:
             return _by_patches(x, weight)
         case Algorithm.PLANES:
             return planes.convolve(x, weight, window)
-        case Algorithm.NARROW_GROUPS:
-            return narrow_groups.convolve(x, weight, window)
+        case Algorithm.RUNS:
+            return runs.convolve(x, weight, window)
         case Algorithm.IMAGES:
             images = volumes.images(x, weight.shape[2:], window)
             y = convolve(images, volumes.flat_weight(weight), volumes.flat_window(window))

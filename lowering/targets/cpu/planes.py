@@ -4,19 +4,20 @@ The copies then have long runs, and a weight or its gradient keeps torch's order
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from jax import Array, lax
+from jax import Array
 
-from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops.convolution import Window
 from dynamo_xla.lowering.ops.matmul import einsum
 from dynamo_xla.lowering.targets.cpu.layouts import stored, turned
 from dynamo_xla.lowering.targets.cpu.sums import summed
-from dynamo_xla.lowering.targets.cpu.windows import Shifts, tap_offsets
+from dynamo_xla.lowering.targets.cpu.windows import Shifts, by_pieces, tap_offsets
 
 #: The most elements of shifted copies made at once, where the batch can be split.
 _PIECE_SIZE = 1 << 22
+#: From so many pixels for each output on, it pays to leave the copies where they lie.
+_MANY_PIXELS = 4
 
 
 def convolve(x: Array, weight: Array, window: Window) -> Array:
@@ -28,13 +29,22 @@ def convolve(x: Array, weight: Array, window: Window) -> Array:
 
 def weight_gradient(grad: Array, x: Array, shape: Sequence[int], window: Window) -> Array:
     def of_images(grad: Array, x: Array) -> Array:
-        rows = _planes(grad).reshape(window.groups, shape[0] // window.groups, -1)
-        return einsum("gop,gcp->goc", rows, _columns(x, shape[2:], grad.shape[1:-1], window))
+        columns, outputs = (
+            _columns(x, shape[2:], grad.shape[1:-1], window),
+            shape[0] // window.groups,
+        )
+        if columns.shape[-1] < _MANY_PIXELS * outputs:
+            return einsum(
+                "gop,gcp->goc", _planes(grad).reshape(window.groups, outputs, -1), columns
+            )
+        # The library repacks its right operand, and reads the left one in place.
+        by_group = stored(grad.reshape(-1, window.groups, outputs).swapaxes(0, 1))
+        return stored(einsum("gcp,gpo->gco", columns, by_group)).mT
 
     copied = math.prod((*grad.shape[:-1], x.shape[-1], *shape[2:]))
     if math.prod(shape) * len(x) > _PIECE_SIZE:  # each piece would give a large gradient
         return of_images(grad, x).reshape(shape)
-    return summed(_by_pieces(of_images, copied, grad, x), (0,)).reshape(shape)
+    return summed(by_pieces(of_images, copied / _PIECE_SIZE, grad, x), (0,)).reshape(shape)
 
 
 def _planes(x: Array) -> Array:
@@ -47,14 +57,3 @@ def _columns(x: Array, kernel: Sequence[int], counts: Sequence[int], window: Win
     shifts = Shifts(_planes(x), 2, window.padding, window.stride)
     copies = shifts.at(tap_offsets(kernel, window.dilation), counts, 1)
     return stored(copies).reshape(window.groups, -1, len(x) * math.prod(counts))
-
-
-def _by_pieces(function: Callable[..., Array], copied: int, *batches: Array) -> Array:
-    """The stacked results for equal parts of the batch, each small enough to stay in cache."""
-    rows = len(batches[0])
-    enough = (n for n in range(1, rows) if rows % n == 0 and copied <= n * _PIECE_SIZE)
-    count = 1 if context.current().partitioned else next(enough, rows)
-    if count == 1:
-        return function(*batches)[None]
-    pieces = [x.reshape(count, -1, *x.shape[1:]) for x in batches]
-    return lax.map(lambda piece: function(*piece), pieces)

@@ -39,6 +39,7 @@ def _repack_kernel(convolution: Node) -> None:
     window = Window.of(weight, *convolution.args[3:])
     layouts = {
         Algorithm.XLAS_OWN: _spatial_first,
+        Algorithm.RUNS: _spatial_first,
         Algorithm.COLUMNS: _channels_last,
         Algorithm.WINOGRAD: _by_taps,
     }

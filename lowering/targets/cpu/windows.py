@@ -1,13 +1,14 @@
 """A sliding window as shifted copies, which XLA:CPU fuses into the loop that reads them."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from dynamo_xla.lowering import context
 from dynamo_xla.lowering.targets.cpu.layouts import stored
 
 
@@ -57,3 +58,14 @@ class Shifts:
         return lax.gather(
             self._image, starts.astype(np.int32), numbers, sizes, mode="promise_in_bounds"
         )
+
+
+def by_pieces(function: Callable[..., Array], least: float, *batches: Array) -> Array:
+    """The stacked results for `least` or more equal parts of the batch, or else for each row."""
+    rows = len(batches[0])
+    enough = (n for n in range(1, rows) if rows % n == 0 and n >= least)
+    count = 1 if context.current().partitioned else next(enough, rows)
+    if count == 1:
+        return function(*batches)[None]
+    pieces = [x.reshape(count, -1, *x.shape[1:]) for x in batches]
+    return lax.map(lambda piece: function(*piece), pieces)
