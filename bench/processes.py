@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 ROOT = Path(__file__).parent.parent
 _MARK = "RESULT "
 
@@ -29,9 +31,10 @@ def isolated(function: Callable[..., Any], *args: Any, **environment: str) -> An
 
 
 def processor() -> str:
+    """A virtual machine may give two generations one name, so the instruction set is added."""
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
+    return f"{next(names, platform.machine())}, {torch.backends.cpu.get_cpu_capability()}"
 
 
 def memory_mb() -> dict[str, float]:
