@@ -255,6 +255,22 @@ def test_a_bucket_keeps_to_the_guards():
     assert [size.bucket for size in sizes] == [15, 15, 20]
 
 
+@pytest.mark.parametrize("dim", range(3))
+@pytest.mark.parametrize("group", [3, 4])
+def test_a_symbolic_size_that_is_one_in_the_whole_bucket(dim, group):
+    def in_groups(x):
+        count = x.shape[dim] // group
+        assert count < 2
+        whole = x.narrow(dim, 0, count * group) * 2
+        split = whole.unflatten(dim, (count, group)).cumsum(dim + 1)
+        return [split, split.flatten(dim, dim + 1).sum(dim), split.flatten().cumsum(0)]
+
+    x = torch.randn([group + 1 if d == dim else 8 + d for d in range(3)])
+    with junk.poisoned() as sizes, on_xla():
+        assert_close(junk.compile_padded(in_groups, fullgraph=True)(x), in_groups(x))
+    assert any(size.size == group + 1 < size.bucket for size in sizes)
+
+
 def test_a_shape_that_keeps_coming_earns_an_exact_executable():
     compiled, x = xla(lambda x: x.mean(0)), junk.symbolic(torch.randn(9, 16), [0])
     with on_xla(executions=64, compiles=1):

@@ -136,7 +136,8 @@ def _split_off(source: Axis, size: Size) -> tuple[Axis, Axis] | None:
         if source and (rest := size.divided_by(source[-1])) is not None:
             source, inner, size = source[:-1], (source[-1], *inner), rest
         elif source and not size.is_padded and (rest := source[-1].divided_by(size)) is not None:
-            return (*source[:-1], rest), (size, *inner)
+            # `rest` may be symbolic and yet 1 in the whole bucket, as n // 2 is for 2 and 3.
+            return sizes.merged([*source[:-1], rest]), (size, *inner)
         else:
             return None
     return source, inner
