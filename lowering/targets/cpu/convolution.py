@@ -91,8 +91,19 @@ def _has_few_pixels(pixels: Any, outputs: int, window: Window) -> bool:
 
 
 @CPU.lowers(aten.convolution.default)
-def convolution_in_any_order(x: Array, weight: Array, bias: Array | None, *settings: Any) -> Array:
+def convolution_in_any_order(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Array:
     """A small depthwise window takes less time than the way to channels-last and back."""
+    settings = stride, padding, dilation, transposed, output_padding, groups
     window = Window.of(weight, *settings)
     if channels_last.is_channels_last(x) or not depthwise.suits_planes(x, weight, window):
         return convolution.convolution(x, weight, bias, *settings)
