@@ -89,14 +89,20 @@ def _zoo_summary(models: Results, task: str) -> str:
 
 def layers(results: Results) -> Iterator[str]:
     speeds = {name: [speed(run, "xla") for run in runs.values()] for name, runs in results.items()}
-    every = [ratio for row in speeds.values() for ratio in row]
     yield _table(
         ["speed over eager", *next(iter(results.values()))],
         ([name, *row, *[""] * (4 - len(row))] for name, row in speeds.items()),
     )
-    yield (
-        f"Geometric mean: {geometric_mean(every):.2f}. "
-        f"{sum(ratio < 0.5 for ratio in every)} of {len(every)} are under half of eager's speed."
+    yield " ".join(_layers_summary(results, dtype) for dtype in ("float32", "bfloat16"))
+
+
+def _layers_summary(results: Results, dtype: str) -> str:
+    """One mean for both would hide that eager's bfloat16 is very slow on some processors."""
+    runs = (run for runs in results.values() for kind, run in runs.items() if dtype in kind)
+    speeds = [speed(run, "xla") for run in runs]
+    return (
+        f"In {dtype} the geometric mean is {geometric_mean(speeds):.2f}, and "
+        f"{sum(ratio < 0.5 for ratio in speeds)} of {len(speeds)} are under half of eager's speed."
     )
 
 
