@@ -107,6 +107,11 @@ def convolution(
     groups: int,
 ) -> Array:
     window = Window.of(weight, stride, padding, dilation, transposed, output_padding, groups)
+    return convolve_channels_first(x, weight, bias, window)
+
+
+@context.building_block
+def convolve_channels_first(x: Array, weight: Array, bias: Array | None, window: Window) -> Array:
     y = convolve(operand(to_channels_last(x)), operand(weight), window)
     y = y if bias is None else widen(y) + widen(bias)
     return from_channels_last(cast(y, context.result_dtype()))

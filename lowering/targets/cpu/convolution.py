@@ -14,7 +14,6 @@ from jax import Array, lax
 from dynamo_xla.compat import symints
 from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops import convolution
-from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.ops.convolution import Window
 from dynamo_xla.lowering.ops.matmul import einsum
 from dynamo_xla.lowering.promotion import is_float
@@ -90,23 +89,11 @@ def _has_few_pixels(pixels: Any, outputs: int, window: Window) -> bool:
     return isinstance(visited, int) and visited <= outputs // window.groups * _PIXELS_PER_OUTPUT
 
 
-@CPU.lowers(aten.convolution.default)
-def convolution_in_any_order(
-    x: Array,
-    weight: Array,
-    bias: Array | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-) -> Array:
+@CPU.replaces(convolution.convolve_channels_first)
+def convolve_channels_first(x: Array, weight: Array, bias: Array | None, window: Window) -> Array:
     """A small depthwise window takes less time than the way to channels-last and back."""
-    settings = stride, padding, dilation, transposed, output_padding, groups
-    window = Window.of(weight, *settings)
     if channels_last.is_channels_last(x) or not depthwise.suits_planes(x, weight, window):
-        return convolution.convolution(x, weight, bias, *settings)
+        return context.portable_form(convolution.convolve_channels_first)(x, weight, bias, window)
     return depthwise.convolve_planes(x, weight, bias, window)
 
 
