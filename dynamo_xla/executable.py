@@ -28,17 +28,17 @@ class Signature:
     inputs: tuple[Layout, ...]
     scalars: tuple[type, ...] = ()
     updated: tuple[int, ...] = ()
-    random: bool = False
+    #: How many random ops there are. Their seeds come as one vector.
+    seeds: int = 0
     #: Positions of the inputs that stay the same from call to call.
     weights: frozenset[int] = frozenset()
     #: Whether the arguments end with memory for each output, which is donated too.
     brings_outputs: bool = False
 
     def argument_types(self) -> list[tuple[tuple[int, ...], np.dtype]]:
-        scalars = self.scalars + (int,) * self.random
-        return [(layout.stored_shape, TO_NUMPY[layout.dtype]) for layout in self.inputs] + [
-            ((), TO_NUMPY[SCALAR_DTYPES[kind]]) for kind in scalars
-        ]
+        tensors = [(layout.stored_shape, TO_NUMPY[layout.dtype]) for layout in self.inputs]
+        scalars = [((), TO_NUMPY[SCALAR_DTYPES[kind]]) for kind in self.scalars]
+        return [*tensors, *scalars, *[((self.seeds,), np.dtype(np.int64))] * bool(self.seeds)]
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,8 @@ class Trace:
     target: Target
     #: Whether XLA will split the program over a mesh.
     partitioned: bool = False
-    seed: Array | None = None
+    #: The seed of each random op of the top-level graph.
+    seeds: dict[Node, Array] = field(default_factory=dict)
     #: Writes that take effect only if their condition holds; see `row_writes.py`.
     conditions: dict[Node, Array] = field(default_factory=dict)
     #: Whether the program goes into a bundle, where a library's own calls would not last.
@@ -58,7 +59,8 @@ class Trace:
     node: Node = None  # type: ignore[assignment]
     values: dict[Node, Any] = field(default_factory=dict)
     position: int = 0
-    #: Counts random draws. The high bits identify the op, so a recomputed op draws the same.
+    #: The seed of the top-level op being lowered, and how many draws it has made so far.
+    seed: Array | None = None
     draw: int = 0
     #: Facts about arrays, by `id`. Each entry holds its array, which keeps the id unique.
     notes: dict[tuple[Hashable, int], tuple[Any, Any]] = field(default_factory=dict)

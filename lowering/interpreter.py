@@ -1,5 +1,6 @@
 """Running an ATen graph on JAX arrays, one rule per node."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -9,18 +10,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from torch.fx import Graph, Node
 
-from dynamo_xla.compat import pytree, symints
+from dynamo_xla.compat import operators, pytree, symints
 from dynamo_xla.dtypes import TO_NUMPY, TO_TORCH, numpy_copy
 from dynamo_xla.errors import LoweringError
-from dynamo_xla.lowering import context, expansion, nodes, registry, support, symbolic
-from dynamo_xla.lowering.promotion import cast
+from dynamo_xla.lowering import (
+    context,
+    eager_checks,
+    expansion,
+    nodes,
+    registry,
+    size_arithmetic,
+    support,
+    symbolic,
+)
+from dynamo_xla.lowering.promotion import cast, is_float
 from dynamo_xla.user_code import SourceLine
 
 aten = torch.ops.aten
-_DRAWS_PER_OP = 1 << 20
 
 
 def run_graph(graph: Graph, inputs: Sequence[Any], *, top_level: bool = False) -> Any:
@@ -47,7 +57,7 @@ class OnArrays(nodes.GraphInterpreter):
             value = _constant(super().run_node(node))
         elif (position := self._positions.get(node)) is not None:
             trace.position = position
-            trace.draw = node.meta.get(nodes.RANDOM_SITE, position) * _DRAWS_PER_OP
+            trace.seed, trace.draw = trace.seeds.get(node), 0
             value = _run_located(self.lower, node)
         else:
             value = self.lower(node)
@@ -109,11 +119,24 @@ def lower_op(node: Node, args: Any, kwargs: Any) -> Any:
     example, rule = nodes.example(node), rule_here(node.target)
     if rule is not None and rule.external:
         return _checked(rule.function(*args, **kwargs), example)
+    _check_scalars(node, args, kwargs)
     if is_empty(node):
         return jnp.zeros(context.result_shape(), TO_NUMPY[example.dtype])
     if rule is None:
         return cast_like(_run_expansion(node.target, args, kwargs), example)
     return apply_rule(node, rule, args, kwargs)
+
+
+def _check_scalars(node: Node, args: Any, kwargs: Any) -> None:
+    """Raise as eager does when a number that changes between calls does not fit the tensor."""
+    for name, low, high in eager_checks.changing_scalars(node):
+        value = cast(operators.by_name(node.target, args, kwargs)[name], np.float64)
+        fits = ((low <= value) & (value <= high)) | (
+            is_float(context.result_dtype()) & ~jnp.isfinite(value)
+        )
+        context.check(
+            fits, RuntimeError, f"{name} does not fit {context.result_dtype()} without overflow"
+        )
 
 
 @context.building_block
@@ -139,12 +162,15 @@ def _run_plumbing(node: Node, args: Any, kwargs: Any) -> Any:
     if nodes.is_getitem(node):
         return args[0][args[1]]
     example = nodes.example(node)
-    if isinstance(example, torch.SymInt) and not any(isinstance(a, jax.Array) for a in args):
-        sizes = context.current().sizes
-        if symbolic.can_evaluate(symints.symbolic_expr(example), sizes):
-            return symbolic.size_value(example, sizes)
+    sizes, given = context.current().sizes, jax.tree.leaves(args)
     if support.is_size_query(node):
-        return symbolic.size_value(example, context.current().sizes)
+        return symbolic.size_value(example, sizes)
+    if isinstance(example, torch.SymInt):
+        # An exported size that is no ratio of integers, such as a root, can still be a value.
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            return symbolic.size_value(example, sizes)
+    if any(map(size_arithmetic.is_unknown, given)):
+        return size_arithmetic.on_arrays(target, args)
     return target(*args, **kwargs)
 
 

@@ -1,6 +1,6 @@
 """The calling convention that every executable follows.
 
-In: the tensors, the run-time scalars, and a seed if the graph draws random numbers.
+In: the tensors, the run-time scalars, and a vector with a seed for each random op, if any.
 Out: the updated inputs, the outputs, and `[code, value]` if the graph checks its data.
 An updated input keeps its old value when a check fails.
 """
@@ -15,7 +15,7 @@ from jax import Array, lax
 from torch.fx import Graph, Node
 
 from dynamo_xla.layout import Layout, inverse
-from dynamo_xla.lowering import context, interpreter, row_writes
+from dynamo_xla.lowering import context, interpreter, row_writes, support
 from dynamo_xla.lowering.ops import collectives, views
 from dynamo_xla.lowering.padded.running import Bucket
 from dynamo_xla.lowering.target import Target
@@ -44,7 +44,6 @@ class Program:
     updated: Sequence[int]
     #: Only their order and expanded dimensions count; the sizes may be those of another call.
     outputs: Sequence[Layout]
-    random: bool
     target: Target
     partitioned: bool = False
     #: Failure codes count on from these.
@@ -67,9 +66,10 @@ class Program:
         return dataclasses.replace(traced[0], arrays=results) if results else self._run(arrays, {})
 
     def _run(self, arrays: Sequence[Array], conditions: dict[Node, Array]) -> Results:
-        seed = arrays[-1] if self.random else None
-        scalars = arrays[len(self.inputs) : len(arrays) - self.random]
-        trace = context.Trace(self.graph, self.target, self.partitioned, seed, conditions)
+        random_ops = support.random_ops(self.graph)
+        seeds = {node: arrays[-1][index] for index, node in enumerate(random_ops)}
+        scalars = arrays[len(self.inputs) : len(arrays) - bool(seeds)]
+        trace = context.Trace(self.graph, self.target, self.partitioned, seeds, conditions)
         trace.checks, trace.exported = [*self.earlier_checks], self.exported
         with context.tracing(trace):
             tensors = [_logical(*pair) for pair in zip(arrays, self.inputs, strict=False)]

@@ -99,7 +99,11 @@ def draws_random_numbers(node: Node) -> bool:
     arguments = nodes.named_arguments(node)
     if "dropout_p" in operators.argument_names(node.target):
         return bool(arguments.get("dropout_p"))
-    return arguments.get("train") is not False
+    return arguments.get("train") is not False and arguments.get("training") is not False
+
+
+def random_ops(graph: Graph) -> list[Node]:
+    return [*filter(draws_random_numbers, graph.nodes)]
 
 
 def accepts_runtime_scalar(node: Node, scalar: Node) -> bool:

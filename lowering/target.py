@@ -14,14 +14,16 @@ from dynamo_xla.lowering.registry import Function
 FrozenPass = Callable[[Graph, set[Node]], None]
 
 #: Round 16-bit intermediates where eager does.
-_EVERYWHERE = {"xla_allow_excess_precision": False}
+EXACT_EVERYWHERE = {"xla_allow_excess_precision": False}
 
 
 @dataclass(eq=False)
 class Target:
     name: str
-    #: XLA's options. Those that this jaxlib refuses are left out.
-    own_options: Mapping[str, Any] = field(default_factory=dict)
+    #: XLA's options for speed. One that this jaxlib refuses is left out, with a warning.
+    tuning_options: Mapping[str, Any] = field(default_factory=dict)
+    #: XLA's options that keep results right. If this jaxlib refuses one, nothing is compiled.
+    exact_options: Mapping[str, Any] = field(default_factory=EXACT_EVERYWHERE.copy)
     #: Reads torch's TF32 switches, if float32 work loses bits here where they allow that.
     precision: Callable[[], Precision] | None = None
     #: By op or by building block: what runs here in place of the portable function.
@@ -34,7 +36,7 @@ class Target:
 
     @property
     def compiler_options(self) -> dict[str, Any]:
-        return {**_EVERYWHERE, **self.own_options}
+        return {**self.exact_options, **self.tuning_options}
 
     def lowers(self, *ops: Any) -> Callable[[Function], Function]:
         """Register this platform's rule. It takes whatever the op's portable rule takes."""

@@ -13,6 +13,7 @@ import torch._functorch.config
 from torch._dynamo import exc as _exc
 from torch._dynamo import utils as _utils
 from torch._dynamo.backends.common import aot_autograd as _aot_autograd
+from torch._functorch._aot_autograd import graph_compile as _graph_compile
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext as _TracingContext
 from torch._subclasses import fake_tensor as _fake
@@ -22,8 +23,6 @@ from torch.fx.graph import _BoxedCodeGen
 
 from dynamo_xla.compat import lost_checks, patching, upsampling
 from dynamo_xla.compat.frames import TWIN
-
-__all__ = ["min_cut_rematerialization_partition"]
 
 Unsupported = _exc.Unsupported
 UserError = _exc.UserError
@@ -45,21 +44,67 @@ def aot_compile(
     inference: AotCallback,
     partition: Callable[..., Any],
 ) -> Callable[..., Any]:
+    tracing = contextlib.ExitStack()
+
+    def once_traced(then: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            tracing.close()
+            return then(*args, **kwargs)
+
+        return call
+
     compile_graph = _aot_autograd(
         fw_compiler=forward,
         bw_compiler=backward,
-        inference_compiler=inference,
-        partition_fn=partition,
+        inference_compiler=once_traced(inference),
+        partition_fn=once_traced(partition),
         keep_inference_input_mutations=True,
     )
     upsampling.keep_whole(module)
     # torch's own recomputation pass refuses random ops; `passes/recompute.py` does its job.
     with (
         torch._functorch.config.patch(remat_using_tags_for_fwd_loss_bwd_graph=False),
+        # No saved activation is written over here, so torch need not refuse `retain_graph`.
+        patching.replaced(_graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []),
         lost_checks.kept(module),
         marked_as_compiling(),
+        tracing,
     ):
+        tracing.enter_context(_keeping_unused_draws())
         return compile_graph(module, inputs)
+
+
+def _keeping_unused_draws() -> contextlib.AbstractContextManager[None]:
+    """Keep dead-code removal from dropping a random op, which would shift every later seed."""
+    is_impure = Node.is_impure
+
+    def is_impure_or_random(node: Node, *args: Any, **kwargs: Any) -> bool:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        return is_random or is_impure(node, *args, **kwargs)
+
+    return patching.replaced(Node, "is_impure", is_impure_or_random)
+
+
+def partition_keeping(
+    kept: Sequence[Node], joint: GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: Any
+) -> tuple[GraphModule, GraphModule]:
+    """Split a joint graph. The forward graph runs the `kept` nodes, even if they are unused."""
+    end = num_fwd_outputs + len(kept)
+    _splice_results(joint.graph, slice(num_fwd_outputs, num_fwd_outputs), kept)
+    forward, backward = min_cut_rematerialization_partition(
+        joint, *args, num_fwd_outputs=end, **kwargs
+    )
+    _splice_results(forward.graph, slice(num_fwd_outputs, end), ())
+    forward.recompile()
+    return forward, backward
+
+
+def _splice_results(graph: Graph, where: slice, new: Sequence[Node]) -> None:
+    output = graph.output_node()
+    results: list[Any] = [*output.args[0]]  # type: ignore[misc]
+    descriptions = [*output.meta.get("desc", [None] * len(results))]
+    results[where], descriptions[where] = new, [None] * len(new)
+    output.args, output.meta["desc"] = (results,), descriptions
 
 
 def marked_as_compiling() -> contextlib.AbstractContextManager[None]:
@@ -135,6 +180,16 @@ def new_values(graph: Graph) -> dict[Node, Node]:
         if (written := inputs.get(str(getattr(each, "mutated_input", "")))) is not None:
             found[value] = written
     return found
+
+
+def written_inputs(graph: Graph, input_count: int) -> set[int]:
+    """The positions of Dynamo's inputs that the graph being compiled, or its wrapper, writes to."""
+    inputs, facts = graph.find_nodes(op="placeholder"), _TracingContext.get().fw_metadata
+    pairs = zip(inputs, facts.input_info if facts else (), strict=False)
+    found = {dynamo_input_index(node) for node, each in pairs if each.mutates_data}
+    is_known = None not in found and facts and len(inputs) == len(facts.input_info)
+    has_writes = facts is None or any(each.mutates_data for each in facts.input_info)
+    return found if is_known else set(range(input_count * has_writes))  # type: ignore[return-value]
 
 
 def at_most_overwritten(facts: Any) -> bool:

@@ -23,6 +23,7 @@ from torch._guards import CompileContext
 compile_lock = _convert_frame.compile_lock
 #: Why an entry that only repeats another graph never matches.
 TWIN = "a twin of another graph"
+_ALIASED = "its inputs share memory as they did"
 
 
 class Miss:
@@ -111,6 +112,19 @@ def wrap_running_callback(make_around: Callable[[], Around]) -> None:
         callback._torchdynamo_orig_backend = _Wrapped(
             callback._torchdynamo_orig_backend, make_around()
         )
+
+
+def invalidator(code: types.CodeType | None) -> Callable[[], None]:
+    """From within a backend: return a function that makes Dynamo drop the graph being compiled."""
+    compile_id = CompileContext.current_compile_id()
+
+    def invalidate() -> None:
+        with compile_lock:
+            for entry in _eval_frame._debug_get_cache_entry_list(code) if code else ():
+                if entry.compile_id == compile_id:
+                    entry.guard_manager.root.add_lambda_guard(lambda _: False, [_ALIASED], None)
+
+    return invalidate
 
 
 def hit_the_limit(verdict: Any) -> bool:

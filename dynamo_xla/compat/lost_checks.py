@@ -8,6 +8,7 @@ from torch._higher_order_ops import effects as _effects
 from torch.fx import GraphModule, Node
 
 from dynamo_xla.compat import graphs, versions
+from dynamo_xla.compat.patching import do_nothing
 
 _LINALG_CHECK = "aten::_linalg_check_errors"
 
@@ -17,11 +18,23 @@ def kept(module: GraphModule) -> Iterator[None]:
     """While AOTAutograd traces this graph of Dynamo's."""
     if versions.TORCH < (2, 13):
         graphs.rewrite_calls(module, _check_classes)
+    graphs.rewrite_calls(module, _drop_unwanted_weights)
     with contextlib.ExitStack() as stack:
         if _effects._get_effect(_LINALG_CHECK) is None:  # so it would pass for dead code
             handle = _effects._register_effectful_op(_LINALG_CHECK, _effects._EffectType.ORDERED)
             stack.callback(handle.destroy)
         yield
+
+
+def _drop_unwanted_weights(node: Node) -> bool:
+    """Tracing gives an empty tensor for attention weights that were not asked for; eager, None."""
+    if node.target is not torch._native_multi_head_attention:
+        return False
+    if node.args[10] if len(node.args) > 10 else node.kwargs.get("need_weights", True):
+        return False
+    for weights in [user for user in node.users if user.args[1] == 1]:
+        weights.target, weights.args = do_nothing, ()
+    return True
 
 
 def _check_classes(node: Node) -> bool:

@@ -5,6 +5,8 @@ from torch.fx import Node
 
 #: The fake tensor or symbolic number that the node gave when it was traced.
 EXAMPLE = "val"
+#: The same, in a graph of Dynamo's.
+DYNAMO_EXAMPLE = "example_value"
 STACK_TRACE = "stack_trace"
 #: Present if the result has a size that only its data decides.
 DATA_DEPENDENT_SIZES = "unbacked_bindings"
@@ -19,3 +21,8 @@ def in_backward(node: Node) -> bool:
     return bool(node.meta.get("autograd_backward")) or any(
         function is torch.autograd.grad for _, function in calls
     )
+
+
+def is_of_the_backward_graph(node: Node) -> bool:
+    """Whether autograd made this node of a joint graph while it computed the gradients."""
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")

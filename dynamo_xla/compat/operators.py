@@ -42,6 +42,12 @@ def argument_names(op: OpOverload) -> tuple[str, ...]:
     return tuple(argument.name for argument in op._schema.arguments)
 
 
+@functools.cache
+def scalar_arguments(op: OpOverload) -> tuple[str, ...]:
+    """The names of the arguments that the schema calls `Scalar`."""
+    return tuple(each.name for each in op._schema.arguments if "number" in str(each.type))
+
+
 def by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     """A call's arguments under their names in the schema."""
     return {**dict(zip(argument_names(op), args, strict=False)), **kwargs}

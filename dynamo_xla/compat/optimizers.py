@@ -27,6 +27,11 @@ def before_every_eager_step(hook: Callable[..., None]) -> None:
     _own_hooks.add(_optimizer.register_optimizer_step_pre_hook(hook).id)
 
 
+def is_initialised(optimizer: torch.optim.Optimizer) -> bool:
+    """Wrappers subclass `Optimizer` for its type alone, and never call its `__init__`."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(
         optimizer._optimizer_step_pre_hooks

@@ -73,6 +73,12 @@ def scratch_bytes(loaded: LoadedExecutable) -> int:
     return loaded.get_compiled_memory_stats().temp_size_in_bytes
 
 
+def allocated_bytes(loaded: LoadedExecutable) -> int:
+    """What one execution allocates on each device: scratch, and results that are not donated."""
+    stats = loaded.get_compiled_memory_stats()
+    return stats.temp_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
+
+
 def serialize(loaded: LoadedExecutable) -> bytes:
     return loaded.client.serialize_executable(loaded)
 

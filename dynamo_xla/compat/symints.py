@@ -9,6 +9,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource, TensorProperty
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental import _config as _fx_config
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv, guard_bool
 from torch.utils._sympy.printers import PythonPrinter
@@ -31,6 +32,16 @@ def size_hint(size: Any) -> Any:
         return node.hint
     expr = node.expr.xreplace(node.shape_env.backed_var_to_val)
     return node.pytype(expr.xreplace(dict.fromkeys(expr.free_symbols, _UNKNOWN_HINT)))
+
+
+def looks_contiguous(tensor: torch.Tensor) -> bool:
+    """Whether a tensor was contiguous as traced. Unlike `is_contiguous`, it adds no guard."""
+    step = 1
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        if size_hint(size) != 1 and size_hint(stride) != step:
+            return False
+        step *= size_hint(size)
+    return True
 
 
 def expr_or_int(size: Any) -> Any:
@@ -63,6 +74,11 @@ def assumptions(size: torch.SymInt) -> list[Any]:
         found += [symbol >= bounds.lower] if bounds.lower.is_Integer else []
         found += [symbol <= bounds.upper] if bounds.upper.is_Integer else []
     return [*dict.fromkeys(map(env.replace, found))]
+
+
+def guarding_sizes_of_one() -> contextlib.AbstractContextManager[Any]:
+    """Make a trace guard on a branch for size 1. By default it takes every size to be 2 or more."""
+    return _fx_config.patch(backed_size_oblivious=True)
 
 
 def origin(size: torch.SymInt, symbol: Any) -> tuple[str, int | None]:

@@ -4,10 +4,13 @@ import functools
 from typing import Any
 
 import jax
+import jaxlib.version
 import numpy as np
 
+from dynamo_xla.compat import versions
 from dynamo_xla.devices import Device
 from dynamo_xla.lowering.targets import target_for
+from dynamo_xla.notices import warn_once
 
 _collective_timeout: dict[str, int] = {}
 
@@ -28,7 +31,14 @@ def accepted(device: Device) -> dict[str, Any]:
 def _accepted(device: Device, *options: tuple[str, Any]) -> dict[str, Any]:
     if _compiles(device, dict(options)):
         return dict(options)
-    return {name: value for name, value in options if _compiles(device, {name: value})}
+    refused = [name for name, value in options if not _compiles(device, {name: value})]
+    problem = f"jaxlib {jaxlib.version.__version__} refuses XLA's option"
+    fix = f"Upgrade dynamo-xla, or run: pip install {versions.tested_requirements()}"
+    if needed := [name for name in refused if name in target_for(device.platform).exact_options]:
+        raise RuntimeError(f"{problem} {needed[0]}, without which results can be wrong. {fix}")
+    for name in refused:
+        warn_once(("refused option", name), f"{problem} {name}, so code may be slower. {fix}")
+    return {name: value for name, value in options if name not in refused}
 
 
 def _compiles(device: Device, options: dict[str, Any]) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
@@ -23,7 +24,8 @@ def first_divergence(segment: Segment, call: Call) -> Divergence | None:
     graph.graph_copy(segment.graph, copies)
     graph.output([copies[node] for node in compared])
     probe = dataclasses.replace(segment, graph=graph, updated=(), history=History("", quiet=True))
-    actual = probe.run(tensors, scalars, static)
+    seeds = np.zeros(len(support.random_ops(graph)), np.int64)  # their results are not compared
+    actual = probe.run(tensors, scalars, static, seeds if len(seeds) else None)
     expected = segment.eager_values([*tensors, *scalars, *static])
     for node, ours in zip(compared, actual, strict=True):
         if (error := excess_error(ours, expected[node])) is not None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from dynamo_xla.compat import dynamo, operators
 from dynamo_xla.eager.graphs import Slot, graph_of
@@ -19,7 +19,7 @@ from dynamo_xla.graph.history import History
 from dynamo_xla.graph.interruptions import Cause, Interruption
 from dynamo_xla.graph.partition import Piece, partition
 from dynamo_xla.graph.segment import Segment
-from dynamo_xla.lowering import registry, support
+from dynamo_xla.lowering import eager_checks, registry, support
 from dynamo_xla.lowering.passes import normalise
 from dynamo_xla.user_code import calling_frames
 
@@ -100,6 +100,10 @@ def _functional_form(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return operators.out_of_place(op) or operators.without_out(op)
 
 
+def _eager_refusal(node: Node) -> str | None:
+    return "eager does not accept its arguments" if eager_checks.op_error(node) else None
+
+
 def _plan(op: Any, functional: Any, positional: int, template: Any, inputs: list[Any]) -> Plan:
     def in_torch(reason: str) -> Interruption:
         return interruptions.from_op(str(op), reason, None)
@@ -126,7 +130,7 @@ def _plan(op: Any, functional: Any, positional: int, template: Any, inputs: list
         if (
             support.is_tensor_op(node)
             and node.target is not aten.copy_.default
-            and (reason := support.refusal(node))
+            and (reason := support.refusal(node) or _eager_refusal(node))
         ):
             return in_torch(reason)
     history = History(str(op), quiet=True)

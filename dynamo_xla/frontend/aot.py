@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from dynamo_xla.graph.partition import Piece, partition
 from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering import nodes
 from dynamo_xla.lowering.passes import normalise, recompute
+from dynamo_xla.runtime import late_errors
 
 
 class AotCompiler:
@@ -42,7 +43,9 @@ class AotCompiler:
         self._by_placeholder: dict[str, Input] = {}
         #: The graph without AOTAutograd's wrapper, where that would only add to each call's cost.
         self._shortcut: Callable[..., Any] | None = None
-        self._has_fallbacks = False
+        self._has_fallbacks = self._checks_late = False
+        #: The positions of Dynamo's inputs that the graph writes to.
+        self.written: Collection[int] = ()
 
     def compile(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         repeats = Repeats(module)
@@ -64,7 +67,7 @@ class AotCompiler:
                 partition=filled_in(_split_forward_and_backward),
             )
         )
-        return self._shortcut or run
+        return late_errors.read_before_backward(run) if self._checks_late else self._shortcut or run
 
     def _inference(self, module: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
         self._name_inputs(module)
@@ -94,15 +97,18 @@ class AotCompiler:
         self._name_inputs(module)
         input_views.take_from_inputs(module.graph)
         dynamo.mend_detached_results()
+        self._checks_late = choosing.placement_for(module.graph, self.options).checks_late
         return self._compile(module)
 
     def _backward(self, module: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
         for node in module.graph.find_nodes(op="placeholder"):
             if node.name in self._by_placeholder:
                 node.meta[nodes.INPUT] = self._by_placeholder[node.name]
-        return self._compile(module, Cause.BACKWARD)
+        run = self._compile(module, Cause.BACKWARD)
+        return dynamo.boxed_function(late_errors.read_at_once(run)) if self._checks_late else run
 
     def _name_inputs(self, module: GraphModule) -> None:
+        self.written = dynamo.written_inputs(module.graph, len(self.inputs))
         for node in module.graph.find_nodes(op="placeholder"):
             index = dynamo.dynamo_input_index(node)
             if index is not None and index < len(self.inputs):
@@ -138,8 +144,8 @@ class AotCompiler:
 
 
 def _split_forward_and_backward(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    recompute.save_random_results(joint.graph)
-    return dynamo.min_cut_rematerialization_partition(joint, *args, **kwargs)
+    draws = recompute.save_random_results(joint.graph)
+    return dynamo.partition_keeping(draws, joint, *args, **kwargs)
 
 
 def _unboxed(run: Boxed, written: Sequence[int]) -> Callable[..., Any]:

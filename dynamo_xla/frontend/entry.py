@@ -1,19 +1,21 @@
 """The `torch.compile` backend: from Dynamo's graph to a callable that runs on XLA."""
 
+import dataclasses
+import threading
 import types
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from dynamo_xla import devices, progress
 from dynamo_xla.collector import collecting_rarely
-from dynamo_xla.compat import assertions, dynamo, frames
+from dynamo_xla.compat import assertions, dynamo, frames, meta
 from dynamo_xla.compat.wording import original_name, resumed_line
 from dynamo_xla.errors import GraphBreakError
-from dynamo_xla.frontend import graph_breaks, sharding, written_windows
+from dynamo_xla.frontend import aliasing, graph_breaks, sharding, written_windows
 from dynamo_xla.frontend.aot import AotCompiler, refuse
 from dynamo_xla.frontend.misses import MissHandler
 from dynamo_xla.frontend.options import Options
@@ -21,12 +23,19 @@ from dynamo_xla.graph import events, interruptions
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.inputs import Input
 from dynamo_xla.graph.interruptions import Cause, Interruption
-from dynamo_xla.lowering import nodes, support
+from dynamo_xla.lowering import eager_checks, nodes, support
 from dynamo_xla.lowering.passes.recurrent import scan_recurrent_layers
-from dynamo_xla.runtime.memory import moves
+from dynamo_xla.runtime.memory import ahead, moves
 
 _UNTRACEABLE_FIX = (
     "Pass Python numbers where an op takes a tensor or a number, and avoid boolean indices."
+)
+_SHARED_MEMORY = Interruption(
+    Cause.FALLBACK,
+    "a tensor that it writes to shares memory with another, in a way that it was not traced for",
+    "Give each a `.clone()` of its own, or tie them before the first call.",
+    None,
+    "inputs that share memory",
 )
 _histories: weakref.WeakKeyDictionary[types.CodeType, History] = weakref.WeakKeyDictionary()
 
@@ -77,6 +86,7 @@ def compile_graph(
     if found.after is None and code is not None and resumed_line(code.co_name) is None:
         sharding.require_matches(options, inputs)  # a piece of a function sees only some names
     _realign([x for x, each in zip(example_inputs, inputs, strict=True) if each.is_weight])
+    refused = eager_checks.refused_call(module, meta.DYNAMO_EXAMPLE)
     scan_recurrent_layers(module)
     compiler = AotCompiler(
         options, history, inputs, code, found.after, graph_breaks.why_recompiled(code, rename)
@@ -85,22 +95,56 @@ def compile_graph(
         written_windows.take_as_other_views(module)
         with progress.stage(f"tracing {history.name}"), collecting_rarely():
             run = compiler.compile(module, example_inputs)
+        if compiler.written:
+            in_eager = _in_eager(module, _SHARED_MEMORY, history.name, options.full_graph)
+            run = aliasing.guarded(run, example_inputs, compiler.written, in_eager)
     except dynamo.UNTRACEABLE as error:
         # Dynamo would skip the frame for these, where nobody counts it.
         op = str(getattr(error, "func", "an op"))
-        run = _in_eager(module, op, _UNTRACEABLE_FIX, history.name, options.full_graph)
+        run = _in_eager(
+            module, _untraceable(op, _UNTRACEABLE_FIX), history.name, options.full_graph
+        )
     except written_windows.NoOtherView:
         op, fix = "a write to the windows of aten.unfold", "Write to a slice of the tensor itself."
-        run = _in_eager(module, op, fix, history.name, options.full_graph)
+        run = _in_eager(module, _untraceable(op, fix), history.name, options.full_graph)
+    if refused is not None:
+        run = _first_in_eager(module, refused, run)
     return found.wrap(run, history.name, options.full_graph)
 
 
-def _in_eager(
-    module: GraphModule, op: str, fix: str, name: str, full_graph: bool
-) -> Callable[..., Any]:
+def _untraceable(op: str, fix: str) -> Interruption:
     reason = f"AOTAutograd cannot trace through {op}, so all of this graph runs in eager"
+    return Interruption(Cause.FALLBACK, reason, fix, None, op)
+
+
+def _first_in_eager(
+    module: GraphModule, refused: Node, run: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Let eager raise its own error. If a call gets through, only the trial's values were bad."""
+    op = nodes.op_name(refused)
+    reason = f"this call ran in eager, to see whether eager accepts the arguments of {op}"
+    doubt = Interruption(
+        Cause.FALLBACK, reason, "Later calls run on XLA.", nodes.line_of(refused), op
+    )
+    accepted = threading.Event()
+
+    def run_once_accepted(*args: Any) -> Any:
+        if accepted.is_set():
+            return run(*args)
+        ahead.fetch_all()
+        results = module(*args)
+        accepted.set()
+        events.hand_to_eager(doubt)
+        return results
+
+    return dynamo.untraced(run_once_accepted)
+
+
+def _in_eager(
+    module: GraphModule, interruption: Interruption, name: str, full_graph: bool
+) -> Callable[..., Any]:
     where = next(filter(None, map(nodes.line_of, module.graph.nodes)), None)
-    interruption = Interruption(Cause.FALLBACK, reason, fix, where, op)
+    interruption = dataclasses.replace(interruption, where=where)
 
     def run_in_eager(*args: Any) -> Any:
         if full_graph:

@@ -109,6 +109,26 @@ def _describe_guard(reason: str) -> str:
     return f"{said}, at {where}" if where else said
 
 
+def is_torchs_fault(error: Exception) -> bool:
+    """Whether an error of a trace arose in torch, and not in this backend, as for a bad option."""
+    if not isinstance(error, dynamo.BackendCompilerFailed):
+        return True
+    frames = traceback.walk_tb(error.inner_exception.__traceback__)
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in frames]
+    own = [name for name in modules if name.startswith("dynamo_xla.")]
+    return own[-1:] == [dynamo.__name__] and modules[-1] != own[-1]
+
+
+def from_crash(error: Exception) -> Interruption:
+    """Describe an exception that Dynamo or AOTAutograd has raised instead of breaking the graph."""
+    cause = getattr(error, "inner_exception", error)
+    detail = f"{type(cause).__name__}: {wording.explanation(str(cause))[:300]}".rstrip(". ")
+    frames = user_frames(getattr(error, "real_stack", None) or ())
+    fix = "The results are the same. To compile it, write this part with other ops."
+    reason = f"torch fails to trace it ({detail})"
+    return Interruption(Cause.BREAK, reason, fix, frames[-1] if frames else None, is_break=True)
+
+
 def from_dynamo(message: str, stack: Iterable[traceback.FrameSummary] | None) -> Interruption:
     stack = list(stack or ())
     frames = user_frames(stack)

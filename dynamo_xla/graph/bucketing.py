@@ -1,12 +1,14 @@
 """Choosing the bucket for one segment's call."""
 
 import functools
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 from torch.fx import Graph
@@ -22,6 +24,8 @@ _EARNING_CALLS, _WINDOW = 64, 256
 _REMEMBERED_CHOICES = 1024
 #: A guard that no bucket meets is given up on after this many sizes.
 _MAX_TRIES = 1024
+#: Padded, a graph's tensors hold at most this many times their true elements, plus so many.
+_MAX_GROWTH, _HARMLESS_ELEMENTS = 1.5, 1 << 22
 _GUARDED = Pin("the graph holds for no larger size")
 Values = tuple[int, ...]
 
@@ -138,6 +142,11 @@ class Bucketing:
         """None if this call needs an exact executable."""
         return self._choose(self._values(tensors, static)) if self.symbols else None
 
+    def give_up(self, pin: Pin) -> None:
+        """Pad nothing from now on."""
+        self._pins = dict.fromkeys(self.symbols, pin) | self._pins
+        self.symbols = frozenset()
+
     def has_earned_its_own(self, shapes: Hashable) -> bool:
         """Counts a call with these shapes. Sizes that the user has given are kept to."""
         if self._ladders.given:
@@ -151,9 +160,25 @@ class Bucketing:
     def _new_choice(self, values: Values) -> Choice | None:
         if not self._fits(values, values):
             return None
-        extents = self._rounded_up(values)
+        candidates = (self._rounded_up(values, fineness) for fineness in itertools.count())
+        extents = next(each for each in candidates if not self._wastes_too_much(values, each))
         trues = dict(zip(self._exprs, self._evaluate(*values), strict=True))
         return Choice(self._bucket(extents), extents, trues)
+
+    def _wastes_too_much(self, values: Values, extents: Values) -> bool:
+        """One size wastes under a third of its bucket, but the waste of several multiplies."""
+        if (
+            self._ladders.given
+            or len({*zip(values, extents, strict=True)} - {*zip(values, values, strict=True)}) < 2
+        ):
+            return False
+        true, padded = (sum(self._elements(*sizes)) for sizes in (values, extents))
+        return padded > _MAX_GROWTH * true + _HARMLESS_ELEMENTS
+
+    @functools.cached_property
+    def _elements(self) -> Callable[..., tuple[Any, ...]]:
+        counts = (sympy.Mul(*shape) for shape in self.analysis.shapes)
+        return symints.evaluator(self._known, [*filter(self._is_known, counts)])
 
     def _new_bucket(self, extents: Values) -> Bucket:
         known = zip(
@@ -169,9 +194,11 @@ class Bucketing:
         except ZeroDivisionError:
             return False
 
-    def _rounded_up(self, values: Values) -> Values:
+    def _rounded_up(self, values: Values, fineness: int) -> Values:
         wanted = tuple(
-            self._ladders.rounded_up(value, self._origins[s][1]) if s in self.symbols else value
+            self._ladders.rounded_up(value, self._origins[s][1], fineness)
+            if s in self.symbols
+            else value
             for s, value in zip(self._known, values, strict=True)
         )
         best = wanted if self._fits(values, wanted) else values
@@ -195,7 +222,13 @@ class Bucketing:
             name = wording.readable(source) + ("" if dim is None else f".shape[{dim}]")
             size, pin = values[symbol], self._pins.get(symbol)
             bucket = choice.bucket.extents[symbol] if choice else size
-            if choice and bucket == size != self._ladders.rounded_up(size, dim):
+            if (
+                choice
+                and bucket == size != self._ladders.rounded_up(size, dim)
+                and not self._wastes_too_much(
+                    (*values.values(),), self._rounded_up((*values.values(),), 0)
+                )
+            ):
                 pin = pin or _GUARDED
             in_any_layer = re.sub(r"\[\d+\](?=\.(?!shape))", "", name), size
             found.setdefault(in_any_layer, PaddedSize(name, size, bucket, pin))

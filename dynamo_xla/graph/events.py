@@ -45,6 +45,8 @@ about_to_interrupt = Event()
 interrupted = Event()
 #: The `Interruption` for which a training step runs as several graphs.
 step_split = Event()
+#: The `LoweringError` for which a segment has given up padding. It is always a bug here.
+padding_failed = Event()
 
 
 def hand_to_eager(interruption: Interruption, *, counted: bool = True) -> None:

@@ -25,8 +25,7 @@ def _lines(graph: Graph) -> Iterator[str]:
         elif node.op == "call_function":
             target = f"{getattr(node.target, '__module__', '')}.{nodes.op_name(node)}"
         arguments = torch.fx.map_arg((node.args, node.kwargs), position.__getitem__)
-        site = node.meta.get(nodes.RANDOM_SITE)
-        yield f"{node.op} {target} {arguments!r} {_type(nodes.example(node))} {site}"
+        yield f"{node.op} {target} {arguments!r} {_type(nodes.example(node))}"
 
 
 def _constant(value: Any) -> str:

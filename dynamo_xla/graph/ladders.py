@@ -24,14 +24,15 @@ class Ladders:
             )
         return cls({dim: sorted(sizes) for dim, sizes in given.items()})
 
-    def rounded_up(self, size: int, dim: int | None) -> int:
+    def rounded_up(self, size: int, dim: int | None, fineness: int = 0) -> int:
+        """Each step of `fineness` halves the distance between the default buckets."""
         sizes = self.given.get(dim) or self.given.get(None, ())
         if sizes and size <= sizes[-1]:
             return sizes[bisect.bisect_left(sizes, size)]
         if size <= 2:
             return size
         # 4, 6, 8, 12, 16, 24, 32, 48, ...: less than a third of a bucket is junk.
-        step = max(1 << ((size - 1).bit_length() - 2), 2)
+        step = max(max(1 << ((size - 1).bit_length() - 2), 2) >> fineness, 1)
         return -(-size // step) * step
 
 

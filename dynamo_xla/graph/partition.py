@@ -6,7 +6,7 @@ Arithmetic on sizes always runs on the host.
 """
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from dynamo_xla.graph import events, interruptions
 from dynamo_xla.graph.interruptions import Interruption
 from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering import nodes, support, symbolic
+from dynamo_xla.runtime.seeds import Seeds
 
 aten = torch.ops.aten
 
@@ -60,6 +61,10 @@ class _Partitioner:
         self.updates: dict[Node, Node] = {}
         self.floating: set[Node] = set()
         self.gpu: torch.device | None = None
+        #: Each random op's place among the graph's draws, and the device of each draw.
+        self.sites: dict[Hashable, int] = {}
+        self.site_devices: list[torch.device] = []
+        self.seeds: Node | None = None
 
     def run(self) -> Partition:
         for node in self.graph.nodes:
@@ -115,7 +120,9 @@ class _Partitioner:
         self.emit(node)
 
     def fall_back(self, node: Node, interruption: Interruption) -> None:
-        if self.updates or operators.is_mutable(node.target) or self.needs_open_segment(node):
+        # Any op that runs in eager may use the generator, so it cannot overtake a random op.
+        keeps_order = self.updates or any(map(support.draws_random_numbers, self.members))
+        if keeps_order or operators.is_mutable(node.target) or self.needs_open_segment(node):
             self.close_segment(interruption)
         self.parts.fallbacks.append(interruption)
         self.parts.host.call_function(_announcer(interruption))
@@ -172,12 +179,27 @@ class _Partitioner:
 
         groups = [[self.host_value(node) for node in group] for group in (tensors, scalars, static)]
         groups[2] += hidden
-        call = self.parts.host.call_function(_named(segment.run), tuple(groups))
+        call = self.parts.host.call_function(_named(segment.run), (*groups, self.seeds_for(body)))
         for index, node in enumerate(outputs):
             self.on_host[node] = self.parts.host.call_function(operator.getitem, (call, index))
         for target, write in self.updates.items():
             self.on_host[write] = self.on_host[target]
         self.members, self.updates = {}, {}
+
+    def seeds_for(self, body: list[Node]) -> Node | None:
+        """Emit the host node that draws the seeds of a segment's random ops."""
+        sites = tuple(map(self.site_of, filter(support.draws_random_numbers, body)))
+        if not sites:
+            return None
+        self.seeds = self.seeds or self.parts.host.call_function(_seed_maker(self.site_devices))
+        return self.parts.host.call_method("of", (self.seeds, sites))
+
+    def site_of(self, node: Node) -> int:
+        key = node.meta.get(nodes.RANDOM_SITE, node)
+        if key not in self.sites:
+            self.sites[key] = len(self.sites)
+            self.site_devices.append(nodes.tensors_in(nodes.example(node))[0].device)
+        return self.sites[key]
 
     def collect(self) -> tuple[list[Node], list[Node]]:
         """The open segment with the views that it reads, and the values that it needs."""
@@ -262,10 +284,17 @@ def _is_runtime(number: Node, shaping: set[Any], segment: set[Node]) -> bool:
 
 
 def _named(run: Callable[..., Any]) -> Callable[..., Any]:
-    def xla_segment(tensors: Any, scalars: Any, static: Any) -> Any:
-        return run(tensors, scalars, static)
+    def xla_segment(tensors: Any, scalars: Any, static: Any, seeds: Any) -> Any:
+        return run(tensors, scalars, static, seeds)
 
     return xla_segment
+
+
+def _seed_maker(devices: list[torch.device]) -> Callable[[], Seeds]:
+    def new_seeds() -> Seeds:
+        return Seeds(devices)
+
+    return new_seeds
 
 
 def _announcer(interruption: Interruption) -> Callable[[], None]:

@@ -32,6 +32,8 @@ class Placement:
     #: Not where shards, or other processes, count on the true shapes.
     may_pad = True
     platform = "cpu"
+    #: Whether a failed data check is raised after the call that met it.
+    checks_late = False
 
     @property
     def device(self) -> Device:
@@ -72,6 +74,8 @@ class OnDevice(Placement):
 
 class OnCard(OnDevice):
     """CUDA tensors on their own GPU."""
+
+    checks_late = True
 
     def placed(self, source: Source) -> Source:
         signature = dataclasses.replace(source.signature, brings_outputs=True)
@@ -120,7 +124,7 @@ class AcrossProcesses(OnDevice):
 
     def __init__(self, mesh: Mesh) -> None:
         super().__init__(devices.of(mesh.local_devices[0]))
-        self._mesh = mesh
+        self._mesh, self.checks_late = mesh, self.platform != "cpu"
 
     def placed(self, source: Source) -> Source:
         whole = NamedSharding(self._mesh, PartitionSpec())
@@ -136,10 +140,12 @@ class AcrossProcesses(OnDevice):
 
 
 class _NamingLostRanks(Launcher):
-    def __call__(self, tensors: Sequence[Tensor], scalars: Sequence[Any]) -> list[Tensor]:
+    def __call__(
+        self, tensors: Sequence[Tensor], scalars: Sequence[Any], seeds: Any
+    ) -> list[Tensor]:
         self.last_used = 2**62  # never evicted: the other ranks would wait for the next compile
         try:
-            return super().__call__(tensors, scalars)
+            return super().__call__(tensors, scalars, seeds)
         except jax.errors.JaxRuntimeError as error:
             notes = " ".join(getattr(error, "__notes__", ()))
             raise RuntimeError(

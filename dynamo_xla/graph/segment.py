@@ -16,6 +16,7 @@ from dynamo_xla.compat import dynamo, symints, wording
 from dynamo_xla.compiling.memory_cache import Shelf
 from dynamo_xla.compiling.source import Source
 from dynamo_xla.dtypes import name_of
+from dynamo_xla.errors import LoweringError
 from dynamo_xla.executable import DataError, Description, Output, Signature
 from dynamo_xla.graph import events
 from dynamo_xla.graph.bucketing import Bucketing, PaddedSize
@@ -28,7 +29,9 @@ from dynamo_xla.graph.padded_call import PaddedCall, Shapes
 from dynamo_xla.graph.placement import Placement
 from dynamo_xla.layout import Layout, dense_strides, memory_order
 from dynamo_xla.lowering import nodes, registry, support, symbolic
+from dynamo_xla.lowering.padded.analysis import Pin
 from dynamo_xla.lowering.program import Program
+from dynamo_xla.notices import warn_once
 from dynamo_xla.runtime.launcher import Launcher
 
 _FORKED = Interruption(
@@ -83,7 +86,9 @@ class Segment:
     def fingerprint(self) -> str:
         return fingerprint(self.graph)
 
-    def run(self, tensors: list[Tensor], scalars: list[Any], static: list[Any]) -> list[Tensor]:
+    def run(
+        self, tensors: list[Tensor], scalars: list[Any], static: list[Any], seeds: Any
+    ) -> list[Tensor]:
         if devices.forked:
             events.hand_to_eager(_FORKED)
             return self.run_in_eager(tensors, scalars, static)
@@ -95,25 +100,43 @@ class Segment:
             key = key, self._precision()
         launcher = self._launchers.hit(key)
         if launcher is None and (call := self._padded_call(key, tensors, static)):
-            padded, all_scalars = call.inputs(tensors), [*scalars, *call.trues]
             key = (call.key, self._precision()) if self._precision else call.key
             launcher = self._launchers.hit(key)
-            launcher = launcher or self._fill(key, Call(tensors, scalars, static, call))
+            try:
+                launcher = launcher or self._fill(key, Call(tensors, scalars, static, call))
+            except LoweringError as error:
+                return self._run_unpadded(error, tensors, scalars, static, seeds)
+            padded, all_scalars = call.inputs(tensors), [*scalars, *call.trues]
             if events.executing:
                 events.executing(self, launcher.executable, Call(tensors, scalars, static, call))
-            results = self._launch(launcher, padded, all_scalars)
+            results = self._launch(launcher, padded, all_scalars, seeds)
             call.write_back(tensors, padded, self.updated)
             return call.outputs(results)
         launcher = launcher or self._fill(key, Call(tensors, scalars, static))
         if events.executing:
             events.executing(self, launcher.executable, Call(tensors, scalars, static))
-        return self._launch(launcher, tensors, scalars)
+        return self._launch(launcher, tensors, scalars, seeds)
 
-    def _launch(self, launcher: Launcher, tensors: Any, scalars: Any) -> list[Tensor]:
+    def _run_unpadded(self, error: LoweringError, *arguments: Any) -> list[Tensor]:
+        """Compile for exact shapes from now on. If that fails too, padding was not the cause."""
+        assert self._bucketing is not None
+        cause = str(error).partition("\n")[0]
+        self._bucketing.give_up(Pin(f"padding failed ({cause})"))
+        self._padded_calls.clear()
+        results = self.run(*arguments)
+        events.padding_failed(error)
+        warn_once(
+            ("padding failed", self.name),
+            f"{self.name} is compiled for each exact shape, because it could not be padded. The "
+            f"results are the same. Please report this: {error}",
+        )
+        return results
+
+    def _launch(self, launcher: Launcher, tensors: Any, scalars: Any, seeds: Any) -> list[Tensor]:
         if not dynamo.is_profiling():
-            return launcher(tensors, scalars)
+            return launcher(tensors, scalars, seeds)
         with dynamo.record_function(f"xla::{self.name}"):
-            return launcher(tensors, scalars)
+            return launcher(tensors, scalars, seeds)
 
     @functools.cached_property
     def _bucketing(self) -> Bucketing | None:
@@ -191,24 +214,15 @@ class Segment:
         if padded:
             layouts = tuple(padded.enlarged.get(*pair) for pair in enumerate(layouts))
             scalars, static = [*scalars, *padded.trues], padded.static
-        random = any(map(support.draws_random_numbers, self.graph.nodes))
+        seeds = len(support.random_ops(self.graph))
         weights = frozenset(i for i in range(len(tensors)) if self.input(i).is_weight)
-        signature = Signature(layouts, tuple(map(type, scalars)), self.updated, random, weights)
+        signature = Signature(layouts, tuple(map(type, scalars)), self.updated, seeds, weights)
         examples = [nodes.example(node) for node in self._results[len(self.updated) :]]
         traced = [_traced_layout(example) for example in examples]
         gaps = {} if padded else self._shapes.inherited_strides(tensors)
         target, partitioned = self.placement.target, self.placement.partitioned
         program = Program(
-            self.graph,
-            layouts,
-            static,
-            self.updated,
-            traced,
-            random,
-            target,
-            partitioned,
-            (),
-            bucket,
+            self.graph, layouts, static, self.updated, traced, target, partitioned, bucket=bucket
         )
 
         def function(*arrays: jax.Array) -> tuple[Sequence[jax.Array], Description]:

@@ -36,7 +36,9 @@ class Launcher:
         placed = self.executable.result_shardings or [self.device.sharding] * len(types)
         return [jax.ShapeDtypeStruct(*t, sharding=s) for t, s in zip(types, placed, strict=True)]
 
-    def __call__(self, tensors: Sequence[Tensor], scalars: Sequence[Any]) -> list[Tensor]:
+    def __call__(
+        self, tensors: Sequence[Tensor], scalars: Sequence[Any], seeds: Any
+    ) -> list[Tensor]:
         if late_errors.expected:
             late_errors.raise_unread()
         if ahead.values and not self._memory.reads_ahead:
@@ -46,9 +48,9 @@ class Launcher:
             in_flight.executions.append(None)
             if self._memory.takes_turns:
                 with self.device.state_lock, signals.held():
-                    results = self._run(tensors, scalars)
+                    results = self._run(tensors, scalars, seeds)
             else:
-                results = self._run(tensors, scalars)
+                results = self._run(tensors, scalars, seeds)
         finally:
             in_flight.executions.pop()
             counters.total.execute_seconds += time.perf_counter() - started
@@ -65,35 +67,45 @@ class Launcher:
         return self.explain(DataError(self._checks[code - 1], value)) if code else None
 
     def _run(
-        self, tensors: Sequence[Tensor], scalars: Sequence[Any], is_retry: bool = False
+        self, tensors: Sequence[Tensor], scalars: Sequence[Any], seeds: Any, is_retry: bool = False
     ) -> list[jax.Array]:
         """Returns the results that follow the updated inputs."""
         memory, updated = self._memory, self._signature.updated
-        arrays = memory.bind(
-            tensors, scalars, memory.draw_seed() if self._signature.random else None
-        )
+        try:
+            arrays = memory.bind(tensors, scalars, seeds)
+            if updated:
+                memory.require_room()
+                signals.updating()
+        except (MemoryError, jax.errors.JaxRuntimeError) as error:
+            if _is_out_of_memory(error):
+                raise self._out_of_memory() from error
+            raise
         counters.total.executions += 1
-        if updated:
-            signals.updating()
         try:
             results = self._runner.run(arrays)
             memory.wait_for(results, arrays)
         except jax.errors.JaxRuntimeError as error:
-            memory.abandon(tensors, arrays, error)
-            if "RESOURCE_EXHAUSTED" not in str(error) or not memory.make_room():
+            is_intact = memory.abandon(tensors, arrays, error)
+            if not (is_intact and _is_out_of_memory(error)):
                 raise
-            if is_retry:
+            if not memory.make_room() or is_retry:
                 raise self._out_of_memory() from error
-            return self._run(tensors, scalars, is_retry=True)
+            return self._run(tensors, scalars, seeds, is_retry=True)
         if not updated:
             return results
         memory.write_back(tensors, arrays, results)
         return results[len(updated) :]
 
     def _out_of_memory(self) -> Exception:
-        megabytes = pjrt.scratch_bytes(self.executable.loaded) / 2**20
+        megabytes = pjrt.allocated_bytes(self.executable.loaded) / 2**20
         return torch.OutOfMemoryError(
-            f"XLA needs {megabytes:,.0f} MB of scratch memory on {self.device.in_jax}, which is "
-            "not free even without torch's cache. Nothing has been updated. Use a smaller batch "
-            "or checkpointing, or delete tensors."
+            f"XLA needs {megabytes:,.0f} MB for scratch and results on {self.device.in_jax}, which "
+            "is not free. Nothing has been updated. Use a smaller batch or checkpointing, or "
+            "delete tensors."
         )
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """XLA:CPU reports a failed allocation under the code INTERNAL."""
+    words = "RESOURCE_EXHAUSTED", "Out of memory"
+    return isinstance(error, MemoryError) or any(each in str(error) for each in words)

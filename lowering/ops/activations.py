@@ -21,7 +21,7 @@ _TANH_CUBIC = 0.044715
 
 @elementwise(aten.relu)
 def relu(x: Array) -> Array:
-    return jnp.where(x <= 0, 0, x)
+    return jnp.where(x < 0, 0, x)
 
 
 @elementwise(aten.threshold_backward)

@@ -41,8 +41,9 @@ def _bound(value: Any, *, is_lower: bool) -> Array:
 @pointwise(aten.clamp, aten.clamp_min)
 def clamp(x: Array, min: Any = None, max: Any = None) -> Array:
     x = for_compute(x)
-    x = x if min is None else larger(x, _bound(min, is_lower=True))
-    return x if max is None else smaller(x, _bound(max, is_lower=False))
+    # Of two equal values the second is taken, so a negative zero in `x` stays.
+    x = x if min is None else larger(_bound(min, is_lower=True), x)
+    return x if max is None else smaller(_bound(max, is_lower=False), x)
 
 
 @pointwise(aten.clamp_max)

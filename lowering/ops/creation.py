@@ -131,14 +131,20 @@ def copy(target: Array, source: Any, non_blocking: bool = False) -> Array:
     return jnp.broadcast_to(source.reshape(source.shape[extra:]), target.shape)
 
 
-@lowers(aten.tril)
-def tril(x: Array, diagonal: int = 0) -> Array:
-    return jnp.tril(x, diagonal)
+def _above_diagonal(x: Array) -> Array:
+    """Each element's column less its row."""
+    rows, columns = (lax.broadcasted_iota(np.int64, x.shape[-2:], axis) for axis in (0, 1))
+    return columns - rows
 
 
-@lowers(aten.triu)
-def triu(x: Array, diagonal: int = 0) -> Array:
-    return jnp.triu(x, diagonal)
+@lowers(aten.tril, runtime=("diagonal",))
+def tril(x: Array, diagonal: Any = 0) -> Array:
+    return jnp.where(_above_diagonal(x) <= diagonal, x, jnp.zeros((), x.dtype))
+
+
+@lowers(aten.triu, runtime=("diagonal",))
+def triu(x: Array, diagonal: Any = 0) -> Array:
+    return jnp.where(_above_diagonal(x) >= diagonal, x, jnp.zeros((), x.dtype))
 
 
 @lowers(aten.tril_indices)

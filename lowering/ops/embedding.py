@@ -83,6 +83,8 @@ def embedding_bag(
         pooled = pooled.at[slot].add(rows, mode="drop")
     if mode == _MEAN:
         pooled /= jnp.maximum(sizes, 1)[:, None].astype(pooled.dtype)
+    if mode == _SUM and context.result_example().is_cpu:  # that kernel counts nothing
+        sizes = winners = jnp.zeros_like(sizes)
     return pooled, _fitted(bag, 1), _fitted(sizes, 2), _fitted(winners, 3)
 
 

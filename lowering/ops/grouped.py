@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from dynamo_xla.compat import symints
 from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.ops.matmul import operand, product
@@ -58,7 +59,7 @@ def grouped_mm(
 def grouped_mm_backward(x: Array, matrices: Array, ends: Array, grad: Array) -> list[Array]:
     by_rows = each_by_its_matrix(grad, _swapped(matrices), ends)
     # In the order that it is stored.
-    is_turned = not context.result_example(1).is_contiguous()
+    is_turned = not symints.looks_contiguous(context.result_example(1))
     by_matrices = summed_over_each_group(*((grad, x) if is_turned else (x, grad)), ends)
     # An optimizer can then write over the matrices, which have been read for the last time.
     by_rows, by_matrices = lax.optimization_barrier((by_rows, by_matrices))

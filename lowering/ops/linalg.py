@@ -9,6 +9,7 @@ import torch
 from jax import Array, lax
 from torch.fx import Node
 
+from dynamo_xla.compat import symints
 from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.promotion import cast
@@ -180,7 +181,9 @@ def inverse(a: Array, *, check_errors: bool = False) -> tuple[Array, Array]:
 def _determinant_factors(a: Array) -> tuple[Array, ...]:
     """Eager factors the transpose of a contiguous real matrix, and its backward relies on that."""
     example = nodes.example(context.current().node.args[0])
-    return lu_factor(a.mT if example.is_contiguous() and not example.is_complex() else a)[:2]
+    return lu_factor(a.mT if symints.looks_contiguous(example) and not example.is_complex() else a)[
+        :2
+    ]
 
 
 def _pivot_sign(pivots: Array) -> Array:

@@ -167,6 +167,8 @@ def vector_norm(
         return (amax if order > 0 else amin)(size, axes, keepdim)
     if order == 0:
         return jnp.sum(size != 0, axes, keepdims=keepdim)
+    if math.prod(x.shape[axis] for axis in axes) == 1:  # its power might overflow
+        return jnp.sum(size, axes, keepdims=keepdim)
     if order == 2:
         return jnp.sqrt(jnp.sum(size * size, axes, keepdims=keepdim))
     return jnp.sum(size**order, axes, keepdims=keepdim) ** (1 / order)

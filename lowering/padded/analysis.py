@@ -1,10 +1,11 @@
 """Which of a graph's symbolic sizes may be padded. It reads only what tracing has left."""
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch.fx import Graph, Node
 
@@ -13,6 +14,8 @@ from dynamo_xla.lowering import expansion, nodes, registry, row_writes, support,
 from dynamo_xla.lowering.padded import treatment
 from dynamo_xla.lowering.padded.treatment import (
     EXACT,
+    FREE,
+    ORDERED,
     Labels,
     Operand,
     SymbolicNumber,
@@ -47,8 +50,10 @@ class Analysis:
     dimensions: dict[Any, None] = field(default_factory=dict)
     numbers: dict[Any, None] = field(default_factory=dict)
     pins: dict[Any, Pin] = field(default_factory=dict)
-    #: What the expansions have assumed. Both the true sizes and the bucket must satisfy it.
+    #: What expansions and rules assume. Both the true sizes and the bucket must satisfy it.
     conditions: dict[Any, Pin] = field(default_factory=dict)
+    #: The shapes of the tensors that have a symbolic size.
+    shapes: dict[tuple[Any, ...], None] = field(default_factory=dict)
     #: Placeholders that are run-time scalars already.
     scalars: Collection[Node] = ()
 
@@ -107,9 +112,12 @@ class _Analyser:
     def visit(self, graph: Graph, expanded: Node | None) -> None:
         """Pins name the op that the user called, not the ones that it expands to."""
         for node in graph.nodes:
-            shapes = (t.shape for t in nodes.tensors_in(nodes.example(node)))
+            shapes = [t.shape for t in nodes.tensors_in(nodes.example(node))]
             exprs = [symints.symbolic_expr(n) for s in shapes for n in s if type(n) is not int]
             self.found.dimensions.update(dict.fromkeys(exprs))
+            self.found.shapes.update(
+                {(*map(symints.expr_or_int, s),): None for s in shapes if exprs}
+            )
             self._symbols_of[node] = {symbol for expr in exprs for symbol in expr.free_symbols}
             if support.is_tensor_op(node):
                 self._visit_op(node, expanded or node)
@@ -132,6 +140,8 @@ class _Analyser:
         step.treatment = _treatment_of(node, args, kwargs, numbers)
         if step.treatment is not None:
             exact = _not_provided_for(node, step, step.treatment, numbers)
+            for condition in _equalities(node, step, step.treatment):
+                self.found.conditions.setdefault(condition, _blamed_on(named))
         else:
             step.expansion = self._expanded(node, named)
             exact = symbols if step.expansion is None else set()
@@ -187,16 +197,33 @@ def _treatment_of(node: Node, args: Any, kwargs: Any, numbers: Sequence[Any]) ->
     return treat(Operand(node, first), *operators.in_order(op, args, kwargs)) if treat else None
 
 
-def _not_provided_for(
-    node: Node, step: Step, given: Treatment, numbers: Sequence[SymbolicNumber]
-) -> set[Any]:
+def _labelled(node: Node, step: Step, given: Treatment) -> list[tuple[torch.Tensor, Labels]]:
+    """The op's tensors, operands and results alike, each with its labels."""
     operands = leaves([step.args, [*step.kwargs.values()]], Operand)
     labelled = [(x.example, given.operands.get(x, ())) for x in operands]
     labelled += zip(result_examples(node), result_labels(given), strict=False)
+    return [pair for pair in labelled if isinstance(pair[0], torch.Tensor)]
+
+
+def _equalities(node: Node, step: Step, given: Treatment) -> Iterator[Any]:
+    """Conditions that give equal sizes one bucket, even where each has a symbol of its own."""
+    pairs, first = [*given.equal], dict[Any, Any]()
+    for tensor, labels in _labelled(node, step, given):
+        for size, label in zip(tensor.shape, labels, strict=False):
+            if label not in (EXACT, ORDERED, FREE) and symints.size_hint(size) != 1:
+                pairs.append((size, first.setdefault(label, size)))
+    for pair in pairs:
+        one, other = map(symints.expr_or_int, pair)
+        if one != other and symints.size_hint(pair[0]) == symints.size_hint(pair[1]):
+            yield sympy.Eq(one, other, evaluate=False)
+
+
+def _not_provided_for(
+    node: Node, step: Step, given: Treatment, numbers: Sequence[SymbolicNumber]
+) -> set[Any]:
     exact = [
         size
-        for tensor, labels in labelled
-        if isinstance(tensor, torch.Tensor)
+        for tensor, labels in _labelled(node, step, given)
         for dim, size in enumerate(tensor.shape)
         if dim >= len(labels) or labels[dim] is EXACT
     ]

@@ -97,6 +97,12 @@ def _attention_labels(is_causal: bool, mask: Operand | None) -> tuple[Any, Any, 
     return ["batch", EXACT, query], ["batch", EXACT, key], scores[4 - mask.rank :] if mask else []
 
 
+def _equal_lengths(query: Operand, key: Operand, value: Operand, mask: Operand | None) -> list[Any]:
+    queries, keys, values = (x.example.shape[2] for x in (query, key, value))
+    masked = [*zip(reversed(mask.example.shape), (keys, queries), strict=False)] if mask else []
+    return [(values, keys), *masked]
+
+
 def hiding_junk_keys(
     op: Lowering, query: Operand, keys: Sequence[Operand], is_causal: bool, mask: Array | None
 ) -> Array | None:
@@ -127,7 +133,10 @@ def attention(
         return op.plain(attn_mask=hiding_junk_keys(op, query, [key, value], is_causal, given))
 
     queries, keys, scores = _attention_labels(is_causal, mask)
-    return Treatment({query: queries, key: keys, value: keys, mask: scores}, [queries], lower=lower)
+    operands = {query: queries, key: keys, value: keys, mask: scores}
+    return Treatment(
+        operands, [queries], equal=_equal_lengths(query, key, value, mask), lower=lower
+    )
 
 
 @treats(aten._scaled_dot_product_flash_attention_for_cpu_backward)
@@ -153,7 +162,10 @@ def attention_backward(
     queries, keys, scores = _attention_labels(is_causal, mask)
     operands = dict.fromkeys([grad, query, out, logsumexp], queries)
     return Treatment(
-        {**operands, key: keys, value: keys, mask: scores}, [queries, keys], lower=lower
+        {**operands, key: keys, value: keys, mask: scores},
+        [queries, keys],
+        equal=_equal_lengths(query, key, value, mask),
+        lower=lower,
     )
 
 

@@ -39,6 +39,13 @@ def _window(x: Array, dim: int, start: Any, count: Size, step: int = 1) -> Array
     return views.sliced(lax.dynamic_slice_in_dim(x, start, span, dim), 0, span, step, dim)
 
 
+def _fits(start: Any, count: Size, step: int, extent: int) -> bool:
+    """Whether a part ends within `extent` positions, padding and all."""
+    if not isinstance(start, int):
+        return not count.is_padded
+    return start + (count.extent - 1) * step < extent
+
+
 def _spread(part: Padded, dim: int, start: Any, step: int, extent: int) -> tuple[Array, Array]:
     """For each of `extent` positions: whether an element of `part` lands there, and which."""
     offset = jnp.arange(extent) - start
@@ -68,7 +75,7 @@ def slice_scatter(
         first, count = _start(op.true(start), op[x].size(dim)), op[part].size(dim)
         whole = op[x].array
         op[part] = cast(op[part].array, whole.dtype)
-        if count.is_padded and not isinstance(first, int):
+        if not _fits(first, count, op.true(step), whole.shape[dim]):
             return jnp.where(*_spread(op[part], dim, first, op.true(step), whole.shape[dim]), whole)
         if (is_true := op[part].validity([dim])) is not None:
             old = _window(whole, dim, first, count, op.true(step))
@@ -88,7 +95,7 @@ def slice_backward(
     def lower(op: Lowering) -> Array:
         size = op.result_size(dim)
         first = _start(op.true(start), size)
-        if op[grad].size(dim).is_padded and not isinstance(first, int):
+        if not _fits(first, op[grad].size(dim), op.true(step), size.extent):
             return jnp.where(*_spread(op[grad], dim, first, op.true(step), size.extent), 0)
         op[grad] = op[grad].masked([dim], 0)
         return op.plain(start=first)

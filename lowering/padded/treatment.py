@@ -81,6 +81,8 @@ class Treatment:
     #: Arguments whose numbers the rule gets at the bucket, and those that it gets as they are.
     shapes: Any = ()
     values: Any = ()
+    #: Pairs of traced sizes that are equal in any valid call, though tracing has not tied them.
+    equal: Iterable[tuple[Any, Any]] = ()
     #: In place of the op's rule. It returns `Padded` for a result with an arrangement of its own.
     lower: Callable[[Lowering], Any] | None = None
 
@@ -113,6 +115,13 @@ def leaves(tree: Any, kind: type) -> list[Any]:
     if isinstance(tree, list | tuple):
         return [leaf for item in tree for leaf in leaves(item, kind)]
     return [tree] if isinstance(tree, kind) else []
+
+
+def traced(argument: Any) -> Any:
+    """An argument with the traced value in place of each `SymbolicNumber`."""
+    if isinstance(argument, list | tuple):
+        return [*map(traced, argument)]
+    return argument.example if isinstance(argument, SymbolicNumber) else argument
 
 
 def broadcasting(result: Operand, *arguments: Any, **rest: Any) -> Treatment:

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops.common import across, along, aten, input_gradient, per_dim
+from dynamo_xla.lowering.ops.convolution import Window
 from dynamo_xla.lowering.padded import sizes
 from dynamo_xla.lowering.padded.arrays import Padded, taken
 from dynamo_xla.lowering.padded.treatment import (
@@ -18,6 +19,7 @@ from dynamo_xla.lowering.padded.treatment import (
     Operand,
     Treatment,
     leaves,
+    traced,
     treats,
 )
 from dynamo_xla.lowering.promotion import cast, lowest, widen
@@ -39,9 +41,19 @@ def convolution(result: Operand, x: Operand, weight: Operand, *options: Any) -> 
 
 
 @treats(aten.convolution_backward)
-def convolution_backward(result: Operand, grad: Operand, x: Operand, *_: Any) -> Treatment:
+def convolution_backward(
+    result: Operand, grad: Operand, x: Operand, weight: Operand, bias_sizes: Any, *options: Any
+) -> Treatment:
     labels = _image_labels(x)
-    return Treatment({grad: labels, x: labels}, [labels, []], mixed=["batch", ORDERED])
+    window = Window.of(weight.example, *(traced(each) for each in options[:-1]))
+    pixels = zip(
+        window.counts(x.example.shape[2:], weight.example.shape[2:]),
+        grad.example.shape[2:],
+        strict=True,
+    )
+    return Treatment(
+        {grad: labels, x: labels}, [labels, []], mixed=["batch", ORDERED], equal=[*pixels]
+    )
 
 
 def _pixels(x: Padded, rank: int) -> tuple[list[Any], list[Any]]:

@@ -14,13 +14,13 @@ from dynamo_xla.lowering.registry import lowers
 _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
-def save_random_results(joint: Graph) -> None:
-    """Where forward and backward are two executables with two seeds, keep what was drawn."""
-    for node in joint.nodes:
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-            for each in (node, *filter(nodes.is_getitem, node.users)):
-                if each.meta.get(meta.CHECKPOINT_POLICY) in _RECOMPUTE:
-                    each.meta[meta.CHECKPOINT_POLICY] = CheckpointPolicy.MUST_SAVE
+def save_random_results(joint: Graph) -> list[Node]:
+    """Keep the backward graph from drawing the forward pass's numbers again. Returns the draws."""
+    draws = [node for node in support.random_ops(joint) if not meta.is_of_the_backward_graph(node)]
+    for node in draws:
+        for each in (node, *filter(nodes.is_getitem, node.users)):
+            each.meta[meta.CHECKPOINT_POLICY] = CheckpointPolicy.MUST_SAVE
+    return draws
 
 
 @torch.library.custom_op("dynamo_xla::not_before", mutates_args=())
@@ -64,7 +64,8 @@ def duplicate_checkpointed(graph: Graph) -> None:
         for arg in node.all_input_nodes:
             if arg in copies:
                 node.replace_input_with(arg, copies[arg])
-    nodes.remove_unused(graph, checkpointed.__contains__)
+    # An original that only its copy stands for still takes its turn at the generator.
+    nodes.remove_unused(graph, (checkpointed - {*support.random_ops(graph)}).__contains__)
 
 
 def _is_checkpointed(node: Node) -> bool:

@@ -2,12 +2,15 @@
 
 from dynamo_xla.compat import precision
 from dynamo_xla.lowering.target import Target
+from dynamo_xla.lowering.targets import simplifier
 from dynamo_xla.lowering.targets.cpu import CPU
 from dynamo_xla.lowering.targets.cuda import CUDA
 
 #: The plain definition of every op, for a platform that has no target of its own.
 PORTABLE = Target("portable", precision=precision.elsewhere)
 BY_PLATFORM = {"cpu": CPU, "cuda": CUDA}
+for _target in (PORTABLE, CPU, CUDA):
+    simplifier.protect(_target)
 
 
 def target_for(platform: str) -> Target:

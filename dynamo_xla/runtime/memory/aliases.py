@@ -81,15 +81,12 @@ class DeviceData:
     def aliases(self, shape: tuple[int, ...], dtype: np.dtype) -> Aliases:
         return self._aliases.setdefault((shape, dtype), Aliases(shape, dtype, self._device))
 
-    def new_scalar(self, value: Any) -> jax.Array:
-        kind = type(value)
-        return self._scalar_makers[kind](np.array(value, TO_NUMPY[SCALAR_DTYPES[kind]]))
-
     def scalar(self, value: Any) -> jax.Array:
         return self._remembered(value, value == 0 and repr(value))  # 0.0 equals -0.0
 
     def _remember(self, value: Any, _sign: object) -> jax.Array:
-        return self.new_scalar(value)
+        kind = type(value)
+        return self._scalar_makers[kind](np.array(value, TO_NUMPY[SCALAR_DTYPES[kind]]))
 
 
 @functools.cache

@@ -17,8 +17,6 @@ from dynamo_xla.notices import warn_once
 
 _MAX_VIEWS = 1 << 14
 _PROBE_SIZE, _PROBE_CYCLES, _PROBE_TURNS = 1 << 20, 10**8, 2000
-#: What one draw takes from the generator: Philox counts in fours.
-_OFFSET_STEP = 4
 #: An address, a shape and a dtype.
 Place = tuple[int, tuple[int, ...], torch.dtype]
 
@@ -73,14 +71,6 @@ class Card:
 
     def give_back_torchs_cache(self) -> None:
         torch.cuda.empty_cache()
-
-    def draw_seed(self) -> int:
-        """From the card's generator, which lives on the host."""
-        generator = torch.cuda.default_generators[self.in_torch.index]
-        offset = generator.get_offset()
-        generator.set_offset(offset + _OFFSET_STEP)
-        mixed = np.random.SeedSequence([generator.initial_seed(), offset]).generate_state(2)
-        return int(mixed.view(np.int64)[0])
 
     def view(self, place: Place, *, afresh: bool = False) -> jax.Array:
         """It owns nothing, and is only ever looked up by the address of a live tensor."""

@@ -52,15 +52,14 @@ class Cuda(Strategy):
         self._written = [*signature.updated, *range(count, count + len(self._outputs))]
         self._is_verified = False
 
-    def draw_seed(self) -> int:
-        return self._card.draw_seed()
-
-    def bind(self, tensors: Sequence[Tensor], scalars: Sequence[Any], seed: Any) -> list[jax.Array]:
+    def bind(
+        self, tensors: Sequence[Tensor], scalars: Sequence[Any], seeds: Any
+    ) -> list[jax.Array]:
         card, call = self._card, _Arguments()
         with card.current():
             from_host = self._locate(tensors, call)
-            for value in [*scalars, *[seed] * (seed is not None)]:
-                dtype = SCALAR_DTYPES[type(value)]
+            for value in [*scalars, *[seeds] * (seeds is not None)]:
+                dtype = SCALAR_DTYPES.get(type(value), torch.int64)
                 from_host[len(call.places)] = torch.tensor(value, dtype=dtype, device="cpu")
                 call.places.append(None)
             if from_host:

@@ -17,7 +17,7 @@ from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.executable import Executable, Output, Signature
 from dynamo_xla.layout import Layout, dense_strides
 from dynamo_xla.notices import warn_once
-from dynamo_xla.runtime.memory import aliases, moves, ownership, scratch
+from dynamo_xla.runtime.memory import aliases, moves, ownership, scratch, shared
 from dynamo_xla.runtime.memory.aliases import NeedsCopy
 from dynamo_xla.runtime.memory.strategy import (
     Strategy,
@@ -54,9 +54,14 @@ class Host(Strategy):
         ]
         for index in signature.updated:  # bound apart; until then their places hold addresses
             self._readers[index] = range(2**63 - 1)
+        self._seed_vectors = self._data.aliases((signature.seeds,), TO_NUMPY[torch.int64])
+        #: What shared tensors held when they were bound. Calls that update take turns.
+        self._before: dict[int, Tensor] = {}
         self._makers = [_tensor_maker(output) for output in executable.description.outputs]
 
-    def bind(self, tensors: Sequence[Tensor], scalars: Sequence[Any], seed: Any) -> list[jax.Array]:
+    def bind(
+        self, tensors: Sequence[Tensor], scalars: Sequence[Any], seeds: Any
+    ) -> list[jax.Array]:
         try:
             arrays = list(map(getitem, self._readers, map(_address, tensors)))
         except NeedsCopy:
@@ -68,8 +73,8 @@ class Host(Strategy):
                 scratch.give_back_freed()
         if scalars:
             arrays += map(self._data.scalar, scalars)
-        if seed is not None:
-            arrays.append(self._data.new_scalar(seed))
+        if seeds is not None:
+            arrays.append(self._seed_vectors.copy_of(seeds.ctypes.data))
         return arrays
 
     def _bind_with_copies(self, tensors: Sequence[Tensor]) -> list[Any]:
@@ -85,7 +90,7 @@ class Host(Strategy):
 
     def _bind_updated(self, tensors: Sequence[Tensor], arrays: list[Any]) -> None:
         """XLA updates in place only what it owns, so updated storages move into its buffers."""
-        overlapping = sharing_storage(tensors, self.signature.updated)
+        overlapping, self._before = sharing_storage(tensors, self.signature.updated), {}
         for index in self.signature.updated:
             tensor, layout = tensors[index], self.signature.inputs[index]
             array = moves.owner_of(tensor, layout.stored_shape, layout.dtype)
@@ -101,6 +106,8 @@ class Host(Strategy):
                     continue
                 obstacles[index] = obstacle
             arrays[index] = self._copy_in(index, tensor, obstacles)
+            if layout.nbytes and shared.is_merged(tensor):
+                self._before[index] = _to_tensor(arrays[index]).clone()
 
     def _copy_in(self, index: int, tensor: Tensor, obstacles: Mapping[int, str]) -> jax.Array:
         layout = self.signature.inputs[index]
@@ -123,7 +130,11 @@ class Host(Strategy):
         self, tensors: Sequence[Tensor], arrays: Sequence[jax.Array], results: Sequence[jax.Array]
     ) -> None:
         for index, result in zip(self.signature.updated, results, strict=False):
-            if not moves.follow(tensors[index], arrays[index], result):
+            if (before := self._before.pop(index, None)) is not None:
+                layout = self.signature.inputs[index]
+                counters.total.bytes_copied += layout.nbytes
+                shared.merge(layout.stored_view(tensors[index].data), before, _to_tensor(result))
+            elif not moves.follow(tensors[index], arrays[index], result):
                 self._copy_back(self.signature.inputs[index], tensors[index], result)
 
     def _copy_back(self, layout: Layout, tensor: Tensor, array: jax.Array) -> None:
@@ -135,13 +146,14 @@ class Host(Strategy):
 
     def abandon(
         self, tensors: Sequence[Tensor], arrays: Sequence[jax.Array], error: Exception
-    ) -> None:
+    ) -> bool:
         lost = [i for i in self.signature.updated if moves.blank_if_freed(tensors[i], arrays[i])]
         if lost:
             error.add_note(
                 f"{len(lost)} tensors were being updated in place and now hold NaN or -1. "
                 "Load a checkpoint before you go on."
             )
+        return not lost
 
     def failure(self, result: jax.Array) -> Sequence[int]:
         return _FAILURE.from_address(result.unsafe_buffer_pointer())[:]

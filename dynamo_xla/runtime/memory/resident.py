@@ -19,7 +19,7 @@ from dynamo_xla.dtypes import TO_NUMPY, numpy_copy, tensor_copy
 from dynamo_xla.executable import SCALAR_DTYPES, Executable, Signature
 from dynamo_xla.layout import Layout
 from dynamo_xla.runtime import staleness
-from dynamo_xla.runtime.memory import ahead
+from dynamo_xla.runtime.memory import ahead, shared
 from dynamo_xla.runtime.memory.strategy import Strategy, fills_storage, with_strides
 
 _FEW_NUMBERS = 16
@@ -53,12 +53,17 @@ class Resident(Strategy):
         self.shardings = shardings or [device.sharding] * len(signature.argument_types())
         self.takes_turns = True  # another call may consume the arrays that this one reads
         self._may_leave = may_leave
+        #: What shared tensors held when they were bound.
+        self._before: dict[int, Tensor] = {}
         self._weight_bytes = {signature.inputs[index].nbytes for index in signature.weights}
 
-    def bind(self, tensors: Sequence[Tensor], scalars: Sequence[Any], seed: Any) -> list[jax.Array]:
+    def bind(
+        self, tensors: Sequence[Tensor], scalars: Sequence[Any], seeds: Any
+    ) -> list[jax.Array]:
         ahead.refuse_overwritten(tensors, self.signature.updated)
-        numbers = [*scalars, *[seed] * (seed is not None)]
-        numbers = [np.array(value, TO_NUMPY[SCALAR_DTYPES[type(value)]]) for value in numbers]
+        self._before = {}
+        numbers = [np.array(value, TO_NUMPY[SCALAR_DTYPES[type(value)]]) for value in scalars]
+        numbers += [seeds] * (seeds is not None)
         with jax.enable_x64(True):
             arrays = [self._to_device(index, tensor) for index, tensor in enumerate(tensors)]
             return arrays + (jax.device_put(numbers, self.shardings[-1]) if numbers else [])
@@ -70,6 +75,9 @@ class Resident(Strategy):
             tensor, layout = tensors[index], self.signature.inputs[index]
             key, is_whole = self._key(index, tensor), fills_storage(tensor, layout)
             staleness.copies_of(tensor).clear()
+            if (before := self._before.pop(index, None)) is not None:
+                shared.merge(layout.stored_view(tensor.data), before, _to_torch(result))
+                continue
             if self._is_leaving() and is_whole and index in self.signature.weights:
                 version = storages.version(tensor)
                 ahead.leave(tensor, ahead.Value(key, result, _fill, weakref.ref(tensor), version))
@@ -77,6 +85,12 @@ class Resident(Strategy):
                 write_stored(tensor, layout, _to_torch(result))
                 ahead.values.pop(tensor.untyped_storage(), None)
             staleness.copies_of(tensor)[key] = staleness.stamp(tensor), result
+
+    def abandon(
+        self, tensors: Sequence[Tensor], arrays: Sequence[jax.Array], error: Exception
+    ) -> bool:
+        left = [index for index in self.signature.updated if ahead.value_of(tensors[index])]
+        return not any(arrays[index].is_deleted() for index in left)
 
     def wrap(self, results: Sequence[jax.Array]) -> list[Tensor]:
         return [
@@ -107,7 +121,9 @@ class Resident(Strategy):
             ahead.fetch(tensor, [tensor] * is_updated)
         # A short vector's stamp holds its values. An optimizer's hyperparameters come as one.
         is_short = len(layout.shape) == 1 and layout.shape[0] <= _FEW_NUMBERS
-        stays = is_updated or is_short or index in self.signature.weights
+        # No version counts another process's writes, so shared memory is read on every call.
+        is_shared = tensor.is_shared() and shared.is_merged(tensor)
+        stays = (is_updated or is_short or index in self.signature.weights) and not is_shared
         if stays:
             stamp, array = staleness.copies_of(tensor).get(key, (None, None))
             now = staleness.stamp(tensor)
@@ -116,7 +132,10 @@ class Resident(Strategy):
             if fresh and not array.is_deleted():
                 return array
         counters.total.bytes_copied += layout.nbytes
-        array = jax.device_put(numpy_copy(stored_values(tensor, layout)), self.shardings[index])
+        values = numpy_copy(stored_values(tensor, layout))
+        if is_shared and is_updated:
+            self._before[index] = tensor_copy(values)
+        array = jax.device_put(values, self.shardings[index])
         if stays:
             staleness.copies_of(tensor)[key] = staleness.stamp(tensor), array
         return array

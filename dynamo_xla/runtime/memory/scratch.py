@@ -12,6 +12,8 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt(3)
 _GLIBCS_CAP, _OUR_CAP = 32 << 20, 512 << 20
 _USERS_SETTINGS = "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_", "GLIBC_TUNABLES"
 _largest_block = _largest_call = 1 << 20
+_malloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("PyMem_RawMalloc", ctypes.pythonapi))
+_free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("PyMem_RawFree", ctypes.pythonapi))
 
 
 def keep_for_reuse(scratch: int, results: int) -> None:
@@ -33,3 +35,11 @@ def give_back_freed() -> None:
     """Compiling, and moving weights, leave much freed memory that glibc would keep."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def try_allocating(nbytes: int) -> None:
+    """Raise `MemoryError` unless malloc grants this much now. No page is touched."""
+    block = _malloc(nbytes)
+    if block is None:
+        raise MemoryError
+    _free(block)

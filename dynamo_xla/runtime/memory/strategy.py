@@ -1,18 +1,20 @@
 """What the launcher asks of a memory strategy. One is made for each executable."""
 
 import abc
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-import torch
 from torch import Tensor
 
+from dynamo_xla.compat import pjrt
 from dynamo_xla.devices import Device
 from dynamo_xla.executable import Executable, Output, Signature
 from dynamo_xla.layout import Layout
+from dynamo_xla.runtime.memory import scratch
 
 
 class Strategy(abc.ABC):
@@ -26,18 +28,31 @@ class Strategy(abc.ABC):
         #: Whether a call holds the device's `state_lock`, and signals, from start to end.
         self.takes_turns = bool(signature.updated)
 
-    def draw_seed(self) -> int:
-        """From torch's generator, so that `manual_seed` and `set_rng_state` apply."""
-        return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
-
     @abc.abstractmethod
     def bind(
-        self, tensors: Sequence[Tensor], scalars: Sequence[Any], seed: int | None
+        self, tensors: Sequence[Tensor], scalars: Sequence[Any], seeds: np.ndarray | None
     ) -> list[jax.Array]:
         """The executable's arguments. XLA consumes those of the updated tensors."""
 
     def wait_for(self, results: list[jax.Array], arrays: Sequence[jax.Array]) -> None:
         jax.block_until_ready(results)
+
+    def require_room(self) -> None:
+        """Raise `MemoryError` if the execution's allocations would fail.
+
+        XLA:CPU takes its donated inputs first, and frees them if it then cannot allocate.
+        """
+        if self._bytes_to_allocate:
+            scratch.try_allocating(self._bytes_to_allocate)
+
+    @functools.cached_property
+    def _bytes_to_allocate(self) -> int:
+        if self.device.platform != "cpu":
+            return 0
+        loaded = self.executable.loaded
+        # YNNPACK packs a matmul's operands in memory that XLA's plan does not show.
+        packing = max(layout.nbytes for layout in self.signature.inputs)
+        return (pjrt.allocated_bytes(loaded) * 9 // 8 + packing) * len(loaded.local_devices())
 
     def make_room(self) -> bool:
         """XLA is out of memory. Returns whether to try once more."""
@@ -49,10 +64,11 @@ class Strategy(abc.ABC):
     ) -> None:
         """Give the updated tensors their new values, which lead the results."""
 
-    def abandon(  # noqa: B027  # nothing is lost where torch has the memory
+    def abandon(
         self, tensors: Sequence[Tensor], arrays: Sequence[jax.Array], error: Exception
-    ) -> None:
-        """XLA has failed, and may have freed the arrays of the updated tensors."""
+    ) -> bool:
+        """Clean up after XLA has failed. Returns whether all updated tensors kept their values."""
+        return True
 
     def failure(self, result: jax.Array) -> Sequence[int]:
         """`[code, value]`."""

@@ -8,7 +8,8 @@ from jax import Array, lax
 
 from dynamo_xla.lowering import context, promotion
 from dynamo_xla.lowering.promotion import is_exact, is_float, widen
-from dynamo_xla.lowering.targets.cpu import simplifier, workarounds
+from dynamo_xla.lowering.targets import simplifier
+from dynamo_xla.lowering.targets.cpu import workarounds
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 _ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -30,8 +31,6 @@ def before_widening(x: Array) -> Array | None:
 
 
 def _converted(x: Array, dtype: np.dtype) -> Array:
-    if x.dtype == np.bool_ and not is_exact(dtype):
-        return simplifier.mask_that_multiplies(lax.convert_element_type(x, dtype))
     if _ON_X86 and is_float(x.dtype) and is_exact(dtype) and dtype != np.uint64:
         # XLA saturates. x86 gives the lowest integer for all that is out of range.
         x, wide = widen(x), promotion.integer_on_the_way(dtype)
@@ -40,7 +39,7 @@ def _converted(x: Array, dtype: np.dtype) -> Array:
         return lax.convert_element_type(x, dtype)
     if (x.dtype, dtype) == (np.float32, jnp.bfloat16):
         x = workarounds.rounded_to_bfloat16(x)
-    return context.portable_form(promotion.convert)(x, dtype)
+    return simplifier.convert(x, dtype)
 
 
 @CPU.replaces(promotion.accumulator)

@@ -55,7 +55,9 @@ def loops_with_barriers_stay_loops(module: ir.Module) -> dict[str, Any] | None:
     while pending:
         body = pending.pop()
         if ops_named(body, "stablehlo.optimization_barrier"):
-            return {SKIPPED_PASSES: f"{CPU.own_options[SKIPPED_PASSES]},small-while-loop-hoisting"}
+            return {
+                SKIPPED_PASSES: f"{CPU.exact_options[SKIPPED_PASSES]},small-while-loop-hoisting"
+            }
         calls = ops_named(body, "func.call")
         names = {ir.FlatSymbolRefAttr(call.attributes["callee"]).value for call in calls}
         pending += (functions[name].operation for name in names - called)

@@ -8,7 +8,8 @@ from torch.fx import Node
 
 from dynamo_xla.lowering import context, interpreter
 from dynamo_xla.lowering.registry import Rule
-from dynamo_xla.lowering.targets.cpu import channels_last, reuse, simplifier, slice_gradients
+from dynamo_xla.lowering.targets import simplifier
+from dynamo_xla.lowering.targets.cpu import channels_last, reuse, slice_gradients
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 
@@ -16,10 +17,8 @@ from dynamo_xla.lowering.targets.cpu.target import CPU
 def apply_rule(node: Node, rule: Rule, args: Any, kwargs: Any) -> Any:
     if (total := slice_gradients.added(node, args)) is not None:
         return total
-    operands = args
+    operands = simplifier.hidden_operands(node, rule, args)
     if rule.pointwise:
-        operands = simplifier.operands_hidden_from_algebra(node, args)
-        operands = simplifier.zero_that_is_added(node, operands)
         function = functools.partial(rule.function, **kwargs)
         rule = dataclasses.replace(rule, function=lambda *xs: channels_last.pointwise(function, xs))
     unchanged = context.portable_form(interpreter.apply_rule)

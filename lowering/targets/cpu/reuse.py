@@ -11,9 +11,11 @@ import torch
 from jax import Array, lax
 from torch.fx import Node
 
+from dynamo_xla.compat import symints
 from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops import recurrent, scatter
-from dynamo_xla.lowering.targets.cpu import channels_last, simplifier
+from dynamo_xla.lowering.targets import simplifier
+from dynamo_xla.lowering.targets.cpu import channels_last
 from dynamo_xla.lowering.targets.cpu.layouts import stored
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
@@ -51,7 +53,7 @@ def _normalised(node: Node, operands: Any, value: Array) -> Array:
 
 
 def _changes_order(view: Node) -> bool:
-    return not nodes.example(view).is_contiguous()
+    return not symints.looks_contiguous(nodes.example(view))
 
 
 def _sources(operand: Any, value: Array) -> frozenset[int]:

@@ -2,19 +2,22 @@
 
 from typing import Any
 
-from dynamo_xla.lowering.target import Target
+from dynamo_xla.lowering.target import EXACT_EVERYWHERE, Target
 
 LIBRARY_FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
 REORDERING = "xla_cpu_copy_insertion_use_region_analysis"
 SKIPPED_PASSES = "xla_disable_hlo_passes"
 LONE_PRODUCTS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 
-_OPTIONS: dict[str, Any] = {
+_EXACT: dict[str, Any] = {
+    **EXACT_EVERYWHERE,
     "xla_cpu_enable_fast_min_max": False,
-    # Products and reductions go to YNNPACK one by one. Its other kinds of fusion are slower.
-    LIBRARY_FUSIONS: f"{LONE_PRODUCTS},LIBRARY_FUSION_TYPE_REDUCE",
     # Barriers then also stop fusion, which would compute a cache's update twice, and copy it.
     SKIPPED_PASSES: "cse_barrier_expander",
+}
+_TUNING: dict[str, Any] = {
+    # Products and reductions go to YNNPACK one by one. Its other kinds of fusion are slower.
+    LIBRARY_FUSIONS: f"{LONE_PRODUCTS},LIBRARY_FUSION_TYPE_REDUCE",
     # Scratch memory is allocated, and faulted in, on every call. This order needs far less.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     # Finds an order in which weights can be updated without first being copied.
@@ -22,4 +25,4 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-CPU = Target("cpu", _OPTIONS)
+CPU = Target("cpu", _TUNING, _EXACT)

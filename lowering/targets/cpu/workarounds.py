@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dynamo_xla.lowering.ops import arithmetic, common, pooling, reductions, views
+from dynamo_xla.lowering.ops import common, pooling, reductions, views
 from dynamo_xla.lowering.promotion import is_float, lowest
-from dynamo_xla.lowering.targets.cpu import simplifier
+from dynamo_xla.lowering.targets import simplifier
 from dynamo_xla.lowering.targets.cpu.target import CPU
 from dynamo_xla.lowering.targets.cpu.windows import window_shifts
 from dynamo_xla.lowering.workaround import workaround
@@ -64,11 +64,3 @@ def rounded_to_bfloat16(x: Array) -> Array:
 def values_apart_from_their_target(values: Array) -> Array:
     """A write in place is fused with a read of the same array, and reads what it has written."""
     return values if simplifier.is_constant(values) else lax.optimization_barrier(values)
-
-
-@CPU.replaces(arithmetic.atan2)
-@workaround(fixed_in=(0, 11, 2))
-def atan2_of_zeros(y: Array, x: Array) -> Array:
-    """The angle of (0, 0) is NaN where the compiler can work out that both are zero."""
-    on_the_axis = jnp.copysign(jnp.where(jnp.signbit(x), math.pi, jnp.zeros_like(x)), y)
-    return jnp.where((y == 0) & (x == 0), on_the_axis, jnp.arctan2(y, x))

@@ -1,9 +1,10 @@
-"""Keeping XLA's algebraic simplifier from changing results.
+"""Keeping XLA's algebraic simplifier from changing results, on every platform.
 
 It treats floats as real numbers and integers as unbounded. Switching it off is slow, so values
 are hidden from it just where one op could be merged with another.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -13,11 +14,12 @@ import torch
 from jax import Array, lax
 from torch.fx import Node
 
-from dynamo_xla.lowering import context, nodes, support
+from dynamo_xla.lowering import context, interpreter, nodes, promotion, support
 from dynamo_xla.lowering.ops import arithmetic, unary
+from dynamo_xla.lowering.ops.common import across
 from dynamo_xla.lowering.promotion import cast, is_complex, is_exact
-from dynamo_xla.lowering.targets.cpu import channels_last
-from dynamo_xla.lowering.targets.cpu.target import CPU
+from dynamo_xla.lowering.registry import Rule
+from dynamo_xla.lowering.target import Target
 from dynamo_xla.lowering.workaround import workaround
 
 #: A note on a rule's result: it is known at compile time; or it may end in an op that merges.
@@ -67,7 +69,7 @@ def operands_hidden_from_algebra(node: Node, args: Any) -> Any:
         is_inexact = may_merge and jnp.issubdtype(value.dtype, jnp.inexact)
         if not is_inexact:
             return value
-        result = channels_last.pointwise(opaque, [value])
+        result = across(opaque, [value])
         context.note(result, _CONSTANT, is_constant(value))
         return result
 
@@ -122,7 +124,6 @@ def mask_that_multiplies(x: Array) -> Array:
     return opaque(x)
 
 
-@CPU.replaces(arithmetic.mul)
 @workaround(fixed_in=(0, 11, 2))
 def product_that_may_wrap(x: Array, y: Array) -> Array:
     """An integer's square is taken never to be negative."""
@@ -132,17 +133,56 @@ def product_that_may_wrap(x: Array, y: Array) -> Array:
     return (x.astype(unsigned) * y.astype(unsigned)).astype(x.dtype)
 
 
-@CPU.replaces(unary.abs_)
 @workaround(fixed_in=(0, 11, 2))
 def magnitude_that_may_wrap(x: Array) -> Array:
     """The magnitude of the lowest integer is taken not to be negative."""
     return jnp.where(x < 0, -x, x) if jnp.issubdtype(x.dtype, jnp.signedinteger) else jnp.abs(x)
 
 
-@CPU.replaces(arithmetic.true_divide)
 @workaround()
 def division_that_stays_one(x: Array, y: Array) -> Array:
     """Division by a constant or a broadcast becomes a product with its reciprocal."""
     # XLA cannot see that this choice always falls on `y`.
     never = x == lax.optimization_barrier(jnp.full((), np.nan, jnp.result_type(x, y)))
     return x / jnp.where(never, x, y)
+
+
+@workaround(fixed_in=(0, 11, 2))
+def atan2_of_zeros(y: Array, x: Array) -> Array:
+    """The angle of (0, 0) is NaN where the compiler can work out that both are zero."""
+    on_the_axis = jnp.copysign(jnp.where(jnp.signbit(x), math.pi, jnp.zeros_like(x)), y)
+    return jnp.where((y == 0) & (x == 0), on_the_axis, jnp.arctan2(y, x))
+
+
+def convert(x: Array, dtype: np.dtype) -> Array:
+    if x.dtype == np.bool_ and not is_exact(dtype):
+        return mask_that_multiplies(lax.convert_element_type(x, dtype))
+    return context.portable_form(promotion.convert)(x, dtype)
+
+
+def hidden_operands(node: Node, rule: Rule, args: Any) -> Any:
+    return (
+        zero_that_is_added(node, operands_hidden_from_algebra(node, args))
+        if rule.pointwise
+        else args
+    )
+
+
+def _apply_rule(node: Node, rule: Rule, args: Any, kwargs: Any) -> Any:
+    plain = context.portable_form(interpreter.apply_rule)
+    result = plain(node, rule, hidden_operands(node, rule, args), kwargs)
+    remember(node, (*args, *kwargs.values()), result)
+    return result
+
+
+def protect(target: Target) -> None:
+    """Give a finished target these workarounds. Its own forms of the same blocks must call them."""
+    blocks: dict[Any, Any] = {
+        interpreter.apply_rule: _apply_rule,
+        promotion.convert: convert,
+        arithmetic.mul: product_that_may_wrap,
+        arithmetic.true_divide: division_that_stays_one,
+        arithmetic.atan2: atan2_of_zeros,
+        unary.abs_: magnitude_that_may_wrap,
+    }
+    target.replacements = blocks | target.replacements
