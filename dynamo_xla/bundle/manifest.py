@@ -11,7 +11,7 @@ import torch
 
 FILE = "manifest.json"
 FORMAT = "dynamo-xla bundle"
-VERSION = 1
+VERSION = 2
 _KEYS = (
     *("files", "weights", "inputs", "outputs", "symbols", "arguments", "result"),
     *("updated", "random", "checks", "platforms"),
@@ -89,6 +89,8 @@ def read(folder: Path) -> dict[str, Any]:
             raise damaged(folder, f"{path.name} is missing")
         if digest(path) != entry["sha256"]:
             raise damaged(folder, f"{path.name} does not match its checksum")
+    if version == 1:  # it did not record what tracing had assumed
+        manifest["guards"] = []
     return manifest
 
 

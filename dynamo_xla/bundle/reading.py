@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
 from dynamo_xla import devices
+from dynamo_xla.bundle import guards, program
 from dynamo_xla.bundle import manifest as format_
-from dynamo_xla.bundle import program
 from dynamo_xla.compiling.memory_cache import Shelf
 from dynamo_xla.compiling.source import Source
 from dynamo_xla.dtypes import name_of
@@ -20,6 +21,7 @@ from dynamo_xla.executable import DataError, Description, Output, Signature
 from dynamo_xla.frontend import choosing
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.layout import Layout, dense_strides
+from dynamo_xla.runtime import seeds
 from dynamo_xla.runtime.launcher import Launcher
 
 
@@ -63,8 +65,9 @@ class Bundle:
         launcher = self._launchers.hit(key) or self._launchers.fill(
             key, lambda: self._compile(inputs)
         )
+        seed = np.array(seeds.draw(torch.device("cpu"), 1)) if self.manifest["random"] else None
         try:
-            outputs = launcher([*self._weights, *inputs], ())
+            outputs = launcher([*self._weights, *inputs], (), seed)
         except DataError as error:
             raise error.as_eager_error(
                 self.manifest["checks"][error.check[2]]["op"], None
@@ -94,19 +97,32 @@ class Bundle:
 
     def _check_shapes(self, inputs: Sequence[Tensor]) -> None:
         sizes: dict[str, int] = {}
+        names: dict[str, str] = {}
         for tensor, expected in zip(inputs, self.manifest["inputs"], strict=True):
             fits = tensor.dim() == len(expected["shape"])
-            for size, wanted in zip(tensor.shape, expected["shape"], strict=False):
-                limits = self.manifest["symbols"].get(wanted, {"min": 0, "max": None})
-                fits &= size == (
-                    wanted if isinstance(wanted, int) else sizes.setdefault(wanted, size)
-                )
-                fits &= limits["min"] <= size <= (limits["max"] or size)
+            for dim, (size, wanted) in enumerate(
+                zip(tensor.shape, expected["shape"], strict=False)
+            ):
+                if isinstance(wanted, int) or not (solved := guards.solve(wanted, size)):
+                    fits &= size == wanted
+                    continue
+                symbol, value = solved
+                limits = self.manifest["symbols"][symbol]
+                fits &= sizes.setdefault(symbol, value) == value
+                fits &= limits["min"] <= value <= (limits["max"] or value)
+                names.setdefault(wanted, f"{expected['name']}.shape[{dim}]")
             if not fits:
                 raise ValueError(
                     f"{expected['name']} has shape {list(tensor.shape)}, but the bundle takes "
                     f"{expected['shape']}"
                     + (f" with {self.manifest['symbols']}." if sizes else ".")
+                )
+        for guard in self.manifest["guards"]:
+            if not guards.holds(guard, sizes):
+                raise ValueError(
+                    f"The bundle holds the model's path for {guards.in_words(guard, names)} only, "
+                    f"which the shapes {[list(x.shape) for x in inputs]} do not meet. Export "
+                    "another bundle with an example of these shapes."
                 )
 
     def _compile(self, inputs: Sequence[Tensor]) -> Launcher:
@@ -114,11 +130,17 @@ class Bundle:
         manifest = self.manifest
         layouts = tuple(Layout.contiguous(t.dtype, t.shape) for t in (*self._weights, *inputs))
         weights = frozenset(range(len(self._weights)))
-        signature = Signature(layouts, (), tuple(manifest["updated"]), manifest["random"], weights)
+        signature = Signature(
+            layouts, (), tuple(manifest["updated"]), int(manifest["random"]), weights
+        )
         checks = [(c["error"], c["message"], i) for i, c in enumerate(manifest["checks"])]
 
         def function(*arrays: jax.Array) -> tuple[Sequence[jax.Array], Description]:
-            results = self._program(*arrays)
+            results = (
+                self._program(*arrays[:-1], arrays[-1][0])
+                if signature.seeds
+                else self._program(*arrays)
+            )
             shapes = [result.shape for result in results[len(signature.updated) :]]
             outputs = [
                 Output(output["dtype"], shape, dense_strides(shape, range(len(shape))))

@@ -8,18 +8,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import sympy
 import torch
 from torch import Tensor, nn
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from dynamo_xla.bundle import guards
 from dynamo_xla.bundle import manifest as format_
 from dynamo_xla.bundle.program import constraints
-from dynamo_xla.compat import operators, pjrt, pytree, symints
+from dynamo_xla.compat import meta, operators, pjrt, pytree, symints
 from dynamo_xla.dtypes import TO_NUMPY, name_of
-from dynamo_xla.errors import GraphBreakError
+from dynamo_xla.errors import GraphBreakError, LoweringError
 from dynamo_xla.layout import Layout
-from dynamo_xla.lowering import nodes, registry, support, symbolic
+from dynamo_xla.lowering import context, eager_checks, nodes, registry, support, symbolic
 from dynamo_xla.lowering.padded import independence
 from dynamo_xla.lowering.passes import normalise
 from dynamo_xla.lowering.program import Program, Results
@@ -43,11 +46,16 @@ class Traced:
 
 def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence[str]) -> Traced:
     args, kwargs = ((), dict(args)) if isinstance(args, Mapping) else (tuple(args), {})
-    with torch.no_grad():
+    with torch.no_grad(), symints.guarding_sizes_of_one():
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+        if eager_checks.refused_call(program.graph_module, meta.EXAMPLE):
+            module(
+                *args, **kwargs
+            )  # raises eager's own error, unless only the trial's data was bad
         program = program.run_decompositions(_decompositions())
     graph, signature = program.graph, program.graph_signature
     normalise(graph)
+    nodes.remove_unused(graph, lambda node: not support.is_tensor_op(node))  # guards replace these
     _refuse_unsupported(graph)
 
     placeholders = graph.find_nodes(op="placeholder")
@@ -84,17 +92,20 @@ def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence
     outputs = [node for node in returned if isinstance(nodes.example(node), Tensor)]
     graph.output_node().args = ([node for _, node in writes] + outputs,)
 
-    sizes, symbols = _symbolic_sizes(inputs, program.range_constraints)
+    def takes_one(symbol: Any) -> bool:
+        return not writes and _agrees_at_one(
+            module, (args, kwargs), graph, [*weights.values()], symbol
+        )
+
+    sizes, symbols, assumed = _symbolic_sizes(inputs, program.range_constraints, takes_one)
     layouts = [_layout(node, sizes) for node in placeholders]
-    random = any(map(support.draws_random_numbers, graph.nodes))
+    draws = len(support.random_ops(graph))
     updated = [index for index, _ in writes]
     dense = [Layout.contiguous(t.dtype, [1] * t.dim()) for t in nodes.example(outputs)]
-    program_for = functools.partial(
-        Program, graph, layouts, (), updated, dense, random, exported=True
-    )
+    program_for = functools.partial(Program, graph, layouts, (), updated, dense, exported=True)
     types = [jax.ShapeDtypeStruct(layout.shape, TO_NUMPY[layout.dtype]) for layout in layouts]
-    types += [jax.ShapeDtypeStruct((), TO_NUMPY[torch.int64])] * random
-    exported, lowered = _exported(program_for, types, platforms)
+    types += [jax.ShapeDtypeStruct((), TO_NUMPY[torch.int64])] * bool(draws)
+    exported, lowered = _exported(program_for, types, platforms, draws)
 
     arguments, input_names = _encode_arguments(module, args, kwargs)
     position = {id(node): index for index, node in reversed(list(enumerate(outputs)))}
@@ -112,10 +123,11 @@ def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence
             _tensor_type(d.dtype, s) for d, s in zip(dense, lowered.output_shapes, strict=True)
         ],
         "symbols": symbols,
+        "guards": assumed,
         "arguments": arguments,
         "result": result_tree,
         "updated": updated,
-        "random": random,
+        "random": bool(draws),
         "independent_rows": not updated and _has_independent_rows(graph, inputs),
         "checks": [
             {"error": c.error, "message": c.message, "op": nodes.op_name(graph_nodes[c.node])}
@@ -133,7 +145,7 @@ def _has_independent_rows(graph: torch.fx.Graph, inputs: Sequence[Node]) -> bool
 
 
 def _exported(
-    program_for: Callable[..., Program], types: Sequence[Any], platforms: Sequence[str]
+    program_for: Callable[..., Program], types: Sequence[Any], platforms: Sequence[str], draws: int
 ) -> tuple[jax.export.Exported, Results]:
     """Each platform gets the program of its own target. Also returns the results of the last."""
     results: list[Results] = []
@@ -147,6 +159,8 @@ def _exported(
         return results[-1].arrays
 
     def function(*arrays: jax.Array) -> Sequence[jax.Array]:
+        if draws:  # a bundle takes one seed, whatever it draws
+            arrays = *arrays[:-1], context.mixed_seed(arrays[-1], jnp.arange(draws))
         if len(platforms) == 1:
             return run_on(platforms[0], *arrays)
         branches = {platform: functools.partial(run_on, platform) for platform in platforms}
@@ -154,7 +168,15 @@ def _exported(
 
     with pjrt.own_jax_settings():
         jitted = jax.jit(function, keep_unused=True)
-        return jax.export.export(jitted, platforms=platforms)(*types), results[-1]
+        try:
+            return jax.export.export(jitted, platforms=platforms)(*types), results[-1]
+        except LoweringError as error:
+            if all(isinstance(size, int) for each in types for size in each.shape):
+                raise
+            raise GraphBreakError(
+                f"A bundle cannot take changing sizes here. {error}\n  Leave the sizes that reach "
+                "this op out of dynamic_shapes."
+            ) from error
 
 
 def _decompositions() -> dict[Any, Any]:
@@ -179,17 +201,58 @@ def _refuse_unsupported(graph: torch.fx.Graph) -> None:
         )
 
 
-def _symbolic_sizes(inputs: Sequence[Node], ranges: Any) -> tuple[dict[Any, Any], dict[str, Any]]:
-    found = sorted(symbolic.shape_symbols(nodes.example(list(inputs))), key=str)
+def _symbolic_sizes(
+    inputs: Sequence[Node], ranges: Any, takes_one: Callable[[Any], bool]
+) -> tuple[dict[Any, Any], dict[str, Any], list[guards.Guard]]:
+    """JAX's dimension for each symbol, the manifest's `symbols`, and its `guards`."""
+    traced = [n for x in nodes.example([*inputs]) for n in x.shape if isinstance(n, torch.SymInt)]
+    found = sorted(symbolic.shape_symbols(nodes.example([*inputs])), key=str)
+    conditions = symints.assumptions(traced[0]) if traced else []
+    conditions = [c for c in conditions if c.free_symbols and c.free_symbols <= {*found}]
     symbols = {}
     for symbol in found:
-        # torch traces as if sizes were at least 2, and its exported programs take 1 as well.
-        low, high = int(ranges[symbol].lower), ranges[symbol].upper
-        low, high = low if low > 2 else 1, int(high) if high.is_Integer else None
-        symbols[str(symbol)] = {"min": low, "max": high}
+        low, high = max(int(ranges[symbol].lower), 1), ranges[symbol].upper
+        not_one = [c for c in conditions if c in (symbol > 1, symbol >= 2, sympy.Ne(symbol, 1))]
+        if not_one and low <= 2:
+            conditions, low = [c for c in conditions if c not in not_one], 2 - takes_one(symbol)
+        symbols[str(symbol)] = {"min": low, "max": int(high) if high.is_Integer else None}
     limits = constraints(symbols)
     dims = jax.export.symbolic_shape(", ".join(symbols), constraints=limits) if found else ()
-    return dict(zip(found, dims, strict=True)), symbols
+    return dict(zip(found, dims, strict=True)), symbols, [*map(guards.encode, conditions)]
+
+
+def _agrees_at_one(
+    module: nn.Module, arguments: Any, graph: Graph, weights: Sequence[Tensor], symbol: Any
+) -> bool:
+    """Whether the graph gives the module's results at size 1, although tracing ruled 1 out.
+
+    Models often branch on that size only to skip work, as transformers does for its masks.
+    """
+    traced = iter(nodes.example(graph.find_nodes(op="placeholder")[len(weights) :]))
+    generator = torch.Generator().manual_seed(0)
+
+    def at_one(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        for dim, size in enumerate(map(symints.expr_or_int, next(traced).shape)):
+            if not isinstance(size, int) and (cut := size.subs(symbol, 1)).is_Integer:
+                x = x.narrow(dim, 0, max(int(cut), 0))
+        # An example of zeros would hide most differences.
+        noise = torch.rand(x.shape, generator=generator).to(x) if x.is_floating_point() else 0
+        return (x + noise).to(x.dtype).contiguous()
+
+    args, kwargs = pytree.tree_map(at_one, arguments)
+    try:
+        with torch.no_grad():
+            with torch.random.fork_rng([]):
+                expected = nodes.tensors_in(pytree.tree_leaves(module(*args, **kwargs)))
+            with torch.random.fork_rng([]):
+                given = nodes.tensors_in(pytree.tree_leaves((args, kwargs)))
+                actual = nodes.GraphInterpreter(graph).run(*weights, *given)
+        torch.testing.assert_close([*actual], expected, rtol=1e-3, atol=1e-4, equal_nan=True)
+    except Exception:  # the model's own code, which may raise anything at this size
+        return False
+    return True
 
 
 def _layout(node: Node, sizes: dict[Any, Any]) -> Layout:
