@@ -74,14 +74,16 @@ class Capture:
             if not self._one_graph:
                 raise
             raise NotCaptured(self._at_recompile_limit()) from None
-        except dynamo.BackendCompilerFailed as error:
-            if isinstance(error.inner_exception, ValueError):  # a mistake in the options
-                raise error.inner_exception from None
-            if self.whole_step and isinstance(error.inner_exception, NotImplementedError):
-                detail = str(error.inner_exception).partition("\n")[0][:200]
-                reason = f"torch cannot trace its backward pass and update together ({detail})"
-                fix = "If gradients are sparse, make them dense."
-                raise NotCaptured(Interruption(Cause.BREAK, reason, fix, None)) from None
+        except Exception as error:
+            cause = getattr(error, "inner_exception", None)
+            if self.whole_step and self._tracer.has_raised(error):
+                interruption = graph_breaks.from_crash(error)
+                if isinstance(cause, NotImplementedError):
+                    fix = "If gradients are sparse, make them dense."
+                    interruption = dataclasses.replace(interruption, fix=fix)
+                raise NotCaptured(interruption) from None
+            if isinstance(cause, ValueError):  # a mistake in the options
+                raise cause from None
             raise
 
     def _at_recompile_limit(self) -> Interruption:

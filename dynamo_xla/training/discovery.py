@@ -11,9 +11,20 @@ from typing import Any
 import torch
 from torch import nn, optim
 
+from dynamo_xla.training import accelerate
+
 _MAX_DEPTH = 8
 _MAX_ITEMS = 64
-_LIBRARIES = ("torch", "transformers", "numpy", "jax", "builtins", "logging", "dynamo_xla")
+_LIBRARIES = (
+    "torch",
+    "transformers",
+    "numpy",
+    "jax",
+    "builtins",
+    "logging",
+    "dynamo_xla",
+    "accelerate",
+)
 _TRAINING_NAMES = frozenset({"backward", "zero_grad", "grad"})
 _LEAVES = (torch.Tensor, str, bytes, int, float, type(None), type)
 
@@ -21,6 +32,8 @@ _LEAVES = (torch.Tensor, str, bytes, int, float, type(None), type)
 @dataclass
 class Reach:
     optimizers: list[optim.Optimizer] = field(default_factory=list)
+    #: accelerate's. The optimizers inside them are among `optimizers`.
+    wrappers: list[optim.Optimizer] = field(default_factory=list)
     scalers: list[torch.amp.GradScaler] = field(default_factory=list)
     modules: list[nn.Module] = field(default_factory=list)
     tensors: list[torch.Tensor] = field(default_factory=list)
@@ -46,7 +59,7 @@ def reach_of(function: Any, arguments: Iterable[Any], names: Iterable[str] = ())
     reach = Reach(names=set(names))
     while True:
         known = len(reach.names)
-        reach.optimizers, reach.scalers, reach.modules, reach.tensors = [], [], [], []
+        reach = Reach(names=reach.names)
         _walk([function, *_methods(function, ("forward", "__call__")), *arguments], reach)
         if len(reach.names) == known:
             return reach
@@ -62,6 +75,9 @@ def _walk(level: list[Any], reach: Reach) -> None:
             seen[id(value)] = value
             if isinstance(value, torch.Tensor):
                 reach.tensors.append(value)
+            elif isinstance(value, optim.Optimizer) and accelerate.is_wrapper(value):
+                reach.wrappers.append(value)
+                following.append(value.optimizer)  # type: ignore[attr-defined]
             elif isinstance(value, optim.Optimizer):
                 reach.optimizers.append(value)
             elif isinstance(value, torch.amp.GradScaler):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, optim
 
-from dynamo_xla.compat import capturing, optimizers
+from dynamo_xla.compat import capturing, modes, optimizers
 from dynamo_xla.training import stock
 from dynamo_xla.training.stand_ins import StandIn, StockStandIn
 
@@ -19,6 +19,8 @@ def before_call(optimizer: optim.Optimizer, stand_in: StandIn) -> str | None:
     name = type(optimizer).__name__
     if isinstance(optimizer, optim.LBFGS):
         return "LBFGS reads the loss to decide how often to evaluate it"
+    if not optimizers.is_initialised(optimizer):
+        return f"{name} wraps another optimizer"
     if optimizers.has_step_hooks(optimizer):
         return f"{name} has step hooks"
     own_step = vars(optimizer).get("step")
@@ -38,6 +40,11 @@ def at_step(optimizer: optim.Optimizer, stand_in: StandIn) -> str | None:
         return f"{name} is differentiable"
     if any(p.is_complex() for group in groups for p in group["params"]):
         return f"{name} has complex parameters"
+    subclasses = {
+        type(p) for group in groups for p in group["params"] if modes.dispatches_itself(p)
+    }
+    if subclasses:
+        return f"{name}'s parameters are of the tensor subclass {subclasses.pop().__name__}"
     if not isinstance(stand_in, StockStandIn):
         return None
     if optimizers.is_given_a_loss_scale(optimizer):

@@ -20,7 +20,7 @@ from dynamo_xla.graph.interruptions import Cause, Interruption
 from dynamo_xla.notices import warn_once
 from dynamo_xla.runtime import signals
 from dynamo_xla.runtime.memory import ahead
-from dynamo_xla.training import loss_scale, obstacles, stand_ins
+from dynamo_xla.training import accelerate, loss_scale, obstacles, stand_ins
 from dynamo_xla.training.capture import Capture, NotCaptured, cannot_capture
 from dynamo_xla.training.discovery import Reach
 from dynamo_xla.training.stand_ins import Pairs, StockStandIn
@@ -71,6 +71,10 @@ class TrainingStep:
                 stack.callback(stand_in.finish, optimizer)
                 methods = {"step": stand_in.step, "zero_grad": stand_in.zero_grad}
                 stack.enter_context(stand_ins.shadowing(optimizer, **methods))
+            for wrapper in reach.wrappers:
+                stack.enter_context(
+                    stand_ins.shadowing(wrapper, **accelerate.traceable_methods(wrapper))
+                )
             for scaler in reach.scalers:
                 stack.enter_context(loss_scale.standing_in(scaler, pairs))
             if self.options.resident:

@@ -1,11 +1,14 @@
 """The conditions under which Dynamo traces for `dynamo_xla.compile`."""
 
 import contextlib
+import dataclasses
 import re
 import threading
+import weakref
 from typing import Any, NamedTuple
 
 from dynamo_xla.compat import capturing, dynamo, frames, wording
+from dynamo_xla.frontend import graph_breaks
 from dynamo_xla.frontend.misses import MissHandler
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.interruptions import Interruption
@@ -30,6 +33,7 @@ class Tracer(MissHandler):
         super().__init__()
         self._history, self._whole_step, self._full_graph = history, whole_step, full_graph
         self._call, self._variety = threading.local(), variety
+        self._crashes: weakref.WeakKeyDictionary[Any, Interruption] = weakref.WeakKeyDictionary()
 
     def before_call(self, args: Any, kwargs: Any) -> None:
         if self._whole_step:  # an int passed to a training step is most likely its index
@@ -56,4 +60,29 @@ class Tracer(MissHandler):
                 stack.enter_context(capturing.tracing_a_whole_step())
             if symbolic:
                 stack.enter_context(capturing.symbolic_from_the_start(symbolic))
-            return super().trace(miss)
+            try:
+                return super().trace(miss)
+            except Exception as error:
+                self._call.error = id(error)
+                raise
+
+    def has_raised(self, error: Exception) -> bool:
+        """Whether torch raised this error in a trace, so that none of the frame's code has run."""
+        return getattr(self._call, "error", None) == id(error) and graph_breaks.is_torchs_fault(
+            error
+        )
+
+    def __call__(self, miss: frames.Miss) -> Any:
+        """If torch fails to trace a frame, run it in eager, which raises the user's own errors."""
+        if miss.code not in self._crashes:
+            try:
+                return super().__call__(miss)
+            except Exception as error:
+                if self._whole_step or self._full_graph or not self.has_raised(error):
+                    raise
+                name = f"untraced: {wording.original_name(miss.code.co_name)}"
+                self._crashes[miss.code] = dataclasses.replace(
+                    graph_breaks.from_crash(error), op=name
+                )
+        self.past_the_limit(self._crashes[miss.code])
+        return miss.in_eager_this_time()
