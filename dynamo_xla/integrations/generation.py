@@ -66,7 +66,26 @@ class CompiledGenerate(wrapping.InPlace):
         result = self.plain(*args, **{**kwargs, **settings, "disable_compile": True})
         if getattr(forward, "calls", None) == before:
             events.hand_to_eager(_BYPASSED)
+        if settings and getattr(result, "past_key_values", None) is not None:
+            result.past_key_values = _as_growing(result.past_key_values, self.module.config)
         return result
+
+
+def _as_growing(static: Any, config: Any) -> Any:
+    """Copy a static cache into the kind that eager `generate` returns, which can be extended."""
+    from transformers import DynamicCache
+
+    cache = DynamicCache(config=config)
+    for index, layer in enumerate(static.layers):
+        length = int(layer.get_seq_length())
+        cache.update(layer.keys[:, :, :length], layer.values[:, :, :length], index)
+    return cache
+
+
+def _keeps_every_position(config: Any) -> bool:
+    from transformers import DynamicCache, DynamicLayer
+
+    return all(type(layer) is DynamicLayer for layer in DynamicCache(config=config).layers)
 
 
 def _cache_settings(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -79,6 +98,11 @@ def _cache_settings(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     if any(setting(name) is not None for name in chosen) or setting("use_cache") is False:
         return {}
     if setting("cache_implementation") not in (None, "static") or not _is_plain_decoder(model):
+        return {}
+    # Attention weights would be as wide as the static cache, and a sliding one is not copied back.
+    if setting("return_dict_in_generate") and (
+        setting("output_attentions") or not _keeps_every_position(model.config)
+    ):
         return {}
     prompts = (arguments.get(name) for name in ("inputs", "input_ids", "inputs_embeds"))
     length = next((x.shape[1] for x in prompts if isinstance(x, Tensor) and x.dim() > 1), 1)
