@@ -1,10 +1,13 @@
 """Making every size symbolic, padding it, and filling the padding with the worst that there is."""
 
 import contextlib
+import tempfile
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+import dynamo_xla
+from dynamo_xla.compat import symints
 from dynamo_xla.graph import events
 from dynamo_xla.runtime.memory import padding
 
@@ -28,6 +31,20 @@ def symbolic(tree, dims=None):
 
 
 @contextlib.contextmanager
+def padding_must_work():
+    """A padded lowering that fails raises, where users would get an exact executable."""
+
+    def forbid(error):
+        raise error
+
+    events.padding_failed.append(forbid)
+    try:
+        yield
+    finally:
+        events.padding_failed.remove(forbid)
+
+
+@contextlib.contextmanager
 def poisoned():
     """Gives the list of the symbolic sizes that the executions in the block had."""
     sizes, blank, padding.blank = [], padding.blank, poison
@@ -37,7 +54,8 @@ def poisoned():
 
     events.executing.append(note)
     try:
-        yield sizes
+        with padding_must_work():
+            yield sizes
     finally:
         padding.blank = blank
         events.executing.remove(note)
@@ -47,7 +65,35 @@ def pins(sizes):
     return sorted({size.pin.reason for size in sizes if size.pin})
 
 
-def compile_padded(function, backend="xla", **settings):
-    options = {"buckets": ODD_BUCKETS} if backend == "xla" else None
+#: How sizes reach XLA: as constants, or symbolic and then padded, compiled for, or exported.
+ROUTES = STATIC, PADDED, EXACT, EXPORTED = "static", "padded", "exact", "exported"
+BUCKETS = {PADDED: ODD_BUCKETS, EXACT: False}
+
+
+def compile_padded(function, backend="xla", route=PADDED, **settings):
+    """Each size gets a symbol of its own, even where it equals another."""
+    options = {"buckets": BUCKETS[route]} if backend == "xla" else None
     compiled = torch.compile(function, backend=backend, options=options, **settings)
     return lambda *args: compiled(*symbolic(args))
+
+
+def through_a_bundle(function, backend="xla"):
+    """Export a function of tensors with every size free. Without XLA, stop after torch.export."""
+
+    class Model(torch.nn.Module):
+        def forward(self, tensors):
+            return function(*tensors)
+
+    def run(*tensors):
+        shapes = ([dict.fromkeys(range(x.dim()), torch.export.Dim.AUTO) for x in tensors],)
+        # A bundle takes dense inputs, and tracing may write to its examples.
+        examples = ([x.detach().clone(memory_format=torch.contiguous_format) for x in tensors],)
+        if backend != "xla":
+            with torch.no_grad(), symints.guarding_sizes_of_one():
+                program = torch.export.export(Model(), examples, dynamic_shapes=shapes)
+            return program.run_decompositions().module()([*tensors])
+        with tempfile.TemporaryDirectory() as folder:
+            dynamo_xla.export(Model(), examples, folder, shapes)
+            return dynamo_xla.load(folder)([*tensors])
+
+    return run

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from tests import hardware, workers
+from tests import hardware, junk, workers
 from tests.conformance import cases, errors, judge, optimizers, report, verdicts
 from tests.helpers import ROOT
 
@@ -35,7 +35,7 @@ def _arguments():
         "--table", choices=["own", "portable", "xla2"], default="own", help="whose rules"
     )
     parser.add_argument("--warm", action="store_true", help="judge again from the disk cache")
-    parser.add_argument("--padded", action="store_true", help="symbolic sizes, padded with NaN")
+    parser.add_argument("--route", choices=junk.ROUTES, default=junk.STATIC, help="of the sizes")
     parser.add_argument("--page", type=Path, help="write the op-support page here")
     parser.add_argument("--device", default="cpu", help="of the tensors, such as cuda")
     arguments = parser.parse_args()
@@ -58,13 +58,17 @@ def _choose_table(table):
 
 def _verdict(arguments, case):
     samples = arguments.samples or (12 if case[1] == "float32" else 3)
-    if arguments.padded:
-        return judge.judge(*case, arguments.samples or 3, padded=True)
+    if arguments.route != junk.STATIC:
+        return judge.judge(*case, arguments.samples or 3, arguments.route)
     return (_judge_twice if arguments.warm else _judge)(*case, samples)
 
 
 def _judge(name, dtype, samples):
-    judges = {"errors": errors.judge_errors, "optimizer": optimizers.judge_optimizer}
+    judges = {
+        "errors": errors.judge_errors,
+        "spoiled": errors.judge_spoiled,
+        "optimizer": optimizers.judge_optimizer,
+    }
     return judges.get(cases.kind_of(name), judge.judge)(name, dtype, samples)
 
 
@@ -80,12 +84,15 @@ def main():
     os.environ["DYNAMO_XLA_CACHE_SIZE_MB"] = "0"
     logging.disable(logging.ERROR)
     recorded = verdicts.recorded()
+    usual = [kind for kind in report.KINDS if arguments.op or kind not in cases.GENERATED]
+    kinds = arguments.kind or (
+        usual if arguments.op or arguments.route == junk.STATIC else ["op", "module"]
+    )
     selected = [
         (name, dtype)
         for name, dtype in cases.all_cases()
         if name in (arguments.op or [name]) and dtype in (arguments.dtype or [dtype])
-        if not arguments.kind or cases.kind_of(name) in arguments.kind
-        if not arguments.padded or cases.kind_of(name) in ("op", "module")
+        if cases.kind_of(name) in kinds
         if not arguments.recorded or (name, dtype) in recorded
     ]
     if arguments.slice:
@@ -113,7 +120,9 @@ def main():
         verdicts.record(results)
     failed = {case for case, (verdict, _) in results.items() if verdict == judge.WRONG}
     # Another torch traces and decomposes other ops, and another table has other rules.
-    is_usual = arguments.table == "own" and not arguments.padded and arguments.device == "cpu"
+    is_usual = (
+        arguments.table == "own" and arguments.route == junk.STATIC and arguments.device == "cpu"
+    )
     if is_usual and not arguments.record and _is_the_pinned_torch():
         for case in results.keys() & recorded.keys() - failed:
             if verdicts.is_worse(results[case][0], than=recorded[case]):

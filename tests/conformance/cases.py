@@ -7,11 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from tests import hardware
 
 DTYPES = "float32 float64 bfloat16 float16 int64 int32 uint8 bool complex64".split()  # noqa: SIM905
+
+#: Kinds made from the ordinary samples: with bad types and numbers, and with numbers from sizes.
+GENERATED = "spoiled", "sized"
+_RULER = 11
 
 
 @dataclass
@@ -55,6 +59,7 @@ def entries():
         | {f"module:{module.name}": module for module in module_db}
         | {f"reference:{name}": op for name, op in found.items() if op.reference_inputs_func}
         | {f"errors:{name}": op for name, op in found.items() if op.error_inputs_func}
+        | {f"{kind}:{name}": op for kind in GENERATED for name, op in found.items()}
         | {f"optimizer:{each.optim_cls.__name__}": each for each in optim_db}
     )
 
@@ -77,7 +82,7 @@ def all_cases():
 
 
 def _runs_in(name, entry, dtype):
-    if kind_of(name) in ("errors", "optimizer"):  # these choose their own types
+    if kind_of(name) in ("errors", "optimizer", *GENERATED):  # these choose their own types
         return dtype == "float32"
     return getattr(torch, dtype) in entry.supported_dtypes(hardware.device)
 
@@ -144,4 +149,67 @@ def erring_calls(name):
     return [Call(op.op, (sample.input, *sample.args), sample.kwargs) for sample in samples]
 
 
-_CALLS = {"op": _op_calls, "module": _module_calls, "reference": _reference_calls}
+def _sized_calls(op, dtype):
+    """Each number of a sample is computed from the length of a tensor of its own."""
+    if dtype not in op.supported_dtypes(hardware.device):
+        dtype = torch.int64
+    for call in _op_calls(op, dtype):
+        leaves, structure = tree_flatten((call.args, call.kwargs), lambda x: type(x) is slice)
+        if any(map(_is_number, leaves)):
+            rulers = [torch.empty(_RULER).zero_() for leaf in leaves if _is_number(leaf)]
+            function = functools.partial(_with_sizes, op.op, structure)
+            yield Call(function, (leaves, rulers), {}, call.differentiable_part)
+
+
+def _is_number(value):
+    return type(value) in (int, float) and abs(value) < 2**31
+
+
+def _with_sizes(op, structure, leaves, rulers):
+    offsets = [ruler.shape[0] - _RULER for ruler in rulers]
+    leaves = [leaf + offsets.pop() if _is_number(leaf) else leaf for leaf in leaves]
+    args, kwargs = tree_unflatten(leaves, structure)
+    return op(*args, **kwargs)
+
+
+def spoiled_calls(name, limit):
+    """Up to `limit` samples, each many times: with one dtype, all dtypes or one number spoiled."""
+    torch.manual_seed(0)
+    op = entries()[name]
+    dtype = torch.float32 if torch.float32 in op.supported_dtypes(hardware.device) else torch.int64
+    samples = [x for x in op.sample_inputs(hardware.device, dtype) if _has_elements(x.input)]
+    for sample in random.Random(name).sample(samples, min(limit, len(samples))):
+        leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+        for spoiled in _spoiled(leaves):
+            yield Call(op.op, *tree_unflatten(spoiled, structure))
+
+
+def _has_elements(first):
+    return not isinstance(first, torch.Tensor) or first.numel()
+
+
+def _spoiled(leaves):
+    def all_as(dtype):
+        is_data = [isinstance(x, torch.Tensor) and x.is_floating_point() for x in leaves]
+        return [x.to(dtype) if yes else x for x, yes in zip(leaves, is_data, strict=True)]
+
+    def replaced(whole, at, value):
+        return [*whole[:at], value, *whole[at + 1 :]]
+
+    yield from map(all_as, (torch.int64, torch.bool, torch.float16, torch.complex64))
+    for at, leaf in enumerate(leaves):
+        if isinstance(leaf, torch.Tensor):
+            others = torch.float64, torch.int32, torch.bool
+            yield from (replaced(leaves, at, leaf.to(dtype)) for dtype in others)
+        elif type(leaf) in (int, float):
+            yield from (replaced(leaves, at, type(leaf)(value)) for value in (-1, 0, 7))
+            yield replaced(all_as(torch.int8), at, 300)
+            yield replaced(leaves, at, 1e39)
+
+
+_CALLS = {
+    "sized": _sized_calls,
+    "op": _op_calls,
+    "module": _module_calls,
+    "reference": _reference_calls,
+}

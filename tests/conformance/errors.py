@@ -1,10 +1,11 @@
 """An op's `error_inputs`: where eager refuses its arguments, so must the backend."""
 
+import re
 import warnings
 
 import torch
 
-from tests.conformance import cases, judge
+from tests.conformance import cases, exceptions, judge
 
 
 def _call(function, args, kwargs):
@@ -44,3 +45,22 @@ def judge_errors(name, dtype, samples):
     if missed_by_torch:
         return judge.TORCH_FAILS, "torch's tracing lets some of the bad arguments through"
     return judge.LOWERED, ""
+
+
+def judge_spoiled(name, dtype, samples):
+    """Of the spoiled calls that eager refuses, one for each of its messages must be refused too."""
+    if reason := exceptions.EAGER_CRASHES.get(name.partition(":")[2]):
+        return judge.EXCLUDED, reason
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        refused = {}
+        for call in cases.spoiled_calls(name, min(samples, 2)):
+            try:
+                trial = call.fresh()
+                trial.function(*trial.args, **trial.kwargs)
+            except Exception as error:
+                refused.setdefault(re.sub(r"[\d-]+|'\w+'", "", str(error))[:40], (call, error))
+        for call, expected in refused.values():
+            if _raised(torch.compile(_call, backend="xla"), call.fresh()) is None:
+                return judge.WRONG, f"no error, not {judge.first_line(expected)}"
+    return (judge.LOWERED, "") if refused else (judge.EXCLUDED, "eager refuses nothing")

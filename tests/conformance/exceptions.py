@@ -7,6 +7,9 @@ SINGLE, HALF = ("float32",), ("bfloat16", "float16")
 #: Four units in the last place.
 _HALF_TOLERANCE = {"bfloat16": 2**-5, "float16": 2**-8}
 
+#: Entries whose spoiled samples are not tried, since eager itself crashes or hangs on some.
+EAGER_CRASHES = {}
+
 UNINITIALISED = [
     "empty",
     "empty_like",

@@ -7,9 +7,9 @@ import warnings
 import torch
 import torch._dynamo
 from scipy.stats import ks_2samp
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from dynamo_xla import metrics
+from dynamo_xla import GraphBreakError, metrics
 from tests import hardware, junk
 from tests.conformance import cases, exceptions
 
@@ -154,11 +154,15 @@ def _compare_distributions(compiled, calls):
         assert p > _SIGNIFICANCE, f"sample {index // 3}: another distribution (p = {p:.1e})"
 
 
-def _check(name, dtype, backend, fixed, drawing, padded):
+def _check(name, dtype, backend, fixed, drawing, route):
     """Raises if the backend differs from eager. Returns the outputs and their calls."""
     torch._dynamo.reset()
-    exact = functools.partial(torch.compile, dynamic=False)
-    compiled, seen = (junk.compile_padded if padded else exact)(_run_all, backend=backend), []
+    if route == junk.EXPORTED:
+        return _check_exported(name, dtype, backend, fixed)
+    compile = functools.partial(junk.compile_padded, route=route)
+    if route == junk.STATIC:
+        compile = functools.partial(torch.compile, dynamic=False)
+    compiled, seen = compile(_run_all, backend=backend), []
     for calls in filter(None, (fixed, drawing)):
         ours = [call.fresh() for call in calls]
         expected = _observe(_run_all, [call.fresh() for call in calls], name)
@@ -175,6 +179,31 @@ def _check(name, dtype, backend, fixed, drawing, padded):
     return seen
 
 
+def _check_exported(name, dtype, backend, calls):
+    """A bundle has no gradients, and its results are contiguous."""
+    canonical = exceptions.CANONICAL.get(name, (lambda call, output: output,))[0]
+
+    def run(calls):
+        leaves, structure = tree_flatten([(call.args, call.kwargs) for call in calls])
+
+        def function(*tensors):
+            given = iter(tensors)
+            filled = [next(given) if isinstance(x, torch.Tensor) else x for x in leaves]
+            pairs = zip(calls, tree_unflatten(filled, structure), strict=True)
+            return [
+                _tensors(canonical(c, c.function(*args, **kwargs))) for c, (args, kwargs) in pairs
+            ]
+
+        return function, [x.detach() for x in _tensors(leaves)]
+
+    function, tensors = run([call.fresh() for call in calls])
+    expected = [{"results": each} for each in function(*tensors)]
+    function, tensors = run([call.fresh() for call in calls])
+    actual = [{"results": each} for each in junk.through_a_bundle(function, backend)(*tensors)]
+    _compare(name, dtype, actual, expected, name not in exceptions.UNINITIALISED)
+    return []
+
+
 def _only_views(seen):
     for each in seen:
         inputs = {t.untyped_storage().data_ptr() for t in each["inputs"]}
@@ -187,9 +216,12 @@ def first_line(error):
     return " ".join(f"{type(error).__name__}: {error}".split())[:400]
 
 
-def judge(name, dtype, samples, padded=False):
+def judge(name, dtype, samples, route=junk.STATIC):
     """The verdict on one entry in one dtype, and a detail."""
-    entry, name = name, name.removeprefix("reference:")  # an op's exceptions hold for both
+    entry, name = (
+        name,
+        name.removeprefix("reference:").removeprefix("sized:"),
+    )  # an op's exceptions hold for both
     if reason := exceptions.exclusion(entry, dtype) or exceptions.exclusion(name, dtype):
         return EXCLUDED, reason
     with warnings.catch_warnings(), torch._dynamo.config.patch(allow_rnn=True):
@@ -202,11 +234,13 @@ def judge(name, dtype, samples, padded=False):
         metrics.reset()
         try:
             with junk.poisoned() as sizes:
-                seen = _check(name, dtype, "xla", fixed, drawing, padded)
+                seen = _check(name, dtype, "xla", fixed, drawing, route)
         except AssertionError as error:
-            return WRONG, first_line(error) + _also(name, dtype, fixed, drawing, padded)
+            return WRONG, first_line(error) + _also(name, dtype, fixed, drawing, route)
         except Exception as error:
-            same = _failure(name, dtype, fixed, drawing, padded) is type(error)
+            if route == junk.EXPORTED and isinstance(error, GraphBreakError):
+                return FELL_BACK, first_line(error)  # refused, with its reason
+            same = _failure(name, dtype, fixed, drawing, route) is type(error)
             return TORCH_FAILS if same else WRONG, first_line(error)
     counts = metrics.snapshot()
     breaks = [*counters["graph_break"], *counters["unimplemented"]]
@@ -217,10 +251,10 @@ def judge(name, dtype, samples, padded=False):
     return (VIEW, "") if _only_views(seen) else (FELL_BACK, "nothing reached the backend")
 
 
-def _failure(name, dtype, fixed, drawing, padded):
+def _failure(name, dtype, fixed, drawing, route):
     """The type of the exception that torch's own tracing backend ends with, if any."""
     try:
-        _check(name, dtype, "aot_eager", fixed, drawing, padded)
+        _check(name, dtype, "aot_eager", fixed, drawing, route)
     except Exception as error:
         return type(error)
     return None

@@ -9,7 +9,7 @@ import torch
 
 from tests.conformance import cases, exceptions, judge
 
-KINDS = ["op", "module", "reference", "errors", "optimizer"]
+KINDS = ["op", "module", "reference", "errors", "optimizer", *cases.GENERATED]
 _VERDICTS = [
     *(judge.LOWERED, judge.VIEW, judge.FELL_BACK),
     *(judge.TORCH_FAILS, judge.EXCLUDED, judge.WRONG),

@@ -12,16 +12,17 @@ from collections import Counter
 import torch._dynamo  # noqa: F401  # imported once, ahead of the forks
 
 from dynamo_xla.frontend.repeats import finding
-from tests import hardware, workers
+from tests import hardware, junk, workers
 from tests.fuzz import judge, programs
 
 
-def _verdict(padded, repeats, seed):
+def _verdict(routes, repeats, seed):
+    route = routes[seed % len(routes)]
     program = dataclasses.replace(programs.grow(seed), repeats=repeats)
-    verdict, detail = judge.judge(program, padded)
+    verdict, detail = judge.judge(program, route)
     if verdict == judge.WRONG:
-        program = judge.shrink(program, lambda each: judge.judge(each, padded)[0] == judge.WRONG)
-        detail = f"{judge.judge(program, padded)[1]}\n{program}"
+        program = judge.shrink(program, lambda each: judge.judge(each, route)[0] == judge.WRONG)
+        detail = f"{route}: {judge.judge(program, route)[1]}\n{program}"
     return verdict, detail
 
 
@@ -32,7 +33,9 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="processes that judge at once")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--verbose", action="store_true", help="show all that do not simply agree")
-    parser.add_argument("--padded", action="store_true", help="symbolic sizes, padded with NaN")
+    parser.add_argument(
+        "--route", action="append", choices=junk.ROUTES, help="default: all in turn"
+    )
     parser.add_argument("--repeated", action="store_true", help="each as a block that repeats")
     parser.add_argument("--device", default="cpu", help="of the tensors, such as cuda")
     arguments = parser.parse_args()
@@ -44,7 +47,7 @@ def main():
     if arguments.repeated:
         finding.MIN_NODES, finding.NODES_PER_OUTPUT = 1, 0
     repeats = finding.MIN_REPEATS if arguments.repeated else 1
-    verdict_on = functools.partial(_verdict, arguments.padded, repeats)
+    verdict_on = functools.partial(_verdict, arguments.route or junk.ROUTES, repeats)
     for seed, result in workers.in_forks(verdict_on, seeds, arguments.jobs, cases_per_worker=500):
         verdict, detail = result or (judge.WRONG, "the process crashed or hung")
         counts[verdict] += 1

@@ -12,6 +12,7 @@ from tests import hardware, junk
 from tests.fuzz.programs import GRADIENTS, INFERENCE, STEP
 
 AGREES, FELL_BACK, WRONG = "agrees", "agrees, but fell back", "wrong"
+REFUSED = "export refuses it"
 #: The fault is then in torch's tracing, or the program has no gradient.
 TORCH_DIFFERS, EAGER_REFUSES = "aot_eager differs too", "eager refuses it"
 
@@ -71,7 +72,7 @@ def _tolerance(program, part, dtype):
 
 
 def _difference(program, actual, expected):
-    if actual[1] != expected[1]:
+    if expected[1] not in (None, actual[1]):
         return f"memory is shared as {actual[1]}, not {expected[1]}"
     for part, tensors in expected[0].items():
         for index, (ours, eager) in enumerate(zip(actual[0][part], tensors, strict=True)):
@@ -94,12 +95,26 @@ def _problem(program, expected, compile, compile_step):
         return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
-def _padded_step(step):
-    compiled = dynamo_xla.compile(step, buckets=junk.ODD_BUCKETS)
-    return lambda *inputs: compiled(*junk.symbolic(inputs))
+def _step_compiler(route):
+    def compile_step(step):
+        compiled = dynamo_xla.compile(step, buckets=junk.BUCKETS[route])
+        return lambda *inputs: compiled(*junk.symbolic(inputs))
+
+    return dynamo_xla.compile if route == junk.STATIC else compile_step
 
 
-def judge(program, padded=False):
+def _compiler(route, backend, fullgraph=True):
+    if route == junk.EXPORTED:
+        return functools.partial(junk.through_a_bundle, backend=backend)
+    compile = (
+        torch.compile
+        if route == junk.STATIC
+        else functools.partial(junk.compile_padded, route=route)
+    )
+    return functools.partial(compile, backend=backend, fullgraph=fullgraph)
+
+
+def judge(program, route=junk.STATIC):
     """The verdict, and a detail."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -112,23 +127,25 @@ def judge(program, padded=False):
             IndexError,
             TypeError,
             ValueError,
+            ZeroDivisionError,
         ) as error:
             return EAGER_REFUSES, type(error).__name__
         metrics.reset()
-        compile = junk.compile_padded if padded else torch.compile
-        xla = functools.partial(compile, backend="xla", fullgraph=True)
+        if route == junk.EXPORTED:  # a bundle has no gradients, and its results share no memory
+            route = route if program.mode == INFERENCE else junk.PADDED
+            expected = expected[0], None
         with junk.poisoned():
-            problem = _problem(
-                program, expected, xla, _padded_step if padded else dynamo_xla.compile
-            )
+            problem = _problem(program, expected, _compiler(route, "xla"), _step_compiler(route))
+        if route == junk.EXPORTED and (problem or "").startswith("GraphBreakError"):
+            return REFUSED, problem
         counts = metrics.snapshot()
         if problem is None:
             is_split = program.mode == STEP and counts.executions != 1
             has_fallen_back = counts.fallbacks or is_split
             return (FELL_BACK, ", ".join(counts.fallbacks)) if has_fallen_back else (AGREES, "")
-        torchs = functools.partial(compile, backend="aot_eager", fullgraph=True)
+        torchs = _compiler(route, "aot_eager"), _compiler(route, "aot_eager", fullgraph=False)
         with torch._dynamo.config.patch(trace_autograd_ops=True):
-            theirs = _problem(program, expected, torchs, functools.partial(torchs, fullgraph=False))
+            theirs = _problem(program, expected, *torchs)
     return TORCH_DIFFERS if theirs and theirs[:12] == problem[:12] else WRONG, problem
 
 

@@ -17,6 +17,7 @@ OPTIMIZERS = [
     "RMSprop(weights, 0.1, eps=1.0, centered=True)",
 ]
 _MAX_ELEMENTS = 400_000
+_MODULES = {"torch": torch, "F": F, "math": math}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Program:
         return f"def program({', '.join(names)}):\n    " + "\n    ".join(body)
 
     def function(self):
-        namespace = {"torch": torch, "F": F}
+        namespace = dict(_MODULES)
         exec(self.source(), namespace)
         once, count, repeats = namespace["program"], len(self.inputs), self.repeats
 
@@ -105,7 +106,7 @@ class _Grower:
     def __init__(self, random, mode):
         self.random, self.mode = random, mode
         self.inputs, self.lines, self.results = [], [], []
-        self.values = {"torch": torch, "F": F}
+        self.values = dict(_MODULES)
         #: The variables whose values are exact, which later lines may use.
         self.usable = []
         self.has_edge_values = mode == INFERENCE and random.random() < 0.5
@@ -183,6 +184,10 @@ class _Grower:
         index = self._input([3], "int64", below=size) if "{index}" in template else None
         number, dtype = random.choice([0, 1, 2, -3, 0.5, 0.0]), random.choice(vocabulary.DTYPES)
         fields = {"d": d, "e": e, "i": random.randrange(size), "n": number, "dtype": dtype}
+        fields |= {"s": f"{a}.shape[{d}]", "t": f"{a}.shape[{e}]"}
+        for name in "in":
+            if x.dim() and type(fields[name]) is int and random.random() < 0.4:
+                fields[name] = f"({fields['s']} - {size - fields[name]})"
         line = template.format(a=a, b=b, index=index, **fields)
         if not self._try(line, kind is not vocabulary.ROUNDING, kind is vocabulary.WRITES):
             del self.inputs[inputs:]
@@ -192,7 +197,13 @@ class _Grower:
         line = line if is_write else f"{name} = {line}"
         try:
             exec(line, self.values)
-        except (RuntimeError, IndexError, TypeError, ValueError):  # eager refuses it
+        except (
+            RuntimeError,
+            IndexError,
+            TypeError,
+            ValueError,
+            ZeroDivisionError,
+        ):  # eager refuses it
             return False
         self.lines.append(line)
         if not is_write:

@@ -2,6 +2,7 @@
 
 `{a}` and `{b}` are variables; `{d}` and `{e}` are dimensions of `{a}`; `{i}` is a place along
 `{d}`; `{n}` is a small number; `{index}` holds places along `{d}`; `{dtype}` is any type.
+`{s}` and `{t}` are the sizes along `{d}` and `{e}`. `{i}` and `{n}` are often computed from sizes.
 """
 
 from dynamo_xla.lowering.targets.cpu import attention, convolution, matmul, winograd, workarounds
@@ -65,6 +66,44 @@ EXACT = [
     *("{a}.sort(dim={d}, stable=True).values", "{a}.detach().topk(1, {d}).values"),
     *("{a} @ {b}", "{a} @ {b}.mT", "{a}.mT @ {a}", "({a} @ {b}.mT).square().sum(-2)"),
 ]
+EXACT += [
+    *(
+        "{a}.tril({a}.shape[-1] - {a}.shape[-2])",
+        "{a}.triu({i})",
+        "{a} + ({s} - {t})",
+        "{a} * ({s} % 3)",
+    ),
+    *(
+        "{a} + torch.arange(0.0, {a}.shape[-1]) % 4",
+        "{a} - torch.arange({i}, {i} + {a}.shape[-1]) % 2",
+    ),
+    *(
+        "torch.arange({s}, 0, -2) % 5",
+        "torch.arange(0, {s}, 0.5) % 2",
+        "torch.full_like({a}, {s} % 5)",
+    ),
+    *("{a}.slice_scatter({a}.narrow({d}, 2, {s} - 2), {d}, 1, -1)", "{a}.slice_scatter({b}, {d})"),
+    *(
+        "{a}.select_scatter({a}.select({d}, -1), {d}, {i})",
+        "{a}.narrow({d}, {s} // 2, {s} // 2) * 1",
+    ),
+    *(
+        "F.pad({a}, ({s} % 3, {t} % 2), value={n})",
+        "{a}.roll({s} // 2, {e})",
+        "{a}.clamp(max={s} % 3)",
+    ),
+    *(
+        "{a}.diagonal({s} % 2, {d}, {e}) * 1",
+        "{a}.new_full(({s} % 4 + 1, {t}), {n})",
+        "{a} > {s} / 8",
+    ),
+    *("{a}.detach().topk({s} // 3 + 1, {d}).values", "{a}.repeat_interleave({t} % 2 + 1, {d})"),
+    *(
+        "torch.eye({s} % 7 + 2, {t} % 9 + 2)",
+        "{a} * 2 if {s} % 2 else {a} + 1",
+        "{a} * min({s}, 3)",
+    ),
+]
 #: Their results are compared, but nothing reads them, so rounding never decides a branch.
 ROUNDING = [
     *("{a}.exp()", "{a}.tanh()", "{a}.sigmoid()", "F.gelu({a}.nan_to_num(0, 1, 2))", "{a} * 1.3"),
@@ -80,6 +119,12 @@ ROUNDING = [
         "{a}.float().logsumexp({d})",
     ),
     *("{a}.mean({d})", "{a}.var({d})", "{a}.norm(dim={d})", "{a}.detach().cumprod({d})"),
+    *(
+        "{a} * {s} ** -0.5",
+        "{a} / math.sqrt({s})",
+        "{a}.sum({d}) / {s}",
+        "torch.linspace(0, {t}, {s})",
+    ),
 ]
 WRITES = [
     *(
