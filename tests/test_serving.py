@@ -110,7 +110,7 @@ def test_concurrent_requests_are_batched_with_no_compile_and_a_bad_one_fails_alo
 
 BAD = {
     "not valid JSON": b'{"inputs": [',
-    "nested too deeply": b"[" * 100_000,
+    "recursion limit": b"[" * 100_000,
     "must be a JSON object": b"[]",
     "more than 2,097": b"[" + b"[]," * 2_000_000 + b"[]]",
     "Missing input: ids": {},
@@ -121,7 +121,7 @@ BAD = {
     "does not have the shape": message([[1, 2], [3]]),
     "expected [-1, -1]": message([[1]], shape=[1], data=[1]),
     "sizes from 1 up": message([[1]], shape=[-1, 1]),
-    "no decimal point": message([[1]], shape=[1.0, 1.0]),
+    "whole sizes": message([[1]], shape=[1.5, 1]),
     "holds 1.5": message([[1.5]]),
     "holds 'x'": message([["x"]]),
     "out of range": message([[2**63]]),

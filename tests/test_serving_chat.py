@@ -3,6 +3,7 @@
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -10,8 +11,12 @@ import torch
 import transformers as hf
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from dynamo_xla.serving.generate.sampling import Logprobs
+from dynamo_xla.serving.generate.sequence import TokenOutput
+from dynamo_xla.serving.http.completion_answers import CompletionForm
+from dynamo_xla.serving.http.completion_requests import CompletionRequest
 from tests import tiny_models
-from tests.serving_helpers import serve
+from tests.serving_helpers import in_process, serve
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -185,6 +190,75 @@ def test_earlier_turns_are_not_read_again(client, eager):
     assert text_of(second) == eager(turns, 20)
 
 
+def test_a_partial_prefix_is_shared_only_under_one_key(client, eager):
+    def cached(text, **fields):
+        turns = [{"role": "user", "content": "The PIN is " + text}]
+        answer = ask(client, turns, extra=fields)
+        assert text_of(answer) == eager(turns, 20)
+        return answer.usage.prompt_tokens_details.cached_tokens
+
+    assert [cached("4821"), cached("4800")] == [0, 0]
+    for name in ("prompt_cache_key", "cache_salt"):
+        counts = [cached(name[0] + end, **{name: "k"}) for end in "ab"]
+        assert counts[1] == len("_[user]The PIN is _")
+
+
+def test_fields_of_vllm_are_obeyed(server, client, tokenizer):
+    def answer(**fields):
+        status, found = server.request(CHAT, {"messages": HELLO, "temperature": 0} | fields)
+        assert status == 200, found
+        usage, (choice,) = found["usage"], found["choices"]
+        return usage["prompt_tokens"], usage["completion_tokens"], choice["message"]["content"]
+
+    start, end = ({"logit_bias": {token: 100}, "max_tokens": 3.0} for token in "01")
+    assert answer(**start) == (23, 3, "")
+    assert answer(**start, skip_special_tokens=False) == (23, 3, "<s>" * 3)
+    assert answer(**start, stop="<s>")[1] == answer(**start, stop_token_ids=[0.0])[1] == 1
+    assert [answer(**end)[1], answer(**end, min_tokens=1)[1]] == [1, 2]
+    assert answer(**end, ignore_eos=True)[1] == 3
+    assert answer(**end, add_generation_prompt=False)[0] == 12
+    assert answer(**end, continue_final_message=True)[0] == 12
+    assert answer(**end, add_special_tokens=True)[0] == 24
+    assert answer(**end, truncate_prompt_tokens=5)[0] == 5
+    assert ask(client, max_tokens=1)._request_id
+    assert ask(client, max_tokens=1, extra_headers={"X-Request-Id": "r-1"})._request_id == "r-1"
+
+
+def test_offsets_are_places_in_the_text_and_twins_keep_the_likelier_value(client, tokenizer):
+    bias = dict.fromkeys(map(str, tokenizer.encode("ab")), 100)  # with the hidden start token
+    settings = {"logit_bias": bias, "frequency_penalty": 2, "temperature": 0, "max_tokens": 40}
+    (choice,) = client.completions.create(model="m", prompt="x", logprobs=1, **settings).choices
+    places = [*zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True)]
+    assert {token for token, _ in places} == {"<s>", "a", "b"}
+    assert all(choice.text[at] == token for token, at in places if token != "<s>")
+    twins = Logprobs(5, -3.0, [(4, -1.0), (5, -3.0)], 0)
+    vocabulary = SimpleNamespace(bytes_of=lambda token: b"a")
+    form = CompletionForm(vocabulary, "m", CompletionRequest(prompt="x", logprobs=2), [""])
+    (chunk,) = form.added(0, TokenOutput("a", twins, None))
+    assert chunk["logprobs"]["top_logprobs"] == [{"a": -1.0}]
+
+
+@pytest.mark.slow
+def test_the_models_own_ends_and_greediness_count_and_waiting_is_no_timeout(tmp_path, tokenizer):
+    folder = tiny_models.chat(tmp_path)
+    (letter,) = tokenizer.encode("q", add_special_tokens=False)
+    hf.GenerationConfig(eos_token_id=0, stop_strings=["qq"], do_sample=False).save_pretrained(
+        folder
+    )
+    with in_process(folder, "--slots=1", "--timeout=0.5") as client:
+
+        def answer(**fields):
+            response = client.post(CHAT, json={"messages": HELLO, "max_tokens": 20} | fields)
+            assert response.status_code == 200, response.text
+            return response.json()["usage"]["completion_tokens"], response.json()["choices"]
+
+        assert [answer(logit_bias={token: 100})[0] for token in (0, 1, letter)] == [1, 1, 2]
+        assert answer() == answer(temperature=0)
+        long = {"max_tokens": 1900, "min_tokens": 1900}
+        with ThreadPoolExecutor(6) as pool:
+            assert [*pool.map(lambda _: answer(**long)[0], range(6))] == [1900] * 6
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_hang_up_frees_its_slots(server, stream):
     body = {"messages": HELLO, "n": 64, "stream": stream, "logit_bias": {"1": -100}}
@@ -209,7 +283,10 @@ BAD = {
     },
     "23 tokens and the answer up to 1990": {"max_tokens": 1990},
     '"temperature"': {"temperature": "hot"},
-    '"n"': {"n": 0},
+    '"n"': {"n": 1.5},
+    '"documents"': {"documents": [{"text": "a"}]},
+    '"prompt_logprobs"': {"prompt_logprobs": 0},
+    '"reasoning_effort"': {"reasoning_effort": "high"},
     "from 0 to 257": {"logit_bias": {"258": 1}},
     '"top_logprobs"': {"top_logprobs": 2},
 }

@@ -10,6 +10,7 @@ import transformers as hf
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer import modules
 
 from dynamo_xla.cli import main
@@ -96,6 +97,36 @@ def test_reranking_in_both_forms(tmp_path):
         assert "documents" in refusal(client, "/v1/rerank", query="a", documents=[])
 
 
+@pytest.mark.slow
+@FORMS
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_saved_cross_encoder_keeps_its_prompt_and_its_scoring_stage(form, is_causal, tmp_path):
+    plain, saved = tmp_path / "plain", tmp_path / "saved"
+    settings = {"prompts": {"search": "find "}, "default_prompt_name": "search"}
+    if is_causal:
+        options = {"transformer_task": "text-generation", "max_seq_length": 32}
+        first = modules.Transformer(str(tiny_models.chat(plain)), **options)
+        first.tokenizer.pad_token = "</s>"
+        first.tokenizer.chat_template = "{% for m in messages %}{{ m.content }}|{% endfor %}"
+        CrossEncoder(modules=[first, LogitScore(5, 6)], **settings).save(str(saved))
+    else:
+        CrossEncoder(str(tiny_models.text_classifier(plain, ["a"])), **settings).save(str(saved))
+    pairs = [("who", text) for text in TEXTS]
+    expected = CrossEncoder(str(saved)).predict(pairs, activation_fn=torch.nn.Identity())
+    with in_process(in_form(form, saved), *FEW) as client:
+        results = posted(client, "/rerank", query="who", texts=TEXTS, raw_scores=True)
+        scores = [each["score"] for each in sorted(results, key=lambda each: each["index"])]
+        assert scores == pytest.approx(expected.tolist(), abs=1e-4)
+        assert "not a text embedding" in refusal(client, "/v1/embeddings", 404, input="a")
+
+
+def test_positions_that_start_past_the_padding_index_lower_the_limit(tmp_path):
+    sizes = {"vocab_size": 57, "intermediate_size": 8, "max_position_embeddings": 18}
+    hf.RobertaModel(hf.RobertaConfig(**tiny_models.SIZES, **sizes)).save_pretrained(tmp_path)
+    tiny_models.letter_tokenizer().save_pretrained(tmp_path)
+    assert loaded(tmp_path).max_length == 16
+
+
 def assert_labels(answer, expected):
     for ours, theirs in zip(answer["data"], expected, strict=True):
         assert ours["label"] == theirs[0]["label"]
@@ -136,6 +167,9 @@ def test_an_image_gets_the_pipelines_labels(form, tmp_path):
             "cannot be read": images[1][:80],
         }.items():
             assert cause in refusal(client, "/v1/classify", images=bad)
+        Image.new("1", (8000, 8000)).save(blank := io.BytesIO(), "PNG")
+        huge = [base64.b64encode(blank.getvalue()).decode()] * 13
+        assert "832,000,000 pixels" in refusal(client, "/v1/classify", images=huge)
 
 
 @pytest.mark.slow

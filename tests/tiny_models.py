@@ -26,6 +26,15 @@ def byte_tokenizer():
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, **special)
 
 
+def piece_tokenizer():
+    """SentencePiece with byte fallback, as Llama 2 and Mistral have."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += [*"▁" + string.ascii_lowercase, "▁a", "▁▁", "▁▁▁▁"]
+    merges = [("▁", "a"), ("▁", "▁"), ("▁▁", "▁▁")]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    return hf.LlamaTokenizer(vocab=vocabulary, merges=merges, add_bos_token=True)
+
+
 def letter_tokenizer():
     letters = [prefix + letter for prefix in ("", "##") for letter in string.ascii_lowercase]
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters]

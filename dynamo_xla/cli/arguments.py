@@ -65,6 +65,7 @@ def parser() -> argparse.ArgumentParser:
     add("--slots", type=_number(int, 1), default=8, help=f"texts generated at a time{default}")
     add("--context", type=_number(int, 8), help="tokens per slot (default: all that fit)")
     add("--cache-mb", type=_number(float, 0.001), default=2048, help=f"for all slots{default}")
+    add("--share-prefixes", action="store_true", help="let all clients reuse each other's prompts")
     ways = ["check", "trust", "refuse"]
     add("--token-ids", choices=ways, default="check", help=f"as input to embeddings{default}")
     add("--max-batch", type=_number(int, 1), default=16, help=f"rows per execution{default}")

@@ -33,6 +33,7 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
         slots=arguments.slots,
         context=arguments.context,
         cache_bytes=arguments.cache_mb * 2**20,
+        share_prefixes=arguments.share_prefixes,
         token_ids=arguments.token_ids,
         max_queue=arguments.max_queue,
         max_body=int(arguments.max_body_mb * 2**20),

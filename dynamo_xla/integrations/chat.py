@@ -1,88 +1,69 @@
-"""A language model's side of generation: its prompts, its tokens' text, its logits processors."""
+"""A language model's side of generation: its prompts, end tokens and logits processors."""
 
 import functools
-import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-_REPLACEMENT = "\ufffd"
+from dynamo_xla.compat import transformers as private
+
+if TYPE_CHECKING:
+    from dynamo_xla.integrations.chat_template import ChatTemplate
+
 _DEFAULTS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": None, "repetition_penalty": 1.0}
 #: Lower temperatures would overflow, and mean the likeliest token anyway.
 _GREEDY_BELOW = 1e-5
 Processor = Callable[[Tensor, Tensor], Tensor]
 
 
-class BadChat(ValueError):
-    """Messages that the model's template refuses."""
-
-
 class Generation:
     kind = "generate"
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.model, self.tokenizer = model, tokenizer
-        ends = model.generation_config.eos_token_id
-        self.end_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
+        from dynamo_xla.integrations.vocabulary import Vocabulary  # it needs the `hf` extra
 
-    def chat_text(self, messages: Sequence[Mapping[str, str]]) -> str:
-        import jinja2
+        self.model, self.tokenizer, self.vocabulary = model, tokenizer, Vocabulary(tokenizer)
+        config = model.generation_config
+        # A chat fine-tune often ends its turns with a token that only its tokenizer names.
+        self.end_tokens = frozenset(_listed(config.eos_token_id) + _listed(tokenizer.eos_token_id))
+        self.stop_strings: list[str] = _listed(config.stop_strings)
 
-        if not self.tokenizer.chat_template:
-            raise BadChat("The model has no chat template. Use /v1/completions.")
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
-            )
-        except jinja2.TemplateError as error:
-            raise BadChat(f"The model's chat template refuses the messages: {error}") from None
+    @functools.cached_property
+    def template(self) -> "ChatTemplate":
+        from dynamo_xla.integrations.chat_template import ChatTemplate
 
-    def tokens(self, text: str, *, is_chat: bool) -> list[int]:
-        """A template has its own start token."""
-        found = self.tokenizer(text, add_special_tokens=not is_chat)["input_ids"]
-        start = self.model.generation_config.bos_token_id
-        return found or ([] if start is None else [start])
+        return ChatTemplate(self.tokenizer)
 
-    def text(self, tokens: Sequence[int]) -> str:
-        return self.tokenizer.decode(
-            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """A raw prompt's tokens. An empty prompt becomes the start token."""
+        found = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return found or _listed(self.model.generation_config.bos_token_id)
 
-    @functools.lru_cache(maxsize=1 << 16)  # noqa: B019  # it lives as long as the server
-    def token_bytes(self, token: int) -> bytes:
-        """A token may be part of a character."""
-        decode = functools.partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
-        text, name = decode([token]), self.tokenizer.convert_ids_to_tokens(token) or ""
-        if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
-            return bytes.fromhex(byte[1])
-        if _REPLACEMENT in text and set(name) <= _byte_table().keys():
-            return bytes(map(_byte_table().__getitem__, name))
-        # Alone, a word's first piece may lose its space.
-        return (" " * (name.startswith("\u2581") and not text.startswith(" ")) + text).encode()
+    def framed(self, tokens: list[int]) -> list[int]:
+        """`tokens` between the special tokens that the tokenizer adds to a text."""
+        found = self.tokenizer("a", return_special_tokens_mask=True)
+        own = [at for at, is_added in enumerate(found["special_tokens_mask"]) if not is_added]
+        return [*found["input_ids"][: own[0]], *tokens, *found["input_ids"][own[-1] + 1 :]]
 
     def processors(
-        self, asked: Mapping[str, Any], lengths: tuple[int, int], own: Sequence[Processor]
+        self, request: Mapping[str, Any], lengths: tuple[int, int], own: Sequence[Processor]
     ) -> tuple[Processor | None, bool]:
-        """Those that `generate` would use, and whether to sample after them.
+        """The logits processors that `generate` would use, and whether to sample after them.
 
-        `lengths` are those of the prompt, and of the whole. What is not `asked` is the model's.
+        `lengths` are those of the prompt and of the whole. The model fills gaps in `request`.
         """
-        import transformers
-
-        model, chosen = self.model, dict[str, Any]()
+        defaults, chosen = self.model.generation_config, dict[str, Any]()
         for name, plain in _DEFAULTS.items():
-            values = asked.get(name), getattr(model.generation_config, name, None), plain
+            values = request.get(name), getattr(defaults, name, None), plain
             chosen[name] = next((value for value in values if value is not None), None)
+        if defaults.do_sample is False and request.get("temperature") is None:
+            chosen["temperature"] = 0
         samples = chosen["temperature"] >= _GREEDY_BELOW
-        config = model._prepare_generation_config(None)[0]
         chosen |= {"do_sample": samples, "max_length": lengths[1], "guidance_scale": None}
-        vars(config).update(chosen, num_beams=1, temperature=float(chosen["temperature"]))
-        model._prepare_special_tokens(config, device="cpu")
-        extra = transformers.LogitsProcessorList(own)
-        found = model._get_logits_processor(config, lengths[0], None, None, extra, "cpu")
-        return found or None, samples
+        chosen |= {"num_beams": 1, "temperature": float(chosen["temperature"])}
+        return private.logits_processors(self.model, chosen, lengths[0], own) or None, samples
 
     def save(self, folder: Path) -> dict[str, Any]:
         for part in (self.model.config, self.tokenizer):
@@ -107,8 +88,5 @@ class Generation:
         return cls(model.eval(), tokenizer)
 
 
-@functools.cache
-def _byte_table() -> dict[str, int]:
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-    return {character: byte for byte, character in bytes_to_unicode().items()}
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else [*value] if isinstance(value, list | tuple) else [value]

@@ -33,7 +33,7 @@ def load(source: str, trust_remote_code: bool, dtype: Any = torch.float32) -> Mo
     _require_all_weights(source, module.eval(), sorted(report["missing_keys"]))
     without_cache(module)
     limits = (
-        getattr(config, "max_position_embeddings", None),
+        position_limit(module),
         getattr(tokenizer, "model_max_length", None),
     )
     max_length = min((n for n in limits if isinstance(n, int) and 0 < n < _UNLIMITED), default=None)
@@ -154,13 +154,24 @@ def _example_inputs(module: Any, tokenizer: Any, limit: int | None) -> dict[str,
     return {name: x.to(module.dtype) if x.is_floating_point() else x for name, x in inputs.items()}
 
 
-def has_file(source: str, name: str) -> bool:
+def find_file(source: str, name: str) -> Path | None:
     from transformers.utils import cached_file
 
     try:
-        return cached_file(source, name) is not None
+        return Path(found) if (found := cached_file(source, name)) else None
     except OSError:
-        return False
+        return None
+
+
+def position_limit(module: Any) -> int | None:
+    """The most tokens that the model has positions for."""
+    for name, part in module.named_modules():
+        # RoBERTa and its kin count positions from one past the padding index.
+        is_table = isinstance(part, torch.nn.Embedding) and name.endswith("position_embeddings")
+        if is_table and part.padding_idx is not None:
+            return part.num_embeddings - part.padding_idx - 1
+    limit = getattr(module.config, "max_position_embeddings", None)
+    return limit if isinstance(limit, int) and limit > 0 else None
 
 
 def unpadded(batch: Any) -> list[dict[str, Tensor]]:

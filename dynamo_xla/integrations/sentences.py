@@ -1,6 +1,7 @@
 """Sentence embeddings. sentence-transformers prepares the texts, and its stages pool them."""
 
 import dataclasses
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dynamo_xla.compat import transformers as private
 from dynamo_xla.integrations import huggingface
 from dynamo_xla.model import Model, ModelError
 
@@ -69,21 +71,23 @@ class Embedding:
         return huggingface.unpadded(self._first.preprocess(short, prompt=self._prompt))
 
     def save(self, folder: Path) -> dict[str, Any]:
-        self._first.config.save_pretrained(folder)
-        self._first.processor.save_pretrained(folder)
-        self._first.save_config(str(folder))
+        save_stage(self._first, folder)
         return {"prompt": self._prompt, "normalises": self.normalises}
 
     @classmethod
     def restore(cls, folder: Path, settings: Any, weights: Any) -> "Embedding":
-        import transformers
+        return cls(restore_stage(folder), settings["prompt"], settings["normalises"])
 
-        class WithoutWeights(_library().Transformer):  # type: ignore[misc]
-            def _load_model(self, path: Any, task: Any, config: Any, *_: Any, **__: Any) -> Any:
-                with torch.device("meta"):
-                    return transformers.AutoModel.from_config(config)
 
-        return cls(WithoutWeights.load(str(folder)), settings["prompt"], settings["normalises"])
+def save_stage(first: Any, folder: Path) -> None:
+    """Save what a model's first stage needs to preprocess texts."""
+    first.config.save_pretrained(folder)
+    first.processor.save_pretrained(folder)
+    first.save_config(str(folder))
+
+
+def restore_stage(folder: Path) -> Any:
+    return private.load_without_weights(_library().Transformer, folder)
 
 
 def _library() -> Any:
@@ -96,11 +100,20 @@ def _library() -> Any:
     return modules
 
 
-def as_embedder(model: Model, trust_remote_code: bool) -> Model:
-    stages = _library()
-    from sentence_transformers import SentenceTransformer
+def saved_kind(source: str) -> str | None:
+    """The sentence-transformers class that saved the model, if one did."""
+    if not huggingface.find_file(source, "modules.json"):
+        return None
+    path = huggingface.find_file(source, "config_sentence_transformers.json")
+    return (json.loads(path.read_bytes()) if path else {}).get("model_type", "SentenceTransformer")
 
-    loaded: Any = SentenceTransformer(
+
+def load(kind: str, model: Model, trust_remote_code: bool) -> Any:
+    """The model as sentence-transformers loads it, with its stages and prompts."""
+    _library()
+    import sentence_transformers
+
+    loaded = getattr(sentence_transformers, kind)(
         model.source,
         device="cpu",
         trust_remote_code=trust_remote_code,
@@ -108,6 +121,13 @@ def as_embedder(model: Model, trust_remote_code: bool) -> Model:
     )
     loaded.to(model.function.dtype).eval()
     huggingface.without_cache(loaded)
+    if positions := huggingface.position_limit(model.function):
+        loaded[0].max_seq_length = min(loaded[0].max_seq_length, positions)
+    return loaded
+
+
+def as_embedder(model: Model, trust_remote_code: bool) -> Model:
+    stages, loaded = _library(), load("SentenceTransformer", model, trust_remote_code)
     if getattr(model.function, "pooler", True) is None:
         loaded[0].auto_model.pooler = None
     prompt = loaded.prompts.get(loaded.default_prompt_name) or None

@@ -11,13 +11,15 @@ from typing import Any
 
 from torch import Tensor
 
-from dynamo_xla.integrations import classifiers, huggingface, sentences
+from dynamo_xla.integrations import classifiers, huggingface, rerankers, sentences
 from dynamo_xla.integrations.chat import Generation
 from dynamo_xla.integrations.classifiers import Classification
 from dynamo_xla.integrations.sentences import Embedding
 from dynamo_xla.model import Model
 
-_KINDS: dict[str, Any] = {each.kind: each for each in (Embedding, Classification, Generation)}
+_KINDS: dict[str, Any] = {
+    each.kind: each for each in (Embedding, Classification, rerankers.CrossEncoding, Generation)
+}
 _SETTINGS = "task.json"
 _USUAL_LIMIT = 512
 
@@ -32,24 +34,32 @@ def with_task(model: Model, trust_remote_code: bool) -> Model:
     head = " ".join([class_name, *huggingface.auto_classes(module.config, class_name)])
     has_text = model.tokenizer is not None
     with huggingface.explained(source):
+        saved_as = sentences.saved_kind(source) if has_text else None
+        if saved_as == "CrossEncoder":
+            return rerankers.as_cross_encoder(model, trust_remote_code)
         if "ForSequenceClassification" in head and has_text:
             limit = model.max_length or _USUAL_LIMIT
             task = Classification(module.config, model.tokenizer, limit)
             inputs = {k: v for k, v in model.inputs.items() if not k.startswith("decoder_")}
             model = dataclasses.replace(model, inputs=inputs)  # the head makes those itself
-        elif has_text and huggingface.has_file(source, "modules.json"):
+        elif saved_as == "SentenceTransformer":
             return sentences.as_embedder(model, trust_remote_code)
         elif "ForImageClassification" in head and _has_processor(source):
             processor = classifiers.image_processor(source, trust_remote_code)
             task = Classification(module.config, processor, None)
             model = _at_the_processors_size(model, processor)
-        elif has_text and module.can_generate() and not module.config.is_encoder_decoder:
+        elif (
+            has_text
+            and not saved_as
+            and module.can_generate()
+            and not module.config.is_encoder_decoder
+        ):
             task = Generation(module, model.tokenizer)
     return dataclasses.replace(model, task=task)
 
 
 def _has_processor(source: str) -> bool:
-    return huggingface.has_file(source, "preprocessor_config.json")
+    return huggingface.find_file(source, "preprocessor_config.json") is not None
 
 
 def _at_the_processors_size(model: Model, processor: Any) -> Model:

@@ -10,6 +10,7 @@ import torch
 from starlette.responses import Response
 
 from dynamo_xla.integrations import sentences
+from dynamo_xla.integrations.classifiers import Classification
 from dynamo_xla.model import Model, ModelError
 from dynamo_xla.serving.batch.batcher import Batcher
 from dynamo_xla.serving.batch.engine import Engine
@@ -54,7 +55,7 @@ class Service:
             width = self._engine.outputs[sentences.OUTPUT].shape[1]
             embeddings = Embeddings(task, items, width, self._settings)
             self._routes["embeddings"] = EmbeddingsRequest, embeddings.answer
-        elif kind == "classify":
+        elif isinstance(task, Classification):
             scorer = scoring.Scoring(task, items, self.name)
             self._routes["classify"] = scoring.ClassifyRequest, scorer.classify
             if scorer.reranks:
@@ -63,23 +64,23 @@ class Service:
 
     def _start_generating(self) -> bool:
         # These need transformers, which other models can do without.
+        from dynamo_xla.serving.generate.model_runner import ModelRunner, UnsupportedModel
         from dynamo_xla.serving.generate.scheduler import Scheduler
-        from dynamo_xla.serving.generate.steps import Steps, Unsteppable
         from dynamo_xla.serving.http.completions import Completions
 
         task = self._model.task
         try:
             if self._settings.backend != "xla":
-                raise Unsteppable("that needs --backend xla")
-            steps = Steps(task.model, self._settings)
-            steps.warm_up()
-        except Unsteppable as error:
+                raise UnsupportedModel("that needs --backend xla")
+            runner = ModelRunner(task.model, self._settings)
+            runner.warm_up()
+        except UnsupportedModel as error:
             log.warning("Generation is off: %s.", error)
             self._why_not |= dict.fromkeys(_GENERATING, f"cannot generate here: {error}")
             return False
         torch.set_num_threads(1)  # after sampling, torch's idle threads would spin on XLA's cores
-        self.workers.append(Scheduler(steps, task.end_tokens, self._telemetry))
-        completions = Completions(task, steps, self.workers[-1], self._settings)
+        self.workers.append(Scheduler(runner, self._settings.share_prefixes, self._telemetry))
+        completions = Completions(task, runner, self.workers[-1], self._settings)
         self._routes["chat"] = completion_requests.ChatRequest, completions.chat
         self._routes["completions"] = completion_requests.CompletionRequest, completions.complete
         return True
@@ -120,21 +121,20 @@ class Service:
         def parse() -> Any:
             if route == "classify" and headers.get("Content-Type", "").startswith("image/"):
                 return bodies.checked(kind, {"images": [body]})
-            message = bodies.parse_json(body)
-            if route in _GENERATING:
-                completion_requests.refuse_unsupported(message)
-            return bodies.checked(kind, message)
+            return bodies.checked(kind, bodies.parse_json(body))
 
-        asked = await bodies.sized(len(body), parse)
-        self.require_name(asked.model)
-        return await handler(asked)
+        request = await bodies.sized(len(body), parse)
+        self.require_name(request.model)
+        return await handler(request)
 
     async def _infer(self, header_length: str | None, body: bytes) -> Response:
         engine = await self._prepared()
-        asked = await bodies.sized(len(body), tensors.parse_request, body, header_length, engine)
-        results = await self._batcher.submit(engine.accept(asked.inputs))
-        size = sum(results[name].nbytes for name in asked.outputs)
-        content, split = await bodies.sized(size, tensors.build_response, self.name, asked, results)
+        request = await bodies.sized(len(body), tensors.parse_request, body, header_length, engine)
+        results = await self._batcher.submit(engine.accept(request.inputs))
+        size = sum(results[name].nbytes for name in request.outputs)
+        content, split = await bodies.sized(
+            size, tensors.build_response, self.name, request, results
+        )
         if split is None:
             return Response(content, media_type="application/json")
         headers = {tensors.HEADER_LENGTH: str(split)}

@@ -21,6 +21,7 @@ class Settings:
     slots: int
     context: int | None
     cache_bytes: float
+    share_prefixes: bool
     token_ids: str
     max_queue: int
     max_body: int

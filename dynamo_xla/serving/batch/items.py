@@ -2,8 +2,8 @@
 
 import asyncio
 import itertools
-import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -15,14 +15,15 @@ from dynamo_xla.serving.batch.engine import Engine, Work
 from dynamo_xla.serving.batch.specs import LENGTH, Tensors
 
 #: So much is prepared at once. Between two such slices, other requests get their turn.
-_SLICE_BYTES = 1 << 17
+_SLICE_BYTES, _IMAGES_PER_SLICE = 1 << 17, 4
 Prepare = Callable[[Sequence[Any]], Sequence[Tensors]]
 
 
 class Items:
     def __init__(self, engine: Engine, batcher: Batcher, pad_token: int) -> None:
         self._engine, self._batcher, self._pad_token = engine, batcher, pad_token
-        self._lock = threading.Lock()  # a tokenizer serves one thread at a time
+        # A tokenizer serves one thread at a time. Requests take turns, slice by slice.
+        self._preparer = ThreadPoolExecutor(1, "prepare")
 
     async def run(self, items: Sequence[Any], prepare: Prepare, output: str) -> tuple[Tensor, int]:
         """One row of `output` for each item, and the number of tokens.
@@ -31,7 +32,9 @@ class Items:
         """
         results, tokens = [], 0
         for part in _slices(items):
-            chunks, count = await asyncio.to_thread(self._chunks, part, prepare)
+            chunks, count = await asyncio.wrap_future(
+                self._preparer.submit(self._chunks, part, prepare)
+            )
             rows: dict[int, Tensor] = {}
             for positions, work in chunks:
                 answer = (await self._batcher.submit(work))[output]
@@ -44,8 +47,7 @@ class Items:
         self, items: Sequence[Any], prepare: Prepare
     ) -> tuple[list[tuple[list[int], Work]], int]:
         """Requests for the batcher, each with items of similar length."""
-        with self._lock:
-            rows = prepare(items)
+        rows = prepare(items)
         engine, chunks = self._engine, []
         lengths = [len(row.get("input_ids", ())) for row in rows]
         order = sorted(range(len(rows)), key=lengths.__getitem__)
@@ -68,10 +70,16 @@ class Items:
         return joined
 
 
+def _cost(item: Any) -> int:
+    if isinstance(item, bytes):  # an image, whose file size says little about its decoding time
+        return max(len(item), _SLICE_BYTES // _IMAGES_PER_SLICE)
+    return sum(map(len, item)) if isinstance(item, tuple) else len(item)
+
+
 def _slices(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
     start, size = 0, 0
     for index, item in enumerate(items):
-        size += sum(map(len, item)) if isinstance(item, tuple) else len(item)
+        size += _cost(item)
         if size >= _SLICE_BYTES or index == len(items) - 1:
             yield items[start : index + 1]
             start, size = index + 1, 0

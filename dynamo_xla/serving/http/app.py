@@ -4,15 +4,20 @@ import asyncio
 import hmac
 import importlib.metadata
 import json
+import re
+import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import prometheus_client as prometheus
 from starlette.applications import Starlette
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dynamo_xla.serving.http import bodies
 from dynamo_xla.serving.http.events import CLIENT_LEFT, EventStream
@@ -30,7 +35,7 @@ _POSTS = {
     "/v1/classify": "classify",
     **{f"{path}/infer": "infer" for path in _MODEL_PATHS},
 }
-#: Their timeout is for each token, however long the answer.
+#: These routes time out only when the model stalls, however long the answer.
 _OPEN_ENDED = ("chat", "completions")
 _NOT_READY = "The model is still loading or compiling. Wait for /v2/health/ready."
 
@@ -61,7 +66,8 @@ class Front:
                 Route(f"{path}/ready", self._ready),
             ]
         handlers: Any = dict.fromkeys((RequestError, HTTPException, Exception), _error_response)
-        return Starlette(routes=routes, exception_handlers=handlers)
+        middleware = [Middleware(_with_request_id)]
+        return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
 
     def _authorise(self, request: Request) -> None:
         if self._settings.api_key is None:
@@ -166,6 +172,23 @@ class Front:
             raise RequestError("The client hung up.", CLIENT_LEFT) from None
 
 
+def _with_request_id(app: ASGIApp) -> ASGIApp:
+    """Give every answer an `X-Request-Id`: the client's own, if it is a plain word."""
+
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        async def stamped(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                given = Headers(scope=scope).get("X-Request-Id", "")
+                is_plain = re.fullmatch(r"[\w.:-]{1,200}", given, re.ASCII)
+                headers = MutableHeaders(scope=message)
+                headers["X-Request-Id"] = given if is_plain else uuid.uuid4().hex
+            await send(message)
+
+        await app(scope, receive, stamped)
+
+    return wrapped
+
+
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = RequestError(error.detail, error.status_code)
@@ -174,6 +197,6 @@ async def _error_response(request: Request, error: Exception) -> Response:
     path = request.url.path
     content = {"error": bodies.openai_error(error) if path.startswith("/v1/") else str(error)}
     if path == "/rerank":
-        content["error_type"] = "validation" if error.status < 500 else "backend"
+        content["error_type"] = "Validation" if error.status < 500 else "Backend"
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(error.status)
     return Response(json.dumps(content), error.status, headers, "application/json")

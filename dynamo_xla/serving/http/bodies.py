@@ -5,7 +5,7 @@ import json
 import re
 import zlib
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import orjson
@@ -27,6 +27,9 @@ Kind = TypeVar("Kind", bound="Message")
 
 class Message(pydantic.BaseModel):
     """A request. Unknown fields are ignored, and null is the same as leaving a field out."""
+
+    #: Fields that other servers obey and this one does not, with the values that ask for nothing.
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     model_config = pydantic.ConfigDict(strict=True, allow_inf_nan=False)
     model: str | None = None
@@ -56,14 +59,13 @@ async def read(request: Request, limit: int) -> bytes:
     return inflated
 
 
-def parse_json(text: bytes, max_values: int = MAX_VALUES) -> dict[str, Any]:
+def parse_json(
+    text: bytes, max_values: int = MAX_VALUES, loads: Callable[[bytes], Any] = json.loads
+) -> dict[str, Any]:
     if len(text) > max_values and _has_too_many_values(text, max_values):
         raise RequestError(f"The JSON has more than {max_values:,} values. Send fewer at a time.")
     try:
-        try:
-            message = orjson.loads(text)
-        except orjson.JSONDecodeError:
-            message = json.loads(text)  # takes NaN and a byte-order mark, and explains errors well
+        message = loads(text)
     except RecursionError:
         raise RequestError("The JSON is nested too deeply.") from None
     except ValueError as error:
@@ -84,12 +86,24 @@ def _has_too_many_values(text: bytes, limit: int) -> bool:
 
 
 def checked(kind: type[Kind], message: dict[str, Any]) -> Kind:
+    given = {name: as_integers(value) for name, value in message.items() if value is not None}
+    for name, harmless in kind.unsupported.items():
+        if name in given and given[name] not in harmless:
+            reason = f'"{name}" is not supported with this value. Leave it out.'
+            raise RequestError(reason, param=name, code="unsupported_parameter")
     try:
-        return kind.model_validate({k: v for k, v in message.items() if v is not None})
+        return kind.model_validate(given)
     except pydantic.ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
         place, what = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
         raise RequestError(f'"{place[:80]}": {what}.', param=place[:80]) from None
+
+
+def as_integers(value: Any, depth: int = 2) -> Any:
+    """In JSON, 2.0 is an integer. Token ids lie at most two lists deep."""
+    if isinstance(value, list) and depth:
+        return [as_integers(item, depth - 1) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def require_text(value: Any) -> str:

@@ -1,50 +1,59 @@
 """The requests of OpenAI's `/v1/chat/completions` and `/v1/completions`."""
 
-from typing import Annotated, Any, Literal
+import json
+from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from dynamo_xla.serving.http import bodies
-from dynamo_xla.serving.settings import RequestError, shown
+from dynamo_xla.serving.settings import shown
 
 MAX_CHOICES, MAX_MESSAGES, MAX_TOP_LOGPROBS = 128, 4096, 20
 _MAX_STOPS, _MAX_STOP_LENGTH = 64, 256
-#: Fields that would change the answer, each with the values that would not, besides empty ones.
+_MAX_KEY_LENGTH, _MAX_ARGUMENTS_LENGTH, _MAX_CONTAINERS = 1024, 1 << 16, 200
+_EMPTY = ([], {}, "", False)
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("tools", "functions", "audio", "suffix", "stop_token_ids", "ignore_eos"), ()),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-    **dict.fromkeys(("structured_outputs", "json_schema", "grammar", "use_beam_search"), ()),
-    **dict.fromkeys(("chat_template", "chat_template_kwargs", "continue_final_message"), ()),
-    **dict.fromkeys(("min_tokens", "bad_words", "allowed_token_ids", "web_search_options"), ()),
+    **dict.fromkeys(("tools", "functions", "audio", "suffix", "documents"), _EMPTY),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _EMPTY),
+    **dict.fromkeys(("structured_outputs", "structural_tag", "json_schema", "grammar"), _EMPTY),
+    **dict.fromkeys(("chat_template", "bad_words", "allowed_token_ids", "prompt_embeds"), _EMPTY),
+    **dict.fromkeys(("use_beam_search", "logits_processors", "repetition_detection"), _EMPTY),
+    **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids", "store"), _EMPTY),
+    **dict.fromkeys(("logprob_token_ids", "priority", "vllm_xargs", "kv_transfer_params"), _EMPTY),
+    **dict.fromkeys(("web_search_options", "prompt_logprobs", "thinking_token_budget"), ()),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "reasoning_effort": ("none",),
+    "response_format": ({"type": "text"}, {}),
+    "modalities": (["text"], []),
     "verbosity": ("medium",),
+    "length_penalty": (1,),
+    "include_reasoning": (True,),
+    "service_tier": ("auto", "default"),
+    "prompt_cache_retention": ("in_memory", "in-memory"),
 }
 
 
-def refuse_unsupported(message: dict[str, Any]) -> None:
-    harmless = _UNSUPPORTED | {"best_of": (1, message.get("n"))}
-    for name, values in harmless.items():
-        value = message.get(name)
-        is_given = value is not None if name == "web_search_options" else bool(value)
-        if is_given and value not in values:
-            raise RequestError(
-                f'"{name}" is not supported, and would change the answer. Leave it out.',
-                param=name,
-                code="unsupported_parameter",
-            )
-
-
-def _content(given: Any) -> str:
+def _content(given: Any) -> list[str]:
     if not isinstance(given, list):
-        return bodies.require_text("" if given is None else given)
+        return [bodies.require_text("" if given is None else given)]
     for part in given:
         if (kind := part.get("type") if isinstance(part, dict) else None) != "text":
             raise ValueError(f"only parts of type text are supported, not {shown(kind)}")
-    return "\n".join(bodies.require_text(part.get("text")) for part in given)
+    return [bodies.require_text(part.get("text")) for part in given]
+
+
+def _template_arguments(given: Any) -> dict[str, Any]:
+    if not isinstance(given, dict):
+        raise ValueError("it must be an object")
+    text = json.dumps(given, ensure_ascii=False)
+    if (
+        len(bodies.require_text(text)) > _MAX_ARGUMENTS_LENGTH
+        or text.count("{") + text.count("[") > _MAX_CONTAINERS
+    ):
+        raise ValueError(
+            f"it may have {_MAX_ARGUMENTS_LENGTH:,} characters and {_MAX_CONTAINERS} brackets"
+        )
+    return given
 
 
 def _nothing(given: Any) -> None:
@@ -60,30 +69,45 @@ def _token(given: str) -> int:
 
 class ChatMessage(pydantic.BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[str, PlainValidator(_content)]
+    content: Annotated[list[str], PlainValidator(_content)]
     name: Annotated[str, PlainValidator(bodies.require_text)] | None = None
     tool_calls: Annotated[None, PlainValidator(_nothing)] = None
     function_call: Annotated[None, PlainValidator(_nothing)] = None
 
-    def for_template(self) -> dict[str, str]:
+    def for_template(self) -> dict[str, Any]:
         role = "system" if self.role == "developer" else self.role
         return {"role": role, "content": self.content} | ({"name": self.name} if self.name else {})
 
 
 class StreamOptions(pydantic.BaseModel):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _Count = Annotated[int, Field(ge=1)]
+_Key = Annotated[str, Field(min_length=1, max_length=_MAX_KEY_LENGTH)]
 
 
 class GenerationRequest(bodies.Message):
+    unsupported: ClassVar = _UNSUPPORTED
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    best_of: int | None = None
+    min_tokens: Annotated[int, Field(ge=0)] = 0
+    ignore_eos: bool = False
+    stop_token_ids: Annotated[list[int], Field(max_length=_MAX_STOPS)] = Field(default_factory=list)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    #: -1 means as many as leave room for the answer.
+    truncate_prompt_tokens: _Count | Literal[-1] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    cache_salt: _Key | None = None
+    prompt_cache_key: _Key | None = None
+    request_id: _Key | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     stop: Annotated[
@@ -106,6 +130,14 @@ class GenerationRequest(bodies.Message):
 
 
 class ChatRequest(GenerationRequest):
+    unsupported: ClassVar = _UNSUPPORTED | {"echo": (False,)}
+    add_special_tokens: bool = False
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    chat_template_kwargs: Annotated[dict[str, Any], PlainValidator(_template_arguments)] = Field(
+        default_factory=dict
+    )
     messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool = False
     top_logprobs: _Top = 0
@@ -116,3 +148,4 @@ class CompletionRequest(GenerationRequest):
     max_tokens: _Count | None = 16
     logprobs: _Top | None = None
     echo: bool = False
+    add_special_tokens: bool = True

@@ -1,21 +1,24 @@
-"""OpenAI's `/v1/chat/completions` and `/v1/completions`: from a request to jobs, and back."""
+"""OpenAI's `/v1/chat/completions` and `/v1/completions`: from a request to sequences, and back."""
 
 import asyncio
 import contextlib
 import functools
+import threading
 import zlib
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from typing import Any
 
 from starlette.responses import Response
 
-from dynamo_xla.integrations.chat import BadChat, Generation
+from dynamo_xla.integrations.chat import Generation
+from dynamo_xla.integrations.chat_template import BadChat
+from dynamo_xla.serving.generate.detokenizer import Detokenizer
+from dynamo_xla.serving.generate.model_runner import ModelRunner
 from dynamo_xla.serving.generate.sampling import Sampler
-from dynamo_xla.serving.generate.scheduler import Job, Produced, Scheduler
-from dynamo_xla.serving.generate.steps import Steps
-from dynamo_xla.serving.generate.text import GrowingText
-from dynamo_xla.serving.http import bodies, completion_answers
-from dynamo_xla.serving.http.completion_answers import ChatForm, CompletionForm
+from dynamo_xla.serving.generate.scheduler import Scheduler
+from dynamo_xla.serving.generate.sequence import CacheScope, Sequence, TokenOutput
+from dynamo_xla.serving.http import bodies
+from dynamo_xla.serving.http.completion_answers import ChatForm, CompletionForm, usage
 from dynamo_xla.serving.http.completion_requests import (
     MAX_CHOICES,
     ChatRequest,
@@ -30,55 +33,95 @@ _CHARACTERS_PER_TOKEN, _ALWAYS_TOKENISED = 32, 1 << 20
 _TOO_LONG = "context_length_exceeded"
 
 
+class _Choices:
+    """One request's sequences, and the queue that brings their tokens to the event loop."""
+
+    def __init__(self) -> None:
+        self.sequences: list[Sequence] = []
+        self.aborted, self.queue = threading.Event(), asyncio.Queue[Any]()
+        self._loop = asyncio.get_running_loop()
+
+    def emit(self, index: int, output: TokenOutput | Exception) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self.queue.put_nowait, (index, output))
+
+
 class Completions:
     def __init__(
-        self, task: Generation, steps: Steps, scheduler: Scheduler, settings: Settings
+        self, task: Generation, runner: ModelRunner, scheduler: Scheduler, settings: Settings
     ) -> None:
-        self._task, self._steps, self._scheduler, self._settings = task, steps, scheduler, settings
+        self._task, self._runner = task, runner
+        self._scheduler, self._settings = scheduler, settings
 
-    async def chat(self, asked: ChatRequest) -> Response:
-        if asked.top_logprobs and not asked.logprobs:
+    async def chat(self, request: ChatRequest) -> Response:
+        if request.top_logprobs and not request.logprobs:
             raise RequestError('"top_logprobs" needs "logprobs": true.', param="top_logprobs")
-        messages = [message.for_template() for message in asked.messages]
+        choices, top = _Choices(), request.top_logprobs if request.logprobs else None
+        prompt = await asyncio.to_thread(self._chat_prompt, request)
+        await asyncio.to_thread(self._add_sequences, choices, request, prompt, top)
+        form = ChatForm(self._task.vocabulary, self._settings.name, request, [""] * request.n)
+        return await self._answer(request, choices, form)
+
+    async def complete(self, request: CompletionRequest) -> Response:
+        if request.echo and request.logprobs is not None:
+            raise RequestError('"echo" with "logprobs" is not supported.', param="echo")
+        if request.n * len(request.prompt) > MAX_CHOICES:
+            raise RequestError(f'Prompts times "n" must be at most {MAX_CHOICES}.', param="n")
+        choices, echoes = _Choices(), list[str]()
+        for given in request.prompt:
+            prompt, echo = await asyncio.to_thread(self._raw_prompt, request, given)
+            await asyncio.to_thread(self._add_sequences, choices, request, prompt, request.logprobs)
+            echoes += [echo] * request.n
+        form = CompletionForm(self._task.vocabulary, self._settings.name, request, echoes)
+        return await self._answer(request, choices, form)
+
+    def _chat_prompt(self, request: ChatRequest) -> list[int]:
+        self._limit_characters(sum(len(x) for m in request.messages for x in m.content), "messages")
+        continues, opens_turn = request.continue_final_message, request.add_generation_prompt
         try:
-            text = await asyncio.to_thread(self._task.chat_text, messages)
+            template = self._task.template
+            tokens = template.encode(
+                [message.for_template() for message in request.messages],
+                template.reasoning_arguments(request.reasoning_effort)
+                | request.chat_template_kwargs,
+                add_generation_prompt=not continues if opens_turn is None else opens_turn,
+                continue_final_message=continues,
+            )
         except BadChat as error:
             raise RequestError(str(error), param="messages") from None
-        top = asked.top_logprobs if asked.logprobs else None
-        jobs = await asyncio.to_thread(self._jobs, asked, text, 0, top)
-        form = ChatForm(self._task, self._settings.name, asked.logprobs, [""] * asked.n)
-        return await self._answer(asked, jobs, form)
+        framed = self._task.framed(tokens) if request.add_special_tokens else tokens
+        return self._fitted(request, framed, "messages")
 
-    async def complete(self, asked: CompletionRequest) -> Response:
-        has_logprobs = asked.logprobs is not None
-        if asked.echo and has_logprobs:
-            raise RequestError('"echo" with "logprobs" is not supported.', param="echo")
-        if asked.n * len(asked.prompt) > MAX_CHOICES:
-            raise RequestError(f'Prompts times "n" must be at most {MAX_CHOICES}.', param="n")
-        jobs, echoes = list[Job](), list[str]()
-        for prompt in asked.prompt:
-            jobs += await asyncio.to_thread(self._jobs, asked, prompt, len(jobs), asked.logprobs)
-            text = prompt if isinstance(prompt, str) else self._task.text(prompt)
-            echoes += [text if asked.echo else ""] * asked.n
-        form = CompletionForm(self._task, self._settings.name, has_logprobs, echoes)
-        return await self._answer(asked, jobs, form)
+    def _raw_prompt(self, request: CompletionRequest, given: Any) -> tuple[list[int], str]:
+        """The prompt's tokens, and the text to echo."""
+        self._limit_characters(len(given), "prompt")
+        is_text, vocabulary = isinstance(given, str), self._task.vocabulary
+        whole = self._task.encode(given, request.add_special_tokens) if is_text else given
+        tokens = self._fitted(request, whole, "prompt")
+        if not request.echo or (is_text and tokens == whole):
+            return tokens, given if request.echo else ""
+        finished = tokens[: vocabulary.whole_characters(tokens)]  # the answer has the rest
+        return tokens, vocabulary.text(finished, skip_special=request.skip_special_tokens)
 
-    def _jobs(
-        self, asked: GenerationRequest, prompt: Any, first: int, top: int | None
-    ) -> list[Job]:
-        is_chat, context = isinstance(asked, ChatRequest), self._steps.context
-        field = "messages" if is_chat else "prompt"
-        if len(prompt) > max(context * _CHARACTERS_PER_TOKEN, _ALWAYS_TOKENISED):
-            message = f"The prompt has {len(prompt)} characters, and the context {context} tokens."
+    def _limit_characters(self, count: int, field: str) -> None:
+        context = self._runner.context
+        if count > max(context * _CHARACTERS_PER_TOKEN, _ALWAYS_TOKENISED):
+            message = f"The prompt has {count} characters, and the context {context} tokens."
             raise RequestError(f"{message} Shorten it.", 400, field, _TOO_LONG)
-        tokens = self._task.tokens(prompt, is_chat=is_chat) if isinstance(prompt, str) else prompt
+
+    def _fitted(self, request: GenerationRequest, tokens: list[int], field: str) -> list[int]:
+        """The prompt, truncated if the request says so, and checked against the model's limits."""
+        context, last = self._runner.context, self._runner.vocabulary - 1
+        most = request.max_completion_tokens or request.max_tokens or 1
+        if kept := request.truncate_prompt_tokens:
+            kept = max(context - most, 1) if kept == -1 else kept
+            tokens = tokens[-kept:] if request.truncation_side == "left" else tokens[:kept]
         if not tokens:
             raise RequestError("The prompt is empty.", param=field)
-        for name, ids in ((field, tokens), ("logit_bias", asked.logit_bias)):
-            if ids and not 0 <= min(ids) <= max(ids) < self._steps.vocabulary:
-                last = self._steps.vocabulary - 1
+        named = {"logit_bias": request.logit_bias, "stop_token_ids": request.stop_token_ids}
+        for name, ids in ((field, tokens), *named.items()):
+            if ids and not 0 <= min(ids) <= max(ids) <= last:
                 raise RequestError(f'Token ids in "{name}" must be from 0 to {last}.', param=name)
-        most = asked.max_completion_tokens or asked.max_tokens or max(context - len(tokens), 1)
         if len(tokens) + most > context:
             raise RequestError(
                 f"The prompt has {len(tokens)} tokens and the answer up to {most}, but the "
@@ -86,63 +129,92 @@ class Completions:
                 param=field,
                 code=_TOO_LONG,
             )
-        lengths, jobs = (len(tokens), len(tokens) + most), []
-        for index in range(first, first + asked.n):
-            seed = None if asked.seed is None else zlib.crc32(b"%d %d" % (asked.seed, index))
-            text = GrowingText(self._task.text, () if is_chat else tokens, asked.stop)
-            sampler = Sampler(self._task, vars(asked), lengths, seed)
-            jobs.append(Job([*tokens], most, sampler, text, top))
-        return jobs
+        return tokens
+
+    def _add_sequences(
+        self, choices: _Choices, request: GenerationRequest, prompt: list[int], top: int | None
+    ) -> None:
+        task, room = self._task, self._runner.context - len(prompt)
+        most = request.max_completion_tokens or request.max_tokens or room
+        if request.min_tokens > most:
+            raise RequestError(f'"min_tokens" must be at most {most}.', param="min_tokens")
+        if request.best_of not in (None, 1, request.n):
+            raise RequestError('"best_of" is not supported. Leave it out.', param="best_of")
+        own_ends = () if request.ignore_eos else task.end_tokens
+        ends = {x for x in (*own_ends, *request.stop_token_ids) if 0 <= x < self._runner.vocabulary}
+        first = len(choices.sequences)
+        for index in range(first, first + request.n):
+            seed = None if request.seed is None else zlib.crc32(b"%d %d" % (request.seed, index))
+            detokenizer = Detokenizer(
+                task.vocabulary,
+                () if isinstance(request, ChatRequest) else prompt,
+                [*request.stop, *task.stop_strings],
+                skip_special=request.skip_special_tokens,
+                include_stop=request.include_stop_str_in_output,
+            )
+            sequence = Sequence(
+                tokens=[*prompt],
+                max_tokens=most,
+                min_tokens=request.min_tokens,
+                end_tokens=ends,
+                sampler=Sampler(task, vars(request), (len(prompt), len(prompt) + most), seed),
+                detokenizer=detokenizer,
+                top_logprobs=top,
+                scope=CacheScope(request.cache_salt, request.prompt_cache_key),
+                emit=functools.partial(choices.emit, index),
+                aborted=choices.aborted,
+            )
+            choices.sequences.append(sequence)
 
     async def _answer(
-        self, asked: GenerationRequest, jobs: Sequence[Job], form: CompletionForm
+        self, request: GenerationRequest, choices: _Choices, form: CompletionForm
     ) -> Response:
-        if asked.stream:
-            return EventStream(self._chunks(asked, jobs, form))
-        answers: list[list[Produced]] = [[] for _ in jobs]
-        async with contextlib.aclosing(self._produced(jobs)) as parts:
-            async for index, part in parts:
-                answers[index].append(part)
-        usage = completion_answers.usage(jobs, asked.n)
-        size = 1000 * usage["completion_tokens"]  # with logprobs
-        return await bodies.sized(size, lambda: bodies.json_response(form.whole(answers, usage)))
+        if request.stream:
+            return EventStream(self._chunks(request, choices, form))
+        answers: list[list[TokenOutput]] = [[] for _ in choices.sequences]
+        async with contextlib.aclosing(self._outputs(choices)) as outputs:
+            async for index, output in outputs:
+                answers[index].append(output)
+        counts = usage(choices.sequences, request.n)
+        size = 1000 * counts["completion_tokens"]  # with logprobs
+        return await bodies.sized(size, lambda: bodies.json_response(form.whole(answers, counts)))
 
     async def _chunks(
-        self, asked: GenerationRequest, jobs: Sequence[Job], form: CompletionForm
+        self, request: GenerationRequest, choices: _Choices, form: CompletionForm
     ) -> AsyncGenerator[Any, None]:
-        blank = {"usage": None} if asked.stream_options.include_usage else {}
-        for choice in (each for index in range(len(jobs)) for each in form.opening(index)):
-            yield form.chunk([choice]) | blank
-        async with contextlib.aclosing(self._produced(jobs)) as parts:
-            async for index, part in parts:
-                for choice in form.added(index, part):
-                    yield form.chunk([choice]) | blank
-        if blank:
-            yield form.chunk([]) | {"usage": completion_answers.usage(jobs, asked.n)}
+        options, sequences = request.stream_options, choices.sequences
 
-    async def _produced(self, jobs: Sequence[Job]) -> AsyncGenerator[tuple[int, Produced], None]:
-        loop, queue = asyncio.get_running_loop(), asyncio.Queue[Any]()
+        def chunk(choice: Any) -> dict[str, Any]:
+            counts = usage(sequences, request.n) if options.continuous_usage_stats else None
+            return form.chunk([choice]) | ({"usage": counts} if options.include_usage else {})
 
-        def emit(index: int, part: Produced | Exception) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(queue.put_nowait, (index, part))
+        for choice in (each for index in range(len(sequences)) for each in form.opening(index)):
+            yield chunk(choice)
+        async with contextlib.aclosing(self._outputs(choices)) as outputs:
+            async for index, output in outputs:
+                for choice in form.added(index, output):
+                    yield chunk(choice)
+        if options.include_usage:
+            yield form.chunk([]) | {"usage": usage(sequences, request.n)}
 
-        for index, job in enumerate(jobs):
-            job.emit = functools.partial(emit, index)
-        unfinished, seconds = len(jobs), self._settings.timeout
-        self._scheduler.submit(jobs)
+    async def _outputs(self, choices: _Choices) -> AsyncGenerator[tuple[int, TokenOutput], None]:
+        unfinished = len(choices.sequences)
+        self._scheduler.submit(choices.sequences)
         try:
             while unfinished:
-                async with asyncio.timeout(seconds):
-                    index, part = await queue.get()
-                if isinstance(part, Exception):
-                    raise part
-                unfinished -= part.finish_reason is not None
-                yield index, part
-        except TimeoutError:
-            raise RequestError(
-                f"No token came in {seconds:g} s. The server is busy.", 504
-            ) from None
+                index, output = await self._next_output(choices)
+                if isinstance(output, Exception):
+                    raise output
+                unfinished -= output.finish_reason is not None
+                yield index, output
         finally:
-            for job in jobs:
-                job.is_over = True
+            choices.aborted.set()
+
+    async def _next_output(self, choices: _Choices) -> Any:
+        """Wait for as long as the model makes progress, if only with other requests."""
+        steps, seconds = None, self._settings.timeout
+        while steps != (steps := self._scheduler.steps):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    return await choices.queue.get()
+        raise RequestError(f"The model has not finished a step in {seconds:g} s.", 504)

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,16 @@ from dynamo_xla.serving.http import bodies
 from dynamo_xla.serving.settings import RequestError, Settings
 
 MAX_TEXTS = 2048
+#: What vLLM, Cohere and text-embeddings-inference take on these routes, and this server does not.
+POOLING_FIELDS: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("messages", "prompt_name", "instruction", "chat_template_kwargs"), ()),
+    **dict.fromkeys(("max_tokens_per_doc", "max_tokens_per_query", "rank_fields"), ()),
+    **dict.fromkeys(("add_special_tokens", "use_activation", "activation", "softmax"), (True,)),
+    "truncate_prompt_tokens": (-1,),
+    "truncation_side": ("right",),
+    "endianness": ("native", "little"),
+    "priority": (0,),
+}
 _SEND_TEXT = (
     "Send text instead. Clients that tokenise as OpenAI does can be told not to: in LangChain's "
     "OpenAIEmbeddings, pass check_embedding_ctx_length=False."
@@ -25,6 +35,7 @@ _SEND_TEXT = (
 
 
 class EmbeddingsRequest(bodies.Message):
+    unsupported: ClassVar = POOLING_FIELDS | {"embed_dtype": ("float32",), "normalize": ()}
     input: Annotated[list[Any], PlainValidator(lambda x: bodies.texts_or_tokens(x, MAX_TEXTS))]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
@@ -38,16 +49,16 @@ class Embeddings:
         self._frame = {at: own[at] for at in (0, -1) if own[at] in special}
         self._vocabulary = len(task.tokenizer)
 
-    async def answer(self, asked: EmbeddingsRequest) -> Response:
-        dimensions = self._width if asked.dimensions is None else asked.dimensions
+    async def answer(self, request: EmbeddingsRequest) -> Response:
+        dimensions = self._width if request.dimensions is None else request.dimensions
         if not 0 < dimensions <= self._width:
             raise RequestError(f'"dimensions" must be from 1 to {self._width}.', param="dimensions")
-        prepare: Any = self._task.prepare if isinstance(asked.input[0], str) else self._from_ids
-        vectors, tokens = await self._items.run(asked.input, prepare, sentences.OUTPUT)
+        prepare: Any = self._task.prepare if isinstance(request.input[0], str) else self._from_ids
+        vectors, tokens = await self._items.run(request.input, prepare, sentences.OUTPUT)
         vectors = vectors[:, :dimensions]
         if dimensions < self._width and self._task.normalises:
             vectors = F.normalize(vectors)
-        return await bodies.sized(vectors.nbytes, self._response, asked, vectors, tokens)
+        return await bodies.sized(vectors.nbytes, self._response, request, vectors, tokens)
 
     def _from_ids(self, rows: Sequence[list[int]]) -> list[dict[str, Tensor]]:
         policy = self._settings.token_ids
@@ -66,9 +77,9 @@ class Embeddings:
         is_framed = all(row[at] == token for at, token in self._frame.items())
         return is_framed and min(row) >= 0 and max(row) < self._vocabulary
 
-    def _response(self, asked: EmbeddingsRequest, vectors: Tensor, tokens: int) -> Response:
+    def _response(self, request: EmbeddingsRequest, vectors: Tensor, tokens: int) -> Response:
         rows: Any = numpy_copy(finite(vectors).contiguous())
-        if asked.encoding_format == "base64":
+        if request.encoding_format == "base64":
             rows = [base64.b64encode(row.astype("<f4").tobytes()).decode() for row in rows]
         data = [{"object": "embedding", "index": i, "embedding": row} for i, row in enumerate(rows)]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}

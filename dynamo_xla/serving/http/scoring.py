@@ -1,11 +1,12 @@
 """Reranking, in the forms of Cohere and of text-embeddings-inference, and classification."""
 
+import asyncio
 import base64
 import functools
 import re
 import uuid
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator
 from starlette.responses import Response
@@ -15,7 +16,7 @@ from dynamo_xla.integrations import classifiers
 from dynamo_xla.integrations.classifiers import BadItem, Classification
 from dynamo_xla.serving.batch.items import Items
 from dynamo_xla.serving.http import bodies
-from dynamo_xla.serving.http.embeddings import MAX_TEXTS, finite
+from dynamo_xla.serving.http.embeddings import MAX_TEXTS, POOLING_FIELDS, finite
 from dynamo_xla.serving.settings import RequestError
 
 MAX_IMAGES = 64
@@ -49,6 +50,7 @@ _OR_JUST_ONE = BeforeValidator(lambda given: given if isinstance(given, list) el
 
 
 class RerankRequest(bodies.Message):
+    unsupported: ClassVar = POOLING_FIELDS
     query: _Text
     documents: Annotated[list[_Document], _SOME_TEXTS]
     top_n: Annotated[int, Field(ge=1)] | None = None
@@ -56,6 +58,7 @@ class RerankRequest(bodies.Message):
 
 
 class TeiRerankRequest(bodies.Message):
+    unsupported: ClassVar = POOLING_FIELDS
     query: _Text
     texts: Annotated[list[_Text], _SOME_TEXTS]
     raw_scores: bool = False
@@ -65,6 +68,7 @@ class TeiRerankRequest(bodies.Message):
 
 
 class ClassifyRequest(bodies.Message):
+    unsupported: ClassVar = POOLING_FIELDS
     input: Annotated[
         list[Annotated[Any, PlainValidator(_text_or_pair)]], _SOME_TEXTS, _OR_JUST_ONE
     ] = Field(default_factory=list)
@@ -82,32 +86,34 @@ class Scoring:
     async def _logits(self, items: Sequence[Any], truncate: bool = True) -> tuple[Tensor, int]:
         prepare = functools.partial(self._task.prepare, truncate=truncate)
         try:
+            if self._task.takes_images:
+                await asyncio.to_thread(classifiers.limit_pixels, items)
             logits, tokens = await self._items.run(items, prepare, classifiers.OUTPUT)
         except BadItem as error:
             raise RequestError(str(error)) from None
         return finite(logits), tokens
 
-    async def rerank(self, asked: RerankRequest) -> Response:
-        logits, tokens = await self._logits([(asked.query, text) for text in asked.documents])
+    async def rerank(self, request: RerankRequest) -> Response:
+        logits, tokens = await self._logits([(request.query, text) for text in request.documents])
         results = [
             {"index": index, "relevance_score": score}
-            | ({"document": {"text": asked.documents[index]}} if asked.return_documents else {})
-            for index, score in _ranked(logits[:, 0], logits[:, 0].sigmoid())[: asked.top_n]
+            | ({"document": {"text": request.documents[index]}} if request.return_documents else {})
+            for index, score in _ranked(logits[:, 0], logits[:, 0].sigmoid())[: request.top_n]
         ]
         return self._answer({"id": f"rerank-{uuid.uuid4().hex}", "results": results}, tokens)
 
-    async def rerank_as_tei(self, asked: TeiRerankRequest) -> Response:
-        pairs = [(asked.query, text) for text in asked.texts]
-        logits = (await self._logits(pairs, asked.truncate))[0][:, 0]
+    async def rerank_as_tei(self, request: TeiRerankRequest) -> Response:
+        pairs = [(request.query, text) for text in request.texts]
+        logits = (await self._logits(pairs, request.truncate))[0][:, 0]
         results = [
             {"index": index, "score": score}
-            | ({"text": asked.texts[index]} if asked.return_text else {})
-            for index, score in _ranked(logits, logits if asked.raw_scores else logits.sigmoid())
+            | ({"text": request.texts[index]} if request.return_text else {})
+            for index, score in _ranked(logits, logits if request.raw_scores else logits.sigmoid())
         ]
         return bodies.json_response(results)
 
-    async def classify(self, asked: ClassifyRequest) -> Response:
-        given = {"input": asked.input, "images": asked.images}
+    async def classify(self, request: ClassifyRequest) -> Response:
+        given = {"input": request.input, "images": request.images}
         wanted = "images" if self._task.takes_images else "input"
         if [name for name, items in given.items() if items] != [wanted]:
             raise RequestError(f'{self._name} takes "{wanted}", and only that.', param=wanted)
@@ -116,7 +122,7 @@ class Scoring:
         for position, (row, scores) in enumerate(
             zip(logits, self._task.scores(logits), strict=True)
         ):
-            best = _ranked(row, scores)[: asked.top_k]
+            best = _ranked(row, scores)[: request.top_k]
             labels = [{"label": self._task.labels[index], "score": score} for index, score in best]
             data.append({"index": position, **labels[0], "labels": labels})
         return self._answer({"object": "list", "data": data}, tokens)

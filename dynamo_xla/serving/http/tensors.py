@@ -1,5 +1,6 @@
 """The Open Inference Protocol v2's infer messages, with Triton's binary tensor extension."""
 
+import codecs
 import itertools
 import math
 from collections.abc import Mapping
@@ -7,13 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pydantic_core
 import torch
 from torch import Tensor
 
 from dynamo_xla.dtypes import TO_NUMPY, numpy_copy, tensor_copy
 from dynamo_xla.serving.batch.engine import Engine
 from dynamo_xla.serving.batch.specs import BATCH, OPTIONAL, Spec
-from dynamo_xla.serving.http.bodies import MAX_VALUES, dump_json, parse_json
+from dynamo_xla.serving.http.bodies import MAX_VALUES, as_integers, dump_json, parse_json
 from dynamo_xla.serving.settings import RequestError, shown
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -59,7 +61,7 @@ def parse_request(body: bytes, header_length: str | None, engine: Engine) -> Inf
         ):
             raise RequestError(f"{HEADER_LENGTH} must be a byte count within the body's {split}.")
         split = int(header_length)
-    message, binary = parse_json(body[:split], most), memoryview(body)[split:]
+    message, binary = parse_json(body[:split], most, _loads), memoryview(body)[split:]
     tensors = {}
     for name, entry in _entries(message, "inputs", inputs).items():
         size = field(field(entry, "parameters", dict, {}), "binary_data_size", int)
@@ -79,6 +81,11 @@ def parse_request(body: bytes, header_length: str | None, engine: Engine) -> Inf
             raise RequestError("The classification and shared-memory extensions are not supported.")
         wanted[name] = field(parameters, "binary_data", bool, as_bytes)
     return InferRequest(field(message, "id", str), tensors, wanted)
+
+
+def _loads(text: bytes) -> Any:
+    """Several times as fast as `json` on numbers, and it takes NaN and Infinity as well."""
+    return pydantic_core.from_json(text.removeprefix(codecs.BOM_UTF8))
 
 
 def _entries(message: Mapping[str, Any], key: str, known: Mapping[str, Spec]) -> dict[str, Any]:
@@ -103,14 +110,14 @@ def _tensor(name: str, entry: Any, spec: Spec, size: int | None, binary: memoryv
         raise RequestError(
             f"{name} has datatype {shown(entry.get('datatype'))}; expected {datatype}."
         )
-    shape = field(entry, "shape", list)
+    shape = as_integers(field(entry, "shape", list))
     if (
         shape is None
         or len(shape) > _MAX_RANK
         or not all(type(n) is int and 0 < n < 2**31 for n in shape)
     ):
         raise RequestError(
-            f"The shape of {name} must be whole sizes from 1 up, with no decimal point or quotes, "
+            f"The shape of {name} must be whole sizes from 1 up, with no quotes, "
             f"that fit {spec.protocol_shape()}, where -1 is any size."
         )
     count = math.prod(shape)
@@ -143,6 +150,8 @@ def _from_json(name: str, data: list[Any] | None, shape: list[int], dtype: np.dt
     allowed: set[type] = (
         {bool} if dtype.kind == "b" else {int} if dtype.kind in "iu" else {int, float}
     )
+    if allowed == {int} and float in map(type, data):
+        data = as_integers(data)
     if not set(map(type, data)) <= allowed:
         culprit = next(value for value in data if type(value) not in allowed)
         raise RequestError(

@@ -1,6 +1,7 @@
-"""The few executables that generation needs, and the cache that they update in place."""
+"""The prefill and decode executables, and the KV cache that they update in place."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -27,11 +28,11 @@ _SHORTEST_CONTEXT = 8
 _ROW_FACTOR = 8
 
 
-class Unsteppable(Exception):
-    """The model does not run in steps. The message says why."""
+class UnsupportedModel(Exception):
+    """The model cannot generate on a shared KV cache. The message says why."""
 
 
-class Feed(NamedTuple):
+class TokenChunk(NamedTuple):
     """Tokens to add to one slot, from position `start` on."""
 
     slot: int
@@ -39,11 +40,11 @@ class Feed(NamedTuple):
     tokens: Sequence[int]
 
 
-class Steps:
+class ModelRunner:
     def __init__(self, model: Any, settings: Settings) -> None:
         with _blamed_on_the_model():
             if reason := obstacle(model):
-                raise Unsteppable(reason)
+                raise UnsupportedModel(reason)
             decoder = Decoder(model)
         self._decoder, self._settings = decoder, settings
         self.slots, self.vocabulary = settings.slots, decoder.vocabulary
@@ -56,9 +57,11 @@ class Steps:
         ]
         megabytes = self.slots * self.context * per_token / 2**20
         log.info("%d slots of %d tokens take %.0f MB", self.slots, self.context, megabytes)
-        #: The most tokens that one sequence may be fed at once, and the most sequences.
+        #: The most tokens in a prefill step, and the most sequences in a decode step.
         self.chunk, self.rows = min(_CHUNK, self.context // 2), self.slots
         self._runs: dict[tuple[int, int], Callable[..., Sequence[Tensor]]] = {}
+        #: For each slot, the end of the positions that steps have written.
+        self._written = [0] * self.slots
 
     def warm_up(self) -> None:
         first = self._record(1, 1)
@@ -79,6 +82,7 @@ class Steps:
                 done.append(pool.submit(self._run, shape, []))
             for each in done:
                 each.result()
+        self.reset_slot(0, 0, 0)
         self._check_against_eager()
 
     def _record(self, count: int, length: int) -> recording.Recording:
@@ -101,32 +105,62 @@ class Steps:
             options = Options(device=settings.device, resident=True)
         return recorded.compiled(settings.name, options)
 
-    def run(self, feeds: Sequence[Feed]) -> Tensor:
-        """Scores for each feed's next token. Give one feed, or several of one token each."""
-        length = len(feeds[0].tokens)
-        shape = min(s for s in self._runs if s[0] >= len(feeds) and s[1] >= length)
-        return self._run(shape, feeds)[: len(feeds)]
+    def run(self, chunks: Sequence[TokenChunk]) -> Tensor:
+        """Logits for each chunk's next token. Give one chunk, or several of one token each."""
+        length = len(chunks[0].tokens)
+        shape = min(s for s in self._runs if s[0] >= len(chunks) and s[1] >= length)
+        for slot, start, tokens in chunks:
+            self._written[slot] = max(self._written[slot], start + len(tokens))
+        return self._run(shape, chunks)[: len(chunks)]
 
-    def _run(self, shape: tuple[int, int], feeds: Sequence[Feed]) -> Tensor:
+    def reset_slot(self, slot: int, source: int, count: int) -> None:
+        """Fill `slot` with the first `count` positions of `source`, and zeros after them.
+
+        A mask is not enough to hide an earlier sequence: a weight of 0 times NaN is NaN.
+        """
+        if self._settings.device is not None:
+            with ahead.leaving_state([], []):
+                self._reset_on_device(*self._caches, *map(torch.tensor, ([slot], [source], count)))
+        else:
+            for cache in self._caches:
+                if source != slot:
+                    cache[slot, :, :count] = cache[source, :, :count]
+                cache[slot, :, count : self._written[slot]] = cache[slot, :, -1] = 0
+        self._written[slot] = count
+
+    @functools.cached_property
+    def _reset_on_device(self) -> Callable[..., Sequence[Tensor]]:
+        def reset(*given: Tensor) -> list[Tensor]:
+            *caches, slot, source, count = given
+            unused = torch.arange(self.context)[:, None] >= count
+            return [x.index_put((slot,), x[source].masked_fill(unused, 0)) for x in caches]
+
+        inputs = [*self._caches, *map(torch.tensor, ([0], [0], 0))]
+        specs = [TensorSpec(tuple(x.shape), x.dtype) for x in inputs]
+        return self._runnable(recording.record(reset, specs, updated=len(self._caches)))
+
+    def _run(self, shape: tuple[int, int], chunks: Sequence[TokenChunk]) -> Tensor:
         on_host = self._settings.device is None
         with torch.no_grad(), contextlib.nullcontext() if on_host else ahead.leaving_state([], []):
-            return self._runs[shape](*self._caches, *self._rows(shape, feeds))[0]
+            return self._runs[shape](*self._caches, *self._rows(shape, chunks))[0]
 
-    def _rows(self, shape: tuple[int, int], feeds: Sequence[Feed]) -> Rows:
-        """A short feed repeats its last token in its last place, which changes nothing.
+    def _rows(self, shape: tuple[int, int], chunks: Sequence[TokenChunk]) -> Rows:
+        """Pad a chunk by repeating its last token and position. That cache write is idempotent.
 
-        Spare rows write to the last position. No sequence reads that: its last token is not fed.
+        Spare rows write to the last position, which no sequence reaches.
         """
-        ends = [feed.start + len(feed.tokens) for feed in feeds] + [0] * (shape[0] - len(feeds))
-        feeds = [*feeds, *[Feed(0, self.context - 1, [0])] * (shape[0] - len(feeds))]
-        places = [[min(i, len(feed.tokens) - 1) for i in range(shape[1])] for feed in feeds]
-        pairs = [*zip(feeds, places, strict=True)]
+        ends = [chunk.start + len(chunk.tokens) for chunk in chunks] + [0] * (
+            shape[0] - len(chunks)
+        )
+        chunks = [*chunks, *[TokenChunk(0, self.context - 1, [0])] * (shape[0] - len(chunks))]
+        places = [[min(i, len(chunk.tokens) - 1) for i in range(shape[1])] for chunk in chunks]
+        pairs = [*zip(chunks, places, strict=True)]
         return Rows(
-            torch.tensor([[feed.tokens[i] for i in row] for feed, row in pairs]),
-            torch.tensor([[feed.start + i for i in row] for feed, row in pairs]),
-            torch.tensor([feed.slot for feed in feeds]),
+            torch.tensor([[chunk.tokens[i] for i in row] for chunk, row in pairs]),
+            torch.tensor([[chunk.start + i for i in row] for chunk, row in pairs]),
+            torch.tensor([chunk.slot for chunk in chunks]),
             torch.tensor(ends),
-            torch.tensor(feeds[0].start),
+            torch.tensor(chunks[0].start),
         )
 
     def _check_against_eager(self) -> None:
@@ -136,26 +170,26 @@ class Steps:
         known = {last: 4, 0: 2} if self.rows > 1 else {last: 4}
         for slot, count in known.items():
             for start in range(0, count, self.chunk):
-                self.run([Feed(slot, start, tokens[start : min(start + self.chunk, count)])])
-        scores = self.run([Feed(slot, at, [tokens[at]]) for slot, at in known.items()])
+                self.run([TokenChunk(slot, start, tokens[start : min(start + self.chunk, count)])])
+        logits = self.run([TokenChunk(slot, at, [tokens[at]]) for slot, at in known.items()])
         wanted = expected[[*known.values()]]
         slack = 0.15 if self._caches[0].itemsize < 4 else 1e-3
         if (
-            not (scores - wanted).nan_to_num(0, 0, 0).norm()
+            not (logits - wanted).nan_to_num(0, 0, 0).norm()
             <= slack * wanted.nan_to_num(0, 0, 0).norm()
         ):
-            raise Unsteppable("its steps give other scores than its forward")
+            raise UnsupportedModel("its steps give other logits than its forward")
 
 
 @contextlib.contextmanager
 def _blamed_on_the_model() -> Iterator[None]:
     try:
         yield
-    except Unsteppable:
+    except UnsupportedModel:
         raise
     except Exception as error:  # its own code may raise anything
         reason = str(error).strip().partition("\n")[0]
-        raise Unsteppable(f"its step cannot be traced ({reason})") from error
+        raise UnsupportedModel(f"its step cannot be traced ({reason})") from error
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, settings: Settings) -> Tensor:
