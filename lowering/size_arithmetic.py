@@ -3,6 +3,7 @@
 Whole numbers stay JAX's symbolic dimensions. Floats and bools become 0-d arrays.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,3 +41,11 @@ def on_arrays(function: Callable[..., Any], args: Sequence[Any]) -> jax.Array:
     name = function.__name__.removeprefix("_").removeprefix("sym_")
     arrays = jax.tree.map(lambda x: jnp.asarray(x) if jax.export.is_symbolic_dim(x) else x, [*args])
     return _ON_ARRAYS.get(name, function)(*arrays)
+
+
+def surely_ordered(*sizes: Any) -> bool:
+    """Whether JAX can prove that the sizes do not decrease. It does not know torch's guards."""
+    try:
+        return all(low <= high for low, high in itertools.pairwise(sizes))
+    except jax.core.InconclusiveDimensionOperation:
+        return False

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -18,6 +20,7 @@ from dynamo_xla.compat import pjrt
 from dynamo_xla.dtypes import TO_NUMPY, TO_TORCH
 from dynamo_xla.frontend import choosing
 from dynamo_xla.graph import partition, placement
+from dynamo_xla.runtime import seeds
 from dynamo_xla.runtime.memory import aliases, card, cuda
 from dynamo_xla.training import stand_ins
 from tests.helpers import assert_close, on_xla, xla
@@ -70,10 +73,6 @@ class Pretended(card.Card):
 
     def give_back_torchs_cache(self):
         self.log.append("empty cache")
-
-    def draw_seed(self):
-        self.log.append("seed")
-        return len(self.log)
 
     def launch(self, run, arrays):
         """The CPU's client puts a result elsewhere if it does not own the donated memory."""
@@ -202,10 +201,30 @@ def test_strided_overlapping_and_empty_tensors(gpu):
     assert actual[0].stride() == expected[0].stride()
 
 
-def test_random_numbers_come_from_the_cards_generator(gpu):
-    compiled, before = xla(torch.rand_like), torch.get_rng_state()
-    assert not torch.equal(compiled(X), compiled(X))
-    assert gpu.log.count("seed") == 2 and torch.equal(before, torch.get_rng_state())
+def test_random_numbers_come_from_the_cards_generator(monkeypatch):
+    offsets = [0]
+    generator = SimpleNamespace(
+        get_offset=lambda: offsets[-1], set_offset=offsets.append, initial_seed=lambda: 7
+    )
+    monkeypatch.setattr(torch.cuda, "default_generators", [generator])
+    device, before = torch.device("cuda:0"), torch.get_rng_state()
+    one_by_one = seeds.draw(device, 1) + seeds.draw(device, 2)
+    offsets.append(0)
+    assert seeds.draw(device, 3) == one_by_one and len({*one_by_one}) == 3
+    assert torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("backward_runs", ["on another thread", "not at all"])
+def test_bad_data_never_reaches_an_eager_optimizer(gpu, backward_runs):
+    model, optimizer = runs()[0]
+    compiled = xla(lambda x, y: F.cross_entropy(model(x), y))
+    compiled(X, Y).backward()
+    before, loss = copy.deepcopy(model.state_dict()), compiled(X, Y + 5)
+    with pytest.raises(IndexError, match="out of bounds"), ThreadPoolExecutor(1) as autograd:
+        if backward_runs == "on another thread":
+            autograd.submit(loss.backward).result()
+        optimizer.step()
+    assert_close(model.state_dict(), before)
 
 
 def test_out_of_memory_tries_without_torchs_cache_and_then_says_so(gpu):

@@ -268,3 +268,22 @@ def test_complex_functions_at_zeros_infinities_and_nan(dtype):
     with on_xla(executions=1):
         actual = xla(each_part)(x)
     torch.testing.assert_close(actual, each_part(x), equal_nan=True)
+
+
+def test_a_rectifier_keeps_the_sign_of_zero_and_a_lone_norm_does_not_overflow():
+    def function(x):
+        signs = [torch.ones_like(x).copysign(y) for y in (x.relu(), x.clamp(min=0))]
+        return *signs, torch.linalg.vector_norm(x[:, None], 14, 1)
+
+    check(function, torch.tensor([-0.0, 0.0, -9e3, 7e4]))
+
+
+def test_results_that_are_only_bookkeeping_are_eagers_too():
+    words, starts = torch.randint(9, (8,)), torch.tensor([0, 2, 2, 7])
+    check(torch.embedding_bag, torch.randn(9, 3), words, starts)
+    weights = [*map(torch.randn, [(24, 8), 24, (8, 8), 8])]
+
+    def attend(x):
+        return torch._native_multi_head_attention(x, x, x, 8, 4, *weights, need_weights=False)
+
+    assert check(attend, torch.randn(2, 3, 8) / 4)[1] is None

@@ -14,6 +14,8 @@ from dynamo_xla.models.builtin import SmallGpt
 from tests.helpers import ROOT, assert_close, on_xla, run_python
 
 VERSION_1 = ROOT / "tests" / "data" / "bundle-v1"
+#: Of `Branching`. Like the others in that folder, it must never be exported again.
+VERSION_2 = VERSION_1.with_name("bundle-v2")
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +89,20 @@ def test_nested_arguments_state_writes_and_random_numbers(tmp_path):
         loaded(pair, 4, out)
 
 
+class Branching(nn.Module):
+    def forward(self, x):
+        return x.flip(0) if x.shape[0] % 3 else x * x.shape[0] ** -0.5
+
+
+def test_a_size_that_takes_another_branch_is_refused(tmp_path):
+    dynamo_xla.export(Branching(), torch.ones(6), tmp_path / "bundle", ({0: Dim.AUTO},))
+    for loaded in map(dynamo_xla.load, [tmp_path / "bundle", VERSION_2]):
+        with on_xla(executions=1):
+            assert_close(loaded(torch.arange(9.0)), torch.arange(9.0) / 3)
+        with pytest.raises(ValueError, match="% 3"):
+            loaded(torch.ones(7))
+
+
 def test_every_op_without_a_rule_is_listed(tmp_path):
     class Unsupported(nn.Module):
         def forward(self, x):
@@ -126,7 +142,7 @@ def test_a_folder_with_other_files_is_never_overwritten(tmp_path):
         ("manifest.json", lambda data: data.replace(b"int64", b"int32"), "has been changed"),
         (
             "manifest.json",
-            lambda data: data.replace(b'version": 1', b'version": 2'),
+            lambda data: data.replace(b'version": 2', b'version": 3'),
             "Upgrade dynamo-xla",
         ),
     ],
@@ -141,7 +157,7 @@ def test_a_damaged_or_newer_bundle_gets_a_clear_error(bundle, pattern, damage, m
 def test_a_manifest_saved_on_windows_still_loads(bundle):
     path = bundle / "manifest.json"
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    assert dynamo_xla.load(bundle).manifest["format_version"] == 1
+    assert dynamo_xla.load(bundle).manifest["format_version"] == 2
 
 
 def test_the_checked_in_version_1_bundle_loads():

@@ -184,7 +184,7 @@ def test_a_whole_step():
 
 @pytest.mark.parametrize("first", range(0, 20, 10))
 def test_random_programs(first):
-    verdicts = [judge.judge(programs.grow(seed), padded=True) for seed in range(first, first + 10)]
+    verdicts = [judge.judge(programs.grow(seed), junk.PADDED) for seed in range(first, first + 10)]
     assert [each for each in verdicts if each[0] == judge.WRONG] == []
     assert sum(verdict == judge.AGREES for verdict, _ in verdicts) >= 7
 

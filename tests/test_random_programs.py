@@ -1,12 +1,17 @@
 """A fixed slice of the fuzzer, and proof that it would notice a fault."""
 
+import subprocess
+import sys
+
 import jax.numpy as jnp
 import pytest
 import torch
 
 import dynamo_xla
 from dynamo_xla.lowering import registry
+from tests import junk
 from tests.fuzz import judge, programs
+from tests.helpers import ROOT
 
 
 @pytest.mark.parametrize("first", range(0, 40, 10))
@@ -28,3 +33,13 @@ def test_a_faulty_rule_is_found_and_shrunk_to_its_line(monkeypatch):
     small = judge.shrink(program)
     assert small.lines == ("t1 = x1.flip(1)",)
     assert [(each.shape, each.layout) for each in small.inputs] == [((2, 3), "dense")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "arguments", ["--kind=spoiled", *(f"--kind=sized --route={each}" for each in junk.ROUTES[1:])]
+)
+def test_a_slice_of_the_generated_samples(arguments):
+    line = [sys.executable, "-m", "tests.conformance", "--slice=10", *arguments.split()]
+    done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
+    assert "10 passed, 0 failed" in done.stdout, done.stdout + done.stderr

@@ -1,10 +1,14 @@
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from scipy import stats
+from torch.utils.checkpoint import checkpoint
 
 import dynamo_xla
-from tests.helpers import on_xla, xla
+from dynamo_xla import metrics
+from tests.helpers import assert_close, on_xla, xla
 
 
 def test_draws_follow_torchs_generator_and_never_recompile():
@@ -70,3 +74,61 @@ def test_a_draw_for_each_row_is_not_made_again_for_each_element():
     (graph,) = dynamo_xla.explain(drop_path, torch.randn(1, 56, 96)).graphs
     loops = [body for body in graph.hlo.split("\n\n") if " xor(" in body]
     assert loops and not any("[1,56,96]" in body for body in loops)
+
+
+@torch.library.custom_op("tests::halve", mutates_args=())
+def halve(x: torch.Tensor) -> torch.Tensor:
+    return x / 2
+
+
+halve.register_fake(torch.empty_like)
+halve.register_autograd(lambda context, grad: grad / 2)
+CUTS = {
+    "whole": lambda x: x / 2,
+    "fallback": halve,
+    "graph break": torch.compiler.disable(lambda x: x / 2),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_draw_depends_on_neither_the_cuts_nor_autograd():
+    def run(cut, x):
+        torch.rand(3)  # unused, and still counted
+        return F.dropout(cut(F.dropout(x.exp(), 0.3)), 0.3) + torch.randn_like(x)
+
+    results, states = [], []
+    for cut, needs_grad in itertools.product(CUTS.values(), [False, True]):
+        torch._dynamo.reset()
+        torch.manual_seed(5)
+        executions = metrics.snapshot().executions
+        results.append(xla(run)(cut, torch.zeros(300, requires_grad=needs_grad)))
+        states.append(torch.get_rng_state())
+        assert metrics.snapshot().executions > executions
+    assert_close(results[1:], results[:1] * 5)
+    assert all(torch.equal(state, states[0]) for state in states)
+
+
+def test_reentrant_checkpointing_recomputes_the_same_masks():
+    x, block = torch.ones(500, requires_grad=True), xla(lambda x: F.dropout(F.dropout(x * 3)))
+    with on_xla(executions=3):
+        y = checkpoint(block, x, use_reentrant=True)
+        y.sum().backward()
+    assert_close(x.grad, y)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_fallback_between_forward_and_backward_keeps_checkpointed_masks():
+    weight = torch.nn.Parameter(torch.ones(500))
+    optimizer = torch.optim.SGD([weight], 0.0)
+
+    @dynamo_xla.compile
+    def step():
+        optimizer.zero_grad()
+        y = checkpoint(lambda w: F.dropout(w * 3), weight, use_reentrant=False)
+        halve(y).sum().backward()
+        optimizer.step()
+        return y.detach()
+
+    y = step()
+    assert metrics.snapshot().executions >= 2 and y.eq(0).any()
+    assert_close(weight.grad, y / 2)

@@ -14,7 +14,7 @@ from torch._subclasses import FakeTensorMode
 import dynamo_xla
 from dynamo_xla.bundle import tracing
 from dynamo_xla.lowering import targets
-from tests.helpers import assert_close, gradients, on_xla
+from tests.helpers import assert_close, check, gradients, on_xla
 
 
 class Tuned(nn.Module):
@@ -49,8 +49,23 @@ def test_only_the_cpu_gets_its_tuning(platform, tmp_path):
     if platform == "cpu":
         assert len(marks_of_tuning(text)) == 3 and any("cpu" in name for name in options)
     else:
-        assert not marks_of_tuning(text) and not any("cpu" in name for name in options)
+        assert "stablehlo.while" not in text and not any("cpu" in name for name in options)
         assert text.count("stablehlo.convolution") == 2 and "reduce_window" in text
+
+
+def test_every_platform_hides_values_from_the_simplifier(monkeypatch):
+    monkeypatch.delitem(targets.BY_PLATFORM, "cpu")
+    check(lambda x: (x.exp().log(), (x + 2.0**30) - 2.0**30), torch.tensor([130.0, 0.25]))
+
+
+def test_a_refused_option_is_an_error_if_it_guards_results(monkeypatch):
+    cpu, x = targets.target_for("cpu"), torch.ones(2)
+    monkeypatch.setattr(cpu, "tuning_options", {"xla_unknown_speed": True})
+    with pytest.warns(dynamo_xla.XlaWarning, match="xla_unknown_speed"):
+        check(torch.sin, x)
+    monkeypatch.setattr(cpu, "exact_options", {"xla_unknown_guard": True})
+    with pytest.raises(RuntimeError, match="xla_unknown_guard"):
+        check(torch.cos, x)
 
 
 def test_a_bundle_for_several_platforms_keeps_the_cpus_exactness_and_checks(tmp_path):

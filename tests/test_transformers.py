@@ -230,3 +230,27 @@ def test_gradient_checkpointing_recomputes_inside_one_execution():
     model.gradient_checkpointing_enable({"use_reentrant": False})
     (recomputed,) = dynamo_xla.explain(step, ids).graphs
     assert recomputed.hlo.count(" dot(") > kept.hlo.count(" dot(")
+
+
+@pytest.mark.slow
+def test_generation_returns_eagers_cache_and_attention_weights():
+    eager = llama(attn_implementation="eager")
+    ours, turns = dynamo_xla.compile_generation(copy.deepcopy(eager)), []
+    with on_xla():
+        for model in (ours, eager):
+            first = generate(model, 9, 2, return_dict_in_generate=True)
+            longer = torch.cat([first.sequences, torch.arange(1, 60).repeat(1, 3)], 1)
+            second = model.generate(longer, past_key_values=first.past_key_values, max_new_tokens=2)
+            seen = generate(model, 5, 1, return_dict_in_generate=True, output_attentions=True)
+            turns.append((second, seen.attentions))
+    assert_close(*turns)
+
+
+@pytest.mark.slow
+def test_a_padded_batch_generates_with_a_growing_cache():
+    eager, prompts = llama(), torch.randint(1, 64, (2, 6))
+    ours, prompts[1, :3] = copy.deepcopy(eager), 0
+    ours.forward = torch.compile(ours.forward, backend="xla")
+    settings = {"attention_mask": prompts.ne(0).long(), "max_new_tokens": 7}
+    with on_xla(executions=7):
+        assert torch.equal(ours.generate(prompts, **settings), eager.generate(prompts, **settings))

@@ -49,9 +49,8 @@ def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence
     with torch.no_grad(), symints.guarding_sizes_of_one():
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
         if eager_checks.refused_call(program.graph_module, meta.EXAMPLE):
-            module(
-                *args, **kwargs
-            )  # raises eager's own error, unless only the trial's data was bad
+            # This raises eager's own error, unless only the trial's data was bad.
+            module(*args, **kwargs)
         program = program.run_decompositions(_decompositions())
     graph, signature = program.graph, program.graph_signature
     normalise(graph)
@@ -209,7 +208,9 @@ def _symbolic_sizes(
     found = sorted(symbolic.shape_symbols(nodes.example([*inputs])), key=str)
     conditions = symints.assumptions(traced[0]) if traced else []
     conditions = [c for c in conditions if c.free_symbols and c.free_symbols <= {*found}]
-    symbols = {}
+    symbols, first_equal = {}, _first_equal(found, conditions)
+    conditions = [c for each in conditions if (c := each.xreplace(first_equal)).free_symbols]
+    found = [symbol for symbol in found if first_equal[symbol] == symbol]
     for symbol in found:
         low, high = max(int(ranges[symbol].lower), 1), ranges[symbol].upper
         not_one = [c for c in conditions if c in (symbol > 1, symbol >= 2, sympy.Ne(symbol, 1))]
@@ -218,7 +219,18 @@ def _symbolic_sizes(
         symbols[str(symbol)] = {"min": low, "max": int(high) if high.is_Integer else None}
     limits = constraints(symbols)
     dims = jax.export.symbolic_shape(", ".join(symbols), constraints=limits) if found else ()
-    return dict(zip(found, dims, strict=True)), symbols, [*map(guards.encode, conditions)]
+    sizes = {symbol: dims[found.index(first)] for symbol, first in first_equal.items()}
+    return sizes, symbols, [*map(guards.encode, conditions)]
+
+
+def _first_equal(symbols: Sequence[Any], conditions: Sequence[Any]) -> dict[Any, Any]:
+    """Map symbols that must be equal to one of them. JAX cannot broadcast one against another."""
+    first = {symbol: symbol for symbol in symbols}
+    for condition in conditions:
+        if isinstance(condition, sympy.Eq) and all(side in first for side in condition.args):
+            kept, merged = (first[side] for side in condition.args)
+            first = {symbol: kept if own == merged else own for symbol, own in first.items()}
+    return first
 
 
 def _agrees_at_one(

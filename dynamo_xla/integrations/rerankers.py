@@ -37,7 +37,7 @@ class Scorer(nn.Module):
         features = self.first(features | {"modality": self.modality})
         for stage in self.later:
             features = stage(features)
-        return {classifiers.OUTPUT: features["scores"].reshape(len(input_ids), -1)}
+        return {classifiers.OUTPUT: features["scores"].reshape(input_ids.shape[0], -1)}
 
 
 class CrossEncoding(Classification):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dynamo_xla.lowering import context
+from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops import complex_functions
 from dynamo_xla.lowering.ops.common import (
     aten,
@@ -190,6 +190,10 @@ def pow_(base: Any, exponent: Any) -> Array:
     if x.dtype == np.bool_:
         return x | ~cast(exponent, np.bool_)
     if is_exact(x.dtype):
+        if nodes.is_number(context.current().node.args[1]) and isinstance(exponent, Array):
+            context.check(
+                exponent >= 0, RuntimeError, "integers have no negative power {}", exponent
+            )
         return _integer_power(x, cast(exponent, x.dtype))
     if isinstance(exponent, int | float):
         if exponent in (-2, -1, 0, 1, 2, 3):

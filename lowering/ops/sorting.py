@@ -26,7 +26,7 @@ def sort(x: Array, dim: int = -1, descending: bool = False, *, stable: Any = Non
 
 @context.building_block
 def sorting_order(x: Array, axis: int, descending: bool) -> Array:
-    return jnp.argsort(x, axis, stable=True, descending=descending)
+    return jnp.argsort(x, axis, stable=True, descending=descending, dtype=np.int64)
 
 
 @lowers(aten.topk)

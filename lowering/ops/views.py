@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from dynamo_xla.compat import meta, symints
 from dynamo_xla.layout import Layout
-from dynamo_xla.lowering import context, nodes, symbolic
+from dynamo_xla.lowering import context, nodes, size_arithmetic, symbolic
 from dynamo_xla.lowering.ops.common import aten, checked_index, prims, wrap_dim
 from dynamo_xla.lowering.promotion import cast, is_complex, widen
 from dynamo_xla.lowering.registry import lowers
@@ -92,19 +92,23 @@ def broadcast_in_dim(x: Array, shape: Sequence[int], dims: Sequence[int]) -> Arr
 def _slice_start(start: Any, size: Any) -> Any:
     if start is None:
         return 0
-    if isinstance(start, jax.Array):
+    if size_arithmetic.is_unknown(start):
+        start = jnp.asarray(start)
         return jnp.where(start < 0, start + size, start)
     if isinstance(start, int) and isinstance(size, int):
         return min(max(start + size if start < 0 else start, 0), size)
-    return start + size if isinstance(start, int) and start < 0 else start
+    return jax.core.max_dim(start + size, 0) if start < 0 else start
 
 
 @lowers(aten.slice.Tensor, aten.slice_copy.Tensor, runtime=("start", "end"))
 def slice_(x: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Array:
     dim %= x.ndim
     start = _slice_start(start, x.shape[dim])
-    span = (context.result_shape()[dim] - 1) * step + 1
-    if isinstance(start, jax.Array):
+    count = context.result_shape()[dim]
+    span, is_static = (count - 1) * step + 1, not isinstance(start, jax.Array)
+    if not size_arithmetic.surely_ordered(0, span, x.shape[dim] - (start if is_static else 0)):
+        return jnp.take(x, start + step * jnp.arange(count), dim, mode="clip")
+    if not is_static:
         x, start = lax.dynamic_slice_in_dim(x, start, span, dim), 0
     return sliced(x, start, start + span, step, dim)
 
@@ -130,7 +134,7 @@ def slice_scatter(
 def _write_slice(x: Array, source: Array, dim: int, start: Any, step: int = 1) -> Array:
     dim %= x.ndim
     source, start = cast(source, x.dtype), _slice_start(start, x.shape[dim])
-    if step != 1:
+    if step != 1 or not size_arithmetic.surely_ordered(source.shape[dim], x.shape[dim]):
         index = start + step * jnp.arange(source.shape[dim])
         return x.at[(slice(None),) * dim + (index,)].set(source)
     if (ok := context.write_condition()) is not None:
@@ -162,8 +166,12 @@ def _position(index: Any, size: Any) -> Any:
 
 @lowers(aten.select.int, aten.select_copy.int, runtime=("index",))
 def select(x: Array, dim: int, index: Any) -> Array:
-    take = lax.index_in_dim if isinstance(index, int) else lax.dynamic_index_in_dim
-    return take(x, _position(index, x.shape[dim]), dim % x.ndim, keepdims=False)
+    size, position = x.shape[dim], _position(index, x.shape[dim])
+    if not size_arithmetic.surely_ordered(1, size):
+        return jnp.take(x, jnp.asarray(position), dim, mode="clip")
+    is_static = isinstance(index, int) and size_arithmetic.surely_ordered(0, position, size - 1)
+    take = lax.index_in_dim if is_static else lax.dynamic_index_in_dim
+    return take(x, position, dim % x.ndim, keepdims=False)
 
 
 @lowers(aten.select_scatter, runtime=("index",))

@@ -1,0 +1,82 @@
+"""Sizes that are used as values, and sizes that are equal but have symbols of their own."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from dynamo_xla import metrics
+from dynamo_xla.graph import events
+from dynamo_xla.lowering.padded.running import Bucket
+from tests import junk
+from tests.helpers import assert_close, on_xla, xla
+
+#: Each with the shapes of its inputs for a size.
+PROGRAMS = {
+    "diagonal": (lambda x: x.tril(x.shape[1] - x.shape[0]), lambda n: [(n, 2 * n + 1)]),
+    "float range": (lambda x: x * torch.arange(0.0, len(x)).cos(), lambda n: [(n,)]),
+    "root": (lambda x: x.sum() / len(x) ** 0.5, lambda n: [(n,)]),
+    "window": (lambda x, y: x.slice_scatter(y, 0, 2, -1), lambda n: [(n + 3,), (n,)]),
+    "tail": (lambda x, y: x[-len(y) :].maximum(y), lambda n: [(n + 3,), (n,)]),
+    "middle": (lambda x: x[len(x) // 2] + x.sort(0).values, lambda n: [(n, 3)]),
+    "equal": (lambda x, y: x.maximum(y), lambda n: [(n,), (n,)]),
+    "gradient by hand": (
+        lambda x, w, grad: torch.nn.grad.conv1d_input(x.shape, w, grad),
+        lambda n: [(1, 1, n + 2), (1, 1, 3), (1, 1, n)],
+    ),
+}
+
+
+@pytest.mark.parametrize("route", [junk.PADDED, junk.EXACT, junk.EXPORTED])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_results_are_eagers(name, route):
+    function, shapes = PROGRAMS[name]
+    is_exported = route == junk.EXPORTED
+    if is_exported:
+        compiled = junk.through_a_bundle(function)
+    else:
+        compiled = junk.compile_padded(function, route=route)
+    for size in (6,) if is_exported else (6, 12):
+        inputs = [*map(torch.randn, shapes(size))]
+        with junk.poisoned(), on_xla(executions=1):
+            assert_close(compiled(*inputs), function(*inputs))
+
+
+def test_a_size_that_settles_gets_an_executable_of_its_own():
+    function = PROGRAMS["float range"][0]
+    compiled = xla(function)
+    with on_xla(executions=81, compiles=3):
+        for x in map(torch.randn, [90, *[70] * 80]):
+            assert_close(compiled(x), function(x))
+
+
+def test_a_padded_lowering_that_fails_gives_way_to_an_exact_one(monkeypatch):
+    def fail(*args):
+        raise ValueError("a fault in a padding rule")
+
+    monkeypatch.setattr(Bucket, "run", fail)
+    monkeypatch.setattr(events, "padding_failed", events.padding_failed[:-1])
+    x = torch.randn(5)
+    with pytest.warns(UserWarning, match="a fault in a padding rule"), on_xla(executions=1):
+        assert_close(junk.compile_padded(torch.cumsum)(x, 0), x.cumsum(0))
+
+
+def test_waste_is_capped_over_all_dimensions_together():
+    x = junk.symbolic(torch.randn(9, 17, 65, 65, 17))
+    with junk.poisoned() as sizes, on_xla(executions=1):
+        assert_close(xla(F.relu)(x), x.relu())
+    assert any(size.waste for size in sizes) and metrics.snapshot().compiles == 1
+    padded = torch.tensor([size.bucket / size.size for size in sizes]).prod() * x.numel()
+    assert padded <= 1.5 * x.numel() + 2**22
+
+
+def test_a_size_that_data_decides_can_be_sliced_and_written():
+    def function(x, count):
+        rows = x.new_zeros(len(x), count.item(), x.shape[2], 6)
+        rows[:, :3, :, 2:] = x
+        return rows
+
+    arguments = torch.randn(2, 3, 5, 4), torch.tensor(7)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        compiled = torch.compile(function, backend="xla", dynamic=True)
+        assert_close(compiled(*arguments), function(*arguments))
+    assert metrics.snapshot().executions
