@@ -140,6 +140,8 @@ def _raised(function: Callable[..., Any], trial: Any, fill: int) -> str | None:
     except torch.linalg.LinAlgError:  # a matrix of equal elements is singular
         return None
     except Exception as error:
+        if operators.is_missing_kernel(error):  # no fault of the arguments
+            return None
         return f"{type(error).__name__}: {error}"
     return None
 

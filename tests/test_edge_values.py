@@ -204,9 +204,7 @@ def test_clamping_to_a_number_that_the_type_cannot_hold(dtype, bounds):
             return "an error"
 
     expected = outcome(lambda x: x.clamp(*bounds))
-    traced = []
-    outcome(torch.compile(lambda x: x.clamp(*bounds), backend=lambda g, _: traced.append(g) or g))
-    with on_xla(executions=len(traced)):  # newer versions of torch raise while they trace
+    with on_xla(executions=int(expected != "an error")):
         assert outcome(xla(lambda x: x.clamp(*bounds))) == expected
 
 

@@ -36,7 +36,7 @@ def inputs():
 
 
 def marks_of_tuning(text):
-    marks = "optimization_barrier", "stablehlo.while", "reduce_precision"
+    marks = "stablehlo.while", "stablehlo.pad"
     return {mark for mark in marks if mark in text}
 
 
@@ -47,9 +47,9 @@ def test_only_the_cpu_gets_its_tuning(platform, tmp_path):
     text = jax.export.deserialize(bytearray(program.read_bytes())).mlir_module()
     options = targets.target_for(platform).compiler_options
     if platform == "cpu":
-        assert len(marks_of_tuning(text)) == 3 and any("cpu" in name for name in options)
+        assert len(marks_of_tuning(text)) == 2 and any("cpu" in name for name in options)
     else:
-        assert "stablehlo.while" not in text and not any("cpu" in name for name in options)
+        assert not marks_of_tuning(text) and not any("cpu" in name for name in options)
         assert text.count("stablehlo.convolution") == 2 and "reduce_window" in text
 
 

@@ -219,16 +219,17 @@ def _symbolic_sizes(
         symbols[str(symbol)] = {"min": low, "max": int(high) if high.is_Integer else None}
     limits = constraints(symbols)
     dims = jax.export.symbolic_shape(", ".join(symbols), constraints=limits) if found else ()
-    sizes = {symbol: dims[found.index(first)] for symbol, first in first_equal.items()}
+    sizes = {s: int(x) if x.is_Integer else dims[found.index(x)] for s, x in first_equal.items()}
     return sizes, symbols, [*map(guards.encode, conditions)]
 
 
 def _first_equal(symbols: Sequence[Any], conditions: Sequence[Any]) -> dict[Any, Any]:
-    """Map symbols that must be equal to one of them. JAX cannot broadcast one against another."""
+    """Map symbols that must be equal to one of them, or to their number, as JAX needs."""
     first = {symbol: symbol for symbol in symbols}
     for condition in conditions:
-        if isinstance(condition, sympy.Eq) and all(side in first for side in condition.args):
-            kept, merged = (first[side] for side in condition.args)
+        sides = [first.get(side, side) for side in condition.args]
+        if isinstance(condition, sympy.Eq) and all(side.is_Atom for side in sides):
+            kept, merged = sorted(sides, key=lambda side: side.is_Symbol)
             first = {symbol: kept if own == merged else own for symbol, own in first.items()}
     return first
 

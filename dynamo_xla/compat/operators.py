@@ -153,3 +153,8 @@ def traced_as(kernels: Mapping[OpOverload, Callable[..., Any] | None]) -> Iterat
         for op, key, kernel in removed:
             op.py_kernels[key] = kernel
             op._dispatch_cache.clear()
+
+
+def is_missing_kernel(error: Exception) -> bool:
+    """Whether the dispatcher has no kernel for an op on its tensors' device."""
+    return isinstance(error, NotImplementedError) and str(error).startswith("Could not run")

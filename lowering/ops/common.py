@@ -117,7 +117,7 @@ def accepts_0d(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def along(vector: Any, axis: int, rank: int) -> Any:
     """Shape a vector to broadcast along one axis."""
-    return vector.reshape([-1 if d == axis % rank else 1 for d in range(rank)])
+    return vector.reshape([vector.size if d == axis % rank else 1 for d in range(rank)])
 
 
 def per_dim(values: int | Sequence[int], count: int) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from dynamo_xla.errors import OutOfBounds
 from dynamo_xla.lowering import context, nodes, support
-from dynamo_xla.lowering.ops.common import aten, checked_index
+from dynamo_xla.lowering.ops.common import along, aten, checked_index
 from dynamo_xla.lowering.ops.views import EXPANDED_FROM
 from dynamo_xla.lowering.registry import lowers
 
@@ -51,6 +51,11 @@ def index_select(x: Array, dim: int, index: Array) -> Array:
     return take(x, checked_index(index.ravel(), x.shape[dim], OutOfBounds), dim)
 
 
+def _coordinates(x: Array) -> list[Array]:
+    """As `jnp.indices(x.shape, sparse=True)`, which takes no symbolic sizes."""
+    return [along(jnp.arange(size), dim, x.ndim) for dim, size in enumerate(x.shape)]
+
+
 def positions_along(x: Array, dim: int, index: Array) -> tuple[Array, ...]:
     """The subscript that `gather` and `scatter` mean by one index tensor.
 
@@ -61,7 +66,7 @@ def positions_along(x: Array, dim: int, index: Array) -> tuple[Array, ...]:
         if index.shape[-1] != x.shape[index.ndim - 1]:
             break
         index = index[..., 0]
-    grid = list(jnp.indices(index.shape, sparse=True))
+    grid = _coordinates(index)
     grid[dim] = checked_index(index, x.shape[dim], RuntimeError)
     return tuple(grid)
 
@@ -79,7 +84,7 @@ def _read(x: Array, at: Sequence[Array]) -> Array:
 
 def picked(x: Array, axis: int, index: Array) -> Array:
     """`gather`, for an index that is known to be in range."""
-    grid = list(jnp.indices(index.shape, sparse=True))
+    grid = _coordinates(index)
     grid[axis] = index
     return _read(x, grid)
 

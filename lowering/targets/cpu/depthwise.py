@@ -30,7 +30,7 @@ def convolve(shifts: Sequence[Array], weight: Array) -> Array:
 
 
 def suits_planes(x: Array, weight: Array, window: Window) -> bool:
-    is_depthwise = 1 < window.groups == len(weight) == x.shape[1] and not window.transposed
+    is_depthwise = 1 < window.groups == weight.shape[0] == x.shape[1] and not window.transposed
     has_long_rows = isinstance(x.size, int) and x.size > 0 and x.shape[-1] >= _MIN_PLANAR_ROW
     is_small = math.prod(weight.shape[2:]) <= _MAX_PLANAR_TAPS and set(window.stride) == {1}
     return is_depthwise and has_long_rows and is_small
