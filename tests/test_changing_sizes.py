@@ -14,6 +14,7 @@ from tests.helpers import assert_close, on_xla, xla
 PROGRAMS = {
     "diagonal": (lambda x: x.tril(x.shape[1] - x.shape[0]), lambda n: [(n, 2 * n + 1)]),
     "float range": (lambda x: x * torch.arange(0.0, len(x)).cos(), lambda n: [(n,)]),
+    "scaled matmul": (lambda x: x.addmm(x, x.T @ x, alpha=len(x) / 8), lambda n: [(n, n + 2)]),
     "root": (lambda x: x.sum() / len(x) ** 0.5, lambda n: [(n,)]),
     "window": (lambda x, y: x.slice_scatter(y, 0, 2, -1), lambda n: [(n + 3,), (n,)]),
     "tail": (lambda x, y: x[-len(y) :].maximum(y), lambda n: [(n + 3,), (n,)]),

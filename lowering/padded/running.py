@@ -210,7 +210,9 @@ class _Op:
         if given.checked is None and len(trace.checks) > count:
             del trace.checks[count:]
             trace.failure, trace.draw = failure, draw
-            self._operands = {x: value.holding(value.edged()) for x, value in before.items()}
+            for x, value in before.items():
+                mixed = {d for d, n in enumerate(given.operands.get(x, ())) if n in given.mixed}
+                self._operands[x] = value.holding(value.edged(set(range(x.rank)) - mixed))
             result = self._lower(given, axes)
         return result, axes
 
