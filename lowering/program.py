@@ -16,8 +16,8 @@ from torch.fx import Graph, Node
 
 from dynamo_xla.layout import Layout, inverse
 from dynamo_xla.lowering import context, interpreter, row_writes, support
-from dynamo_xla.lowering.ops import collectives, views
-from dynamo_xla.lowering.padded.running import Bucket
+from dynamo_xla.lowering.ops import collectives, common
+from dynamo_xla.lowering.padding.interpreter import Bucket
 from dynamo_xla.lowering.target import Target
 
 
@@ -93,10 +93,10 @@ class Program:
 
 
 def _logical(stored: Array, layout: Layout) -> Array:
-    array = views.permuted(stored, inverse(layout.order))
+    array = common.permuted(stored, inverse(layout.order))
     if layout.expanded:
         source, array = array, jnp.broadcast_to(array, layout.shape)
-        context.note(array, views.EXPANDED_FROM, source)
+        context.note(array, common.EXPANDED_FROM, source)
     return _apply_lazy_bits(array, layout)
 
 

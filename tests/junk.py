@@ -61,8 +61,8 @@ def poisoned():
         events.executing.remove(note)
 
 
-def pins(sizes):
-    return sorted({size.pin.reason for size in sizes if size.pin})
+def static_reasons(sizes):
+    return sorted({size.static_reason.reason for size in sizes if size.static_reason})
 
 
 #: How sizes reach XLA: as constants, or symbolic and then padded, compiled for, or exported.

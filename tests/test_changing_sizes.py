@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from dynamo_xla import metrics
 from dynamo_xla.graph import events
-from dynamo_xla.lowering.padded.running import Bucket
+from dynamo_xla.lowering.padding.interpreter import Bucket
 from tests import junk
 from tests.helpers import assert_close, on_xla, xla
 

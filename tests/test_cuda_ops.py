@@ -61,7 +61,7 @@ def compile(request, monkeypatch):
             return function(*junk.symbolic([q, k, v], [0, 2]), *junk.symbolic([bias], [0, 2, 3]))
 
         yield lambda f: functools.partial(run, xla(tied(f), buckets=[41]))
-    assert junk.pins(sizes) == [] and any(size.waste for size in sizes)
+    assert junk.static_reasons(sizes) == [] and any(size.waste for size in sizes)
 
 
 @pytest.mark.parametrize("is_causal", [False, True])

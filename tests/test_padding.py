@@ -130,7 +130,7 @@ def assert_one_bucket_serves(ours, eager, inputs, weights=((), ())):
             with on_xla(executions=2, compiles=0 if number else 2):
                 actual = results_and_gradients(ours, x, weights[0])
             assert_close(actual, results_and_gradients(eager, x, weights[1]), rtol=1e-4, atol=1e-4)
-    assert junk.pins(sizes) == [] and any(size.waste for size in sizes)
+    assert junk.static_reasons(sizes) == [] and any(size.waste for size in sizes)
 
 
 @pytest.mark.parametrize("name", SEQUENCES)

@@ -48,15 +48,17 @@ def verdict(name):
         actual = observe(torch.compile(model, backend="xla", options={"buckets": _BUCKETS}))
     for ours, eager in zip(actual, observe(model), strict=True):
         assert_close(ours, eager, rtol=1e-3, atol=1e-3 * float(eager.detach().abs().max()))
-    return sorted({size.name for size in sizes if size.waste}), junk.pins(sizes)
+    return sorted({size.name for size in sizes if size.waste}), junk.static_reasons(sizes)
 
 
 def _line(name):
     try:
-        padded, pins = verdict(name)
+        padded, static_reasons = verdict(name)
     except Exception as error:
         return f"wrong: {' '.join(str(error).split())[:600]}"
-    return f"padded: {', '.join(padded)}" + "".join(f"\n  exact: {pin}" for pin in pins)
+    return f"padded: {', '.join(padded)}" + "".join(
+        f"\n  exact: {static_reason}" for static_reason in static_reasons
+    )
 
 
 def main():

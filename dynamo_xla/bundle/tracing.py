@@ -23,7 +23,7 @@ from dynamo_xla.dtypes import TO_NUMPY, name_of
 from dynamo_xla.errors import GraphBreakError, LoweringError
 from dynamo_xla.layout import Layout
 from dynamo_xla.lowering import context, eager_checks, nodes, registry, support, symbolic
-from dynamo_xla.lowering.padded import independence
+from dynamo_xla.lowering.padding import batch_independence
 from dynamo_xla.lowering.passes import normalise
 from dynamo_xla.lowering.program import Program, Results
 from dynamo_xla.lowering.targets import target_for
@@ -140,7 +140,7 @@ def _has_independent_rows(graph: torch.fx.Graph, inputs: Sequence[Node]) -> bool
     """A server batches requests only then."""
     firsts = {symints.expr_or_int(x.shape[0] if x.dim() else 1) for x in nodes.example([*inputs])}
     batch = firsts.pop() if len(firsts) == 1 else None
-    return getattr(batch, "is_Symbol", False) and independence.mixing_op(graph, batch) is None
+    return getattr(batch, "is_Symbol", False) and batch_independence.mixing_op(graph, batch) is None
 
 
 def _exported(

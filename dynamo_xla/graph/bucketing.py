@@ -16,8 +16,8 @@ from torch.fx import Graph
 from dynamo_xla.compat import symints, wording
 from dynamo_xla.graph.ladders import Ladders
 from dynamo_xla.lowering import nodes
-from dynamo_xla.lowering.padded.analysis import Pin, analyse
-from dynamo_xla.lowering.padded.running import Bucket
+from dynamo_xla.lowering.padding.analysis import StaticReason, analyse
+from dynamo_xla.lowering.padding.interpreter import Bucket
 
 #: A shape earns an exact executable with this many calls out of `_WINDOW`.
 _EARNING_CALLS, _WINDOW = 64, 256
@@ -26,7 +26,7 @@ _REMEMBERED_CHOICES = 1024
 _MAX_TRIES = 1024
 #: Padded, a graph's tensors hold at most this many times their true elements, plus so many.
 _MAX_GROWTH, _HARMLESS_ELEMENTS = 1.5, 1 << 22
-_GUARDED = Pin("the graph holds for no larger size")
+_GUARDED = StaticReason("the graph holds for no larger size")
 Values = tuple[int, ...]
 
 
@@ -49,17 +49,23 @@ class PaddedSize:
     #: What it is padded to.
     bucket: int
     #: Why it is not padded, if it cannot be.
-    pin: Pin | None = None
+    static_reason: StaticReason | None = None
 
     @property
     def waste(self) -> float:
         return 1 - self.size / self.bucket if self.bucket else 0.0
 
     def __str__(self) -> str:
-        if self.pin is None:
+        if self.static_reason is None:
             return f"{self.name} is {self.size}, in bucket {self.bucket} ({self.waste:.0%} waste)"
-        where = f" ({self.pin.where.file}:{self.pin.where.line})" if self.pin.where else ""
-        return f"{self.name} is compiled for exactly {self.size}: {self.pin.reason}{where}"
+        where = (
+            f" ({self.static_reason.where.file}:{self.static_reason.where.line})"
+            if self.static_reason.where
+            else ""
+        )
+        return (
+            f"{self.name} is compiled for exactly {self.size}: {self.static_reason.reason}{where}"
+        )
 
 
 class Bucketing:
@@ -77,10 +83,10 @@ class Bucketing:
         self._find_symbols()
         self._known = [*self._places]
         exprs = {**self.analysis.dimensions, **self.analysis.numbers, **self._static_exprs()}
-        self._pins = self._all_pins(exprs)
+        self._static_reasons = self._all_static_reasons(exprs)
         shaping = {symbol for expr in self.analysis.dimensions for symbol in expr.free_symbols}
         self._sizes = [symbol for symbol in self._known if symbol in shaping]
-        self.symbols = frozenset(self._sizes) - self._pins.keys()
+        self.symbols = frozenset(self._sizes) - self._static_reasons.keys()
         self._passed = [expr for expr in exprs if expr.free_symbols & self.symbols]
         self._exprs = [*filter(self._is_known, {**exprs, **self._stride_exprs(graph)})]
         self._choose = functools.lru_cache(_REMEMBERED_CHOICES)(self._new_choice)
@@ -110,10 +116,12 @@ class Bucketing:
     def _is_known(self, expr: Any) -> bool:
         return expr.free_symbols <= self._places.keys()
 
-    def _all_pins(self, exprs: Any) -> dict[Any, Pin]:
+    def _all_static_reasons(self, exprs: Any) -> dict[Any, StaticReason]:
         unknown = (e for e in (*exprs, *self.analysis.conditions) if not self._is_known(e))
-        hidden = Pin("it shares a size with something that the graph's inputs do not show")
-        return {s: hidden for expr in unknown for s in expr.free_symbols} | self.analysis.pins
+        hidden = StaticReason("it shares a size with something that the graph's inputs do not show")
+        return {
+            s: hidden for expr in unknown for s in expr.free_symbols
+        } | self.analysis.static_reasons
 
     @functools.cached_property
     def _evaluate(self) -> Callable[..., tuple[Any, ...]]:
@@ -142,9 +150,9 @@ class Bucketing:
         """None if this call needs an exact executable."""
         return self._choose(self._values(tensors, static)) if self.symbols else None
 
-    def give_up(self, pin: Pin) -> None:
+    def give_up(self, static_reason: StaticReason) -> None:
         """Pad nothing from now on."""
-        self._pins = dict.fromkeys(self.symbols, pin) | self._pins
+        self._static_reasons = dict.fromkeys(self.symbols, static_reason) | self._static_reasons
         self.symbols = frozenset()
 
     def has_earned_its_own(self, shapes: Hashable) -> bool:
@@ -220,7 +228,7 @@ class Bucketing:
         for symbol in self._sizes:
             source, dim = self._origins[symbol]
             name = wording.readable(source) + ("" if dim is None else f".shape[{dim}]")
-            size, pin = values[symbol], self._pins.get(symbol)
+            size, static_reason = values[symbol], self._static_reasons.get(symbol)
             bucket = choice.bucket.extents[symbol] if choice else size
             if (
                 choice
@@ -229,9 +237,9 @@ class Bucketing:
                     (*values.values(),), self._rounded_up((*values.values(),), 0)
                 )
             ):
-                pin = pin or _GUARDED
+                static_reason = static_reason or _GUARDED
             in_any_layer = re.sub(r"\[\d+\](?=\.(?!shape))", "", name), size
-            found.setdefault(in_any_layer, PaddedSize(name, size, bucket, pin))
+            found.setdefault(in_any_layer, PaddedSize(name, size, bucket, static_reason))
         return [*found.values()]
 
 

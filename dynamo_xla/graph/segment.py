@@ -29,7 +29,7 @@ from dynamo_xla.graph.padded_call import PaddedCall, Shapes
 from dynamo_xla.graph.placement import Placement
 from dynamo_xla.layout import Layout, dense_strides, memory_order
 from dynamo_xla.lowering import nodes, registry, support, symbolic
-from dynamo_xla.lowering.padded.analysis import Pin
+from dynamo_xla.lowering.padding.analysis import StaticReason
 from dynamo_xla.lowering.program import Program
 from dynamo_xla.notices import warn_once
 from dynamo_xla.runtime.launcher import Launcher
@@ -121,7 +121,7 @@ class Segment:
         """Compile for exact shapes from now on. If that fails too, padding was not the cause."""
         assert self._bucketing is not None
         cause = str(error).partition("\n")[0]
-        self._bucketing.give_up(Pin(f"padding failed ({cause})"))
+        self._bucketing.give_up(StaticReason(f"padding failed ({cause})"))
         self._padded_calls.clear()
         results = self.run(*arguments)
         events.padding_failed(error)
@@ -192,7 +192,7 @@ class Segment:
             change = self.history.record(self.place, variant, inputs, guard, is_forward and is_new)
             if self.history.limit is not None and call.padded is None:
                 self.history.exact.add(self._shapes_here(call.tensors))
-            unpadded = "; ".join(str(size) for size in sizes if size.pin)
+            unpadded = "; ".join(str(size) for size in sizes if size.static_reason)
             if not sizes or unpadded not in self._unpadded:  # new buckets are no cause for concern
                 self._unpadded.append(unpadded)
                 self.history.warn_of_many(self.place, unpadded)

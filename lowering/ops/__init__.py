@@ -1,42 +1,7 @@
-"""The op table, one file per family. Importing a file registers its rules."""
+"""The op table, one file per family. Importing a file registers its rules and padding rules."""
 
-from dynamo_xla.lowering.ops import (  # noqa: F401
-    activations,
-    arithmetic,
-    attention,
-    clamping,
-    collectives,
-    comparison,
-    control_flow,
-    convolution,
-    creation,
-    embedding,
-    fft,
-    flex_attention,
-    fused_attention,
-    fused_layers,
-    grid_sample,
-    grouped,
-    indexing,
-    linalg,
-    losses,
-    matmul,
-    normalization,
-    padding,
-    polynomials,
-    pooling,
-    random,
-    recurrent,
-    reductions,
-    resampling,
-    scans,
-    scatter,
-    shapes,
-    slots,
-    sorting,
-    special,
-    transformer,
-    unary,
-    views,
-    weight_norm,
-)
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -10,8 +10,23 @@ import numpy as np
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops.common import accepts_0d, aten, elementwise, larger, smaller
-from dynamo_xla.lowering.promotion import Number, for_compute
+from dynamo_xla.lowering.ops.common import (
+    accepts_0d,
+    aten,
+    elementwise,
+    larger,
+    smaller,
+)
+from dynamo_xla.lowering.padding.rules import (
+    Operand,
+    PaddingRule,
+    padding_rule,
+)
+from dynamo_xla.lowering.promotion import (
+    Number,
+    for_compute,
+    lowest,
+)
 from dynamo_xla.lowering.registry import lowers
 
 _SQRT_HALF = math.sqrt(0.5)
@@ -123,6 +138,12 @@ def log_softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
     return shifted - jnp.log(reduced_along(jnp.sum, jnp.exp(shifted), dim))
 
 
+@padding_rule(aten._softmax, aten._safe_softmax, aten._log_softmax)
+def softmax_padding(result: Operand, x: Operand, dim: int, *_: Any) -> PaddingRule:
+    labels = x.labels([dim], "class")
+    return PaddingRule({x: labels}, [labels], reduced=["class"], identity=lowest)
+
+
 @lowers(aten._softmax_backward_data)
 @accepts_0d
 def softmax_backward(grad: Array, y: Array, dim: int, input_dtype: Any) -> Array:
@@ -135,3 +156,11 @@ def softmax_backward(grad: Array, y: Array, dim: int, input_dtype: Any) -> Array
 def log_softmax_backward(grad: Array, y: Array, dim: int, input_dtype: Any) -> Array:
     grad = for_compute(grad)
     return grad - jnp.exp(for_compute(y)) * reduced_along(jnp.sum, grad, dim)
+
+
+@padding_rule(aten._softmax_backward_data, aten._log_softmax_backward_data)
+def softmax_backward_padding(
+    result: Operand, grad: Operand, y: Operand, dim: int, *_: Any
+) -> PaddingRule:
+    labels = y.labels([dim], "class")
+    return PaddingRule({grad: labels, y: labels}, [labels], reduced=["class"])

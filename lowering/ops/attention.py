@@ -11,8 +11,19 @@ import numpy as np
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops.common import aten
+from dynamo_xla.lowering.ops.common import (
+    aten,
+)
 from dynamo_xla.lowering.ops.random import threefry
+from dynamo_xla.lowering.padding.arrays import validity_of
+from dynamo_xla.lowering.padding.rules import (
+    EXACT,
+    ORDERED,
+    Operand,
+    PaddedOp,
+    PaddingRule,
+    padding_rule,
+)
 from dynamo_xla.lowering.promotion import widen
 from dynamo_xla.lowering.registry import lowers
 
@@ -154,6 +165,55 @@ def attention(
     return attend(Attending(query, key, value, attn_mask, scale, 0 if is_causal else None))
 
 
+def _attention_labels(is_causal: bool, mask: Operand | None) -> tuple[Any, Any, Any]:
+    """Of the queries, of the keys, and of the mask."""
+    query, key = (ORDERED, ORDERED) if is_causal else ("query", "key")
+    scores = ["batch", EXACT, query, key]
+    return ["batch", EXACT, query], ["batch", EXACT, key], scores[4 - mask.rank :] if mask else []
+
+
+def _equal_lengths(query: Operand, key: Operand, value: Operand, mask: Operand | None) -> list[Any]:
+    queries, keys, values = (x.example.shape[2] for x in (query, key, value))
+    masked = [*zip(reversed(mask.example.shape), (keys, queries), strict=False)] if mask else []
+    return [(values, keys), *masked]
+
+
+def mask_padded_keys(
+    op: PaddedOp, query: Operand, keys: Sequence[Operand], is_causal: bool, mask: Array | None
+) -> Array | None:
+    """Clears the junk in the keys and values, and returns a mask that hides it."""
+    for each in keys:
+        op[each] = op[each].masked([2], 0)
+    axis = op[keys[0]].axes[2]
+    is_true = validity_of([axis], [0])
+    if is_true is None or (is_causal and mask is None and axis == op[query].axes[2]):
+        return mask
+    mask = jnp.zeros((1, 1), op[query].array.dtype) if mask is None else mask
+    return jnp.where(is_true, mask, -np.inf)
+
+
+@padding_rule(aten._scaled_dot_product_flash_attention_for_cpu)
+def attention_padding(
+    result: Operand,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    dropout_p: float,
+    is_causal: bool,
+    mask: Operand | None,
+    scale: Any,
+) -> PaddingRule:
+    def lower(op: PaddedOp) -> Any:
+        given = op[mask].array if mask else None
+        return op.plain(attn_mask=mask_padded_keys(op, query, [key, value], is_causal, given))
+
+    queries, keys, scores = _attention_labels(is_causal, mask)
+    operands = {query: queries, key: keys, value: keys, mask: scores}
+    return PaddingRule(
+        operands, [queries], equal=_equal_lengths(query, key, value, mask), lower=lower
+    )
+
+
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward)
 def attention_backward(
     grad: Array,
@@ -172,3 +232,33 @@ def attention_backward(
         return attention(q, k, v, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
 
     return jax.vjp(run, query, key, value)[1](widen(grad))
+
+
+@padding_rule(aten._scaled_dot_product_flash_attention_for_cpu_backward)
+def attention_backward_padding(
+    result: Operand,
+    grad: Operand,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    out: Operand,
+    logsumexp: Operand,
+    dropout_p: float,
+    is_causal: bool,
+    mask: Operand | None,
+    scale: Any,
+) -> PaddingRule:
+    def lower(op: PaddedOp) -> Any:
+        for each in (grad, query, out, logsumexp):
+            op[each] = op[each].masked([2], 0)
+        given = op[mask].masked([-2], 0) if mask else None
+        return op.plain(attn_mask=mask_padded_keys(op, query, [key, value], is_causal, given))
+
+    queries, keys, scores = _attention_labels(is_causal, mask)
+    operands = dict.fromkeys([grad, query, out, logsumexp], queries)
+    return PaddingRule(
+        {**operands, key: keys, value: keys, mask: scores},
+        [queries, keys],
+        equal=_equal_lengths(query, key, value, mask),
+        lower=lower,
+    )

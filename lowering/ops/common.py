@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from jax import Array
+from jax import Array, lax
 from torch.fx import Node
 
 from dynamo_xla.lowering import context, nodes
@@ -17,6 +17,10 @@ from dynamo_xla.lowering.registry import ALL_SCALARS, Function, OpName, lowers
 
 aten, prims = OpName("aten"), OpName("prims")
 Refusal = Callable[[Node], str | None]
+
+
+#: A note on a broadcast array: the array that it was broadcast from.
+EXPANDED_FROM = "expanded from"
 
 
 def pointwise(*ops: Any, refuses: Refusal | None = None) -> Callable[[Function], Function]:
@@ -58,6 +62,16 @@ def elementwise(
 def across(function: Callable[..., Array], operands: Sequence[Any]) -> Array:
     """Apply a broadcasting function within a rule that is not pointwise."""
     return function(*operands)
+
+
+@context.building_block
+def reshaped(x: Array, shape: Sequence[int]) -> Array:
+    return x.reshape(shape)
+
+
+@context.building_block
+def permuted(x: Array, order: Sequence[int]) -> Array:
+    return lax.transpose(x, order)
 
 
 @context.building_block

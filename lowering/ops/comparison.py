@@ -8,8 +8,25 @@ import numpy as np
 from jax import Array
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops.common import aten, aten_and_prims, pointwise, prims
-from dynamo_xla.lowering.promotion import cast, common_dtype, is_exact
+from dynamo_xla.lowering.ops.common import (
+    aten,
+    aten_and_prims,
+    pointwise,
+    prims,
+)
+from dynamo_xla.lowering.ops.creation import creation_padding
+from dynamo_xla.lowering.padding.rules import (
+    FREE,
+    Operand,
+    PaddingRule,
+    leaves,
+    padding_rule,
+)
+from dynamo_xla.lowering.promotion import (
+    cast,
+    common_dtype,
+    is_exact,
+)
 from dynamo_xla.lowering.registry import lowers
 
 
@@ -64,6 +81,13 @@ def isin(elements: Any, pool: Any, *, assume_unique: bool = False, invert: bool 
     return jnp.isin(cast(elements, dtype), cast(pool, dtype), invert=invert)
 
 
+@padding_rule(aten.isin)
+def isin_padding(result: Operand, elements: Any, pool: Any, *_: Any) -> PaddingRule:
+    operands = {x: x.labels() for x in leaves(elements, Operand)}
+    operands |= {x: [FREE] * x.rank for x in leaves(pool, Operand)}
+    return PaddingRule(operands, [result.labels()], checked=leaves(pool, Operand))
+
+
 @lowers(aten._assert_async.msg, aten._assert_async.default)
 def assert_async(condition: Array, message: str = "Assertion failed") -> None:
     context.check(cast(condition, np.bool_), RuntimeError, message.replace("{}", "{ }"))
@@ -74,3 +98,6 @@ def assert_tensor_metadata(
     x: Array, size: Any = None, stride: Any = None, dtype: Any = None, **placement: Any
 ) -> None:
     """Tracing has already checked this."""
+
+
+padding_rule(aten._assert_tensor_metadata)(creation_padding)

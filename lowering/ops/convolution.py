@@ -10,8 +10,20 @@ import torch
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops.common import aten, per_dim, where_wanted
+from dynamo_xla.lowering.ops.common import (
+    aten,
+    per_dim,
+    where_wanted,
+)
 from dynamo_xla.lowering.ops.matmul import operand
+from dynamo_xla.lowering.padding.rules import (
+    EXACT,
+    ORDERED,
+    Operand,
+    PaddingRule,
+    padding_rule,
+    traced,
+)
 from dynamo_xla.lowering.promotion import cast, widen
 from dynamo_xla.lowering.registry import decomposes, lowers
 
@@ -110,6 +122,19 @@ def convolution(
     return convolve_channels_first(x, weight, bias, window)
 
 
+def _image_labels(x: Operand) -> list[Any]:
+    return ["batch", EXACT, *[ORDERED] * (x.rank - 2)]
+
+
+@padding_rule(aten.convolution)
+def convolution_padding(result: Operand, x: Operand, weight: Operand, *options: Any) -> PaddingRule:
+    _, _, padding, _, transposed, *_ = options
+    sizes_are_one = all(type(size) is int and size == 1 for size in weight.example.shape[2:])
+    is_apart = sizes_are_one and not transposed and not any(padding)
+    labels = _image_labels(x)
+    return PaddingRule({x: labels}, [labels], reduced=[] if is_apart else [ORDERED])
+
+
 @context.building_block
 def convolve_channels_first(x: Array, weight: Array, bias: Array | None, window: Window) -> Array:
     y = convolve(operand(to_channels_last(x)), operand(weight), window)
@@ -160,6 +185,22 @@ def convolution_backward(
         lambda: from_channels_last(cast(_image_gradient(grad, image, weight, window), x.dtype)),
         lambda: weight_gradient(grad, image, weight, window),
         lambda: lax.collapse(widen(grad), 0, grad.ndim - 1).sum(0),
+    )
+
+
+@padding_rule(aten.convolution_backward)
+def convolution_backward_padding(
+    result: Operand, grad: Operand, x: Operand, weight: Operand, bias_sizes: Any, *options: Any
+) -> PaddingRule:
+    labels = _image_labels(x)
+    window = Window.of(weight.example, *(traced(each) for each in options[:-1]))
+    pixels = zip(
+        window.counts(x.example.shape[2:], weight.example.shape[2:]),
+        grad.example.shape[2:],
+        strict=True,
+    )
+    return PaddingRule(
+        {grad: labels, x: labels}, [labels, []], reduced=["batch", ORDERED], equal=[*pixels]
     )
 
 

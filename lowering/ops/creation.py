@@ -12,7 +12,21 @@ from torch.fx import Node
 
 from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops.arithmetic import true_divide
-from dynamo_xla.lowering.ops.common import aten, pointwise, prims
+from dynamo_xla.lowering.ops.common import (
+    aten,
+    pointwise,
+    prims,
+)
+from dynamo_xla.lowering.padding.rules import (
+    EXACT,
+    FREE,
+    ORDERED,
+    Operand,
+    PaddingRule,
+    broadcasting,
+    leaves,
+    padding_rule,
+)
 from dynamo_xla.lowering.promotion import cast, is_exact, widened
 from dynamo_xla.lowering.registry import lowers
 
@@ -73,6 +87,11 @@ def scalar_tensor(value: Any, **options: Any) -> Array:
     return filled(value)
 
 
+padding_rule(aten.zeros_like, aten.zero, aten.empty_like, aten.ones_like)(broadcasting)
+padding_rule(aten.full_like, aten.fill, prims.full_like, prims.fill)(broadcasting)
+padding_rule(aten.scalar_tensor, prims.scalar_tensor)(broadcasting)
+
+
 @lowers(aten.arange.start, aten.arange.start_step, runtime=("start", "end"))
 def arange(start: Any, end: Any, step: Any = 1, **options: Any) -> Array:
     exact = np.int64 if is_exact(context.result_dtype()) else np.float64
@@ -84,9 +103,27 @@ def arange_from_zero(end: Any, **options: Any) -> Array:
     return arange(0, end)
 
 
+@padding_rule(
+    *(aten.zeros, aten._efficientzerotensor, aten.empty, prims.empty, aten.ones, aten.full),
+    *(aten.empty_strided, aten.empty_permuted, prims.empty_strided, prims.empty_permuted),
+    *(aten.new_zeros, aten.new_empty, aten.new_empty_strided, aten.new_ones, aten.new_full),
+    *(prims.full, aten.arange),
+)
+def creation_padding(result: Operand, *arguments: Any) -> PaddingRule:
+    """These take only a dtype from a tensor, and their lists are sizes and strides."""
+    operands = {x: [FREE] * x.rank for x in leaves(arguments, Operand)}
+    lists = [each for each in arguments if isinstance(each, list | tuple)]
+    return PaddingRule(operands, [result.labels()], shapes=lists)
+
+
 @lowers(prims.iota)
 def iota(length: int, *, start: int, step: int, **options: Any) -> Array:
     return arange(start, None, step)
+
+
+@padding_rule(prims.iota)
+def iota_padding(result: Operand, length: Any, start: Any, step: Any, *_: Any) -> PaddingRule:
+    return PaddingRule({}, [result.labels()], shapes=length, values=[start, step])
 
 
 @lowers(aten.linspace)
@@ -102,9 +139,19 @@ def linspace(start: Any, end: Any, steps: int, **options: Any) -> Array:
     return jnp.where(index < steps // 2, start + step * from_start, end - step * from_end)
 
 
+@padding_rule(aten.linspace.default)
+def linspace_padding(result: Operand, start: Any, end: Any, *_: Any) -> PaddingRule:
+    return PaddingRule({}, [[EXACT]], values=[start, end])
+
+
 @lowers(aten.eye)
 def eye(rows: int, columns: int | None = None, **options: Any) -> Array:
     return jnp.eye(rows, columns, dtype=np.bool_)
+
+
+@padding_rule(aten.eye)
+def eye_padding(result: Operand, *arguments: Any) -> PaddingRule:
+    return PaddingRule({}, [result.labels()], shapes=arguments)
 
 
 def _changes_device(node: Node) -> str | None:
@@ -131,6 +178,11 @@ def copy(target: Array, source: Any, non_blocking: bool = False) -> Array:
     return jnp.broadcast_to(source.reshape(source.shape[extra:]), target.shape)
 
 
+padding_rule(
+    aten.clone, aten.lift_fresh_copy, aten.alias_copy, aten.detach_copy, prims.clone, aten.copy
+)(broadcasting)
+
+
 def _above_diagonal(x: Array) -> Array:
     """Each element's column less its row."""
     rows, columns = (lax.broadcasted_iota(np.int64, x.shape[-2:], axis) for axis in (0, 1))
@@ -145,6 +197,12 @@ def tril(x: Array, diagonal: Any = 0) -> Array:
 @lowers(aten.triu, runtime=("diagonal",))
 def triu(x: Array, diagonal: Any = 0) -> Array:
     return jnp.where(_above_diagonal(x) >= diagonal, x, jnp.zeros((), x.dtype))
+
+
+@padding_rule(aten.tril, aten.triu)
+def triangle_padding(result: Operand, x: Operand, diagonal: Any) -> PaddingRule:
+    labels = x.labels([-2, -1], ORDERED)
+    return PaddingRule({x: labels}, [labels], values=diagonal)
 
 
 @lowers(aten.tril_indices)

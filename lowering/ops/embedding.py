@@ -1,12 +1,27 @@
 """Embeddings and embedding bags."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops.common import aten, checked_index
-from dynamo_xla.lowering.ops.indexing import take
+from dynamo_xla.lowering.ops.common import (
+    aten,
+    checked_index,
+)
+from dynamo_xla.lowering.ops.indexing import (
+    check_true_size,
+    take,
+)
+from dynamo_xla.lowering.padding.rules import (
+    ORDERED,
+    Operand,
+    PaddedOp,
+    PaddingRule,
+    padding_rule,
+)
 from dynamo_xla.lowering.promotion import widen
 from dynamo_xla.lowering.registry import lowers
 
@@ -24,6 +39,17 @@ def embedding(
     return take(weight, checked_index(indices, weight.shape[0], IndexError), 0)
 
 
+@padding_rule(aten.embedding)
+def embedding_padding(result: Operand, weight: Operand, index: Operand, *_: Any) -> PaddingRule:
+    def lower(op: PaddedOp) -> Array:
+        check_true_size(op, index, weight, 0, IndexError)
+        return op.plain()
+
+    labels = result.labels()
+    operands = {weight: [ORDERED, -1], index: labels[:-1]}
+    return PaddingRule(operands, [labels], checked=[index], lower=lower)
+
+
 @lowers(aten.embedding_dense_backward)
 def embedding_backward(
     grad: Array, indices: Array, rows: int, padding: int, scale_by_frequency: bool
@@ -34,6 +60,20 @@ def embedding_backward(
         grad /= jnp.zeros(rows, grad.dtype).at[indices].add(1)[indices, None]
     at = jnp.where(indices == padding, rows, indices)
     return jnp.zeros((rows, grad.shape[-1]), grad.dtype).at[at].add(grad, mode="drop")
+
+
+@padding_rule(aten.embedding_dense_backward)
+def embedding_backward_padding(
+    result: Operand, grad: Operand, index: Operand, rows: Any, *_: Any
+) -> PaddingRule:
+    def lower(op: PaddedOp) -> Array:
+        op[index] = op[index].masked(None, op.result_size(0).extent)  # the rule drops these
+        return op.plain()
+
+    labels = grad.labels()
+    return PaddingRule(
+        {grad: labels, index: labels[:-1]}, [[ORDERED, -1]], shapes=rows, lower=lower
+    )
 
 
 def _bag_of_each(indices: Array, offsets: Array) -> Array:

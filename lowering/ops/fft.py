@@ -2,11 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from dynamo_xla.lowering.ops.common import aten
+from dynamo_xla.lowering.ops.common import (
+    aten,
+)
+from dynamo_xla.lowering.padding.rules import (
+    Operand,
+    PaddingRule,
+    padding_rule,
+)
 from dynamo_xla.lowering.registry import lowers
 
 
@@ -36,3 +44,8 @@ def real_to_complex(x: Array, dims: Sequence[int], normalization: int, onesided:
 def complex_to_real(x: Array, dims: Sequence[int], normalization: int, length: int) -> Array:
     y = jnp.fft.irfft(_unscaled(x, dims[:-1], False), length, dims[-1], norm="forward")
     return _normalised(y, y.shape, dims, normalization)
+
+
+@padding_rule(aten._fft_c2c, aten._fft_r2c, aten._fft_c2r)
+def fft_padding(result: Operand, x: Operand, dims: Sequence[int], *_: Any) -> PaddingRule:
+    return PaddingRule({x: x.labels(dims)}, [x.labels(dims)])

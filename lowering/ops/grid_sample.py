@@ -11,8 +11,15 @@ from jax import Array, lax
 from torch.fx import Node
 
 from dynamo_xla.lowering import nodes
-from dynamo_xla.lowering.ops.common import aten
+from dynamo_xla.lowering.ops.common import (
+    aten,
+)
 from dynamo_xla.lowering.ops.resampling import cubic_weight
+from dynamo_xla.lowering.padding.rules import (
+    Operand,
+    PaddingRule,
+    padding_rule,
+)
 from dynamo_xla.lowering.promotion import widen
 from dynamo_xla.lowering.registry import lowers
 
@@ -73,6 +80,11 @@ def grid_sample(x: Array, grid: Array, mode: int, padding: int, corners: bool) -
     return jnp.moveaxis(total, -1, 1)
 
 
+@padding_rule(aten.grid_sampler_2d, aten.grid_sampler_3d)
+def grid_sample_padding(result: Operand, x: Operand, grid: Operand, *_: Any) -> PaddingRule:
+    return PaddingRule({x: [0, 1], grid: [0, *range(2, x.rank)]}, [range(x.rank)])
+
+
 @lowers(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward, refuses=_refuses_16_bits)
 def grid_sample_backward(
     grad: Array,
@@ -86,3 +98,12 @@ def grid_sample_backward(
     _, pull_back = jax.vjp(lambda *xs: grid_sample(*xs, mode, padding, corners), x, grid)  # type: ignore[call-arg]
     grad_x, grad_grid = pull_back(widen(grad))
     return grad_x if wanted[0] else None, grad_grid
+
+
+@padding_rule(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
+def grid_sample_backward_padding(
+    result: Operand, grad: Operand, x: Operand, grid: Operand, *_: Any
+) -> PaddingRule:
+    points = [0, *range(2, x.rank)]
+    operands = {grad: range(x.rank), x: [0, 1], grid: points}
+    return PaddingRule(operands, [[0, 1], points], reduced=range(1, x.rank))

@@ -11,9 +11,18 @@ from jax import Array, lax
 
 from dynamo_xla.compat import symints
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops.common import aten
-from dynamo_xla.lowering.ops.matmul import operand, product
-from dynamo_xla.lowering.ops.views import permuted
+from dynamo_xla.lowering.ops.common import (
+    aten,
+    permuted,
+)
+from dynamo_xla.lowering.ops.matmul import matmul_padding, operand, product
+from dynamo_xla.lowering.padding.rules import (
+    EXACT,
+    ORDERED,
+    Operand,
+    PaddingRule,
+    padding_rule,
+)
 from dynamo_xla.lowering.promotion import widened
 from dynamo_xla.lowering.registry import lowers, lowers_by_name
 
@@ -55,6 +64,19 @@ def grouped_mm(
     return summed_over_each_group(x.T, y, ends)
 
 
+@padding_rule(aten._grouped_mm, "transformers.grouped_mm_fallback.default")
+def grouped_mm_padding(
+    result: Operand, x: Operand, y: Operand, ends: Operand | None = None, *_: Any
+) -> PaddingRule | None:
+    if ends is None:
+        return matmul_padding(result, x, y)
+    if y.rank == 3:
+        return PaddingRule({x: [ORDERED]}, [[ORDERED]])
+    if x.rank == 3:
+        return PaddingRule({y: [EXACT, ORDERED]}, [[EXACT, ORDERED]])
+    return PaddingRule({x: [EXACT, ORDERED], y: [ORDERED]}, [[]], reduced=[ORDERED])
+
+
 @lowers_by_name("transformers.grouped_mm_fallback_backward.default")
 def grouped_mm_backward(x: Array, matrices: Array, ends: Array, grad: Array) -> list[Array]:
     by_rows = each_by_its_matrix(grad, _swapped(matrices), ends)
@@ -64,3 +86,10 @@ def grouped_mm_backward(x: Array, matrices: Array, ends: Array, grad: Array) -> 
     # An optimizer can then write over the matrices, which have been read for the last time.
     by_rows, by_matrices = lax.optimization_barrier((by_rows, by_matrices))
     return [by_rows, by_matrices.mT if is_turned else by_matrices]
+
+
+@padding_rule("transformers.grouped_mm_fallback_backward.default")
+def grouped_mm_backward_padding(
+    result: Operand, x: Operand, matrices: Operand, ends: Operand, grad: Operand
+) -> PaddingRule:
+    return PaddingRule({x: [ORDERED], grad: [ORDERED]}, [[ORDERED], []], reduced=[ORDERED])

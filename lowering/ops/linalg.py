@@ -11,7 +11,14 @@ from torch.fx import Node
 
 from dynamo_xla.compat import symints
 from dynamo_xla.lowering import context, nodes
-from dynamo_xla.lowering.ops.common import aten
+from dynamo_xla.lowering.ops.common import (
+    aten,
+)
+from dynamo_xla.lowering.padding.rules import (
+    Operand,
+    PaddingRule,
+    padding_rule,
+)
 from dynamo_xla.lowering.promotion import cast
 from dynamo_xla.lowering.registry import lowers
 
@@ -46,6 +53,11 @@ def _identity_like(x: Array) -> Array:
 def check_errors(info: Array, api_name: str, *, is_matrix: bool) -> None:
     cause = "is not positive-definite" if "cholesky" in api_name else "is singular"
     context.check(info == 0, LinAlgError, f"{api_name}: the input {cause} (info {{}})", info)
+
+
+@padding_rule(aten._linalg_check_errors)
+def check_errors_padding(result: Operand, info: Operand, *_: Any) -> PaddingRule:
+    return PaddingRule({info: info.labels()}, [[]], checked=[info])
 
 
 def _reported(info: Array, api_name: str, check: bool) -> Array:
@@ -258,3 +270,14 @@ def _refuses_16_bits(node: Node) -> str | None:
 def matrix_exp(a: Array) -> Array:
     precise = cast(a, jnp.promote_types(a.dtype, np.float64))
     return jax.scipy.linalg.expm(precise, max_squarings=64)
+
+
+@padding_rule(
+    *(aten.linalg_cholesky_ex, aten.cholesky, aten.cholesky_inverse, aten.linalg_inv_ex),
+    *(aten._linalg_det, aten._linalg_slogdet, aten._linalg_eigh, aten._linalg_svd),
+    *(aten.linalg_qr, aten.linalg_lu, aten.linalg_lu_factor_ex, aten.linalg_matrix_exp),
+)
+def batched_matrix_padding(result: Operand, x: Operand, *_: Any) -> PaddingRule:
+    """Junk matrices are copies of true ones, since LAPACK may take long over others."""
+    batch = range(x.rank - 2)
+    return PaddingRule({x: batch}, [batch], checked=[x])

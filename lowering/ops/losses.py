@@ -9,10 +9,21 @@ import torch
 from jax import Array, lax
 
 from dynamo_xla.compat import operators
-from dynamo_xla.lowering.ops.common import aten, checked_index
+from dynamo_xla.lowering.ops.common import (
+    aten,
+    checked_index,
+)
 from dynamo_xla.lowering.ops.indexing import picked, take
+from dynamo_xla.lowering.ops.matmul import CONTRACTED
 from dynamo_xla.lowering.ops.reductions import vector_norm
-from dynamo_xla.lowering.promotion import widen
+from dynamo_xla.lowering.padding.rules import (
+    ORDERED,
+    Operand,
+    PaddedOp,
+    PaddingRule,
+    padding_rule,
+)
+from dynamo_xla.lowering.promotion import cast, widen
 from dynamo_xla.lowering.registry import decomposes, lowers
 
 _NONE, _MEAN, _SUM = range(3)
@@ -40,6 +51,29 @@ def nll_loss(
     return jnp.sum(losses) / (total if reduction == _MEAN else 1), total
 
 
+def _loss_labels(x: Operand) -> tuple[list[Any], list[Any]]:
+    """Of the scores, and of the targets."""
+    labels = x.labels([min(x.rank - 1, 1)], ORDERED)
+    return labels, [label for label in labels if label != ORDERED]
+
+
+@padding_rule(aten.nll_loss_forward, aten.nll_loss2d_forward)
+def nll_loss_padding(
+    result: Operand, x: Operand, target: Operand, weight: Any, reduction: int, ignored: Any
+) -> PaddingRule:
+    def lower(op: PaddedOp) -> Any:
+        op[target] = cast(op[target].array, np.int64)
+        op[target] = op[target].masked(None, op.true(ignored))
+        if (classes := op[x].size(min(x.rank - 1, 1))).is_padded:
+            counted = jnp.where(op[target].array == op.true(ignored), 0, op[target].array)
+            checked_index(counted, classes.true, IndexError, "Target")
+        return op.plain()
+
+    scores, targets = _loss_labels(x)
+    operands = {x: scores, target: targets, weight: [ORDERED]}
+    return PaddingRule(operands, [targets], checked=(), values=ignored, lower=lower)
+
+
 @lowers(aten.nll_loss_backward, aten.nll_loss2d_backward)
 def nll_loss_backward(
     grad: Array,
@@ -57,6 +91,15 @@ def nll_loss_backward(
     each = jnp.where(counted, -grad * _label_weights(x, target, weight, counted), 0)
     chosen = lax.broadcasted_iota(np.int64, x.shape, axis) == jnp.expand_dims(target, axis)
     return jnp.where(chosen, jnp.expand_dims(each, axis), 0)
+
+
+@padding_rule(aten.nll_loss_backward, aten.nll_loss2d_backward)
+def nll_loss_backward_padding(
+    result: Operand, grad: Operand, x: Operand, target: Operand, weight: Any, *rest: Any
+) -> PaddingRule:
+    scores, targets = _loss_labels(x)
+    operands = {grad: targets, x: scores, target: targets, weight: [ORDERED]}
+    return PaddingRule(operands, [scores], values=rest[1])
 
 
 @decomposes(aten.binary_cross_entropy)
@@ -78,6 +121,12 @@ def binary_cross_entropy(
 @lowers(aten._cdist_forward)
 def cdist(x: Array, y: Array, p: float, compute_mode: int | None) -> Array:
     return vector_norm(x[..., :, None, :] - y[..., None, :, :], p, -1)
+
+
+@padding_rule(aten._cdist_forward)
+def cdist_padding(result: Operand, x: Operand, y: Operand, *_: Any) -> PaddingRule:
+    operands = {x: [*x.labels()[:-1], CONTRACTED], y: [*y.labels()[:-2], -1, CONTRACTED]}
+    return PaddingRule(operands, [result.labels()], reduced=[CONTRACTED])
 
 
 def _distance_slope(gaps: Array, distances: Array, p: float) -> Array:

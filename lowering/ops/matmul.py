@@ -11,10 +11,21 @@ from torch.fx import Node
 
 from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops.arithmetic import scaled
-from dynamo_xla.lowering.ops.common import aten
-from dynamo_xla.lowering.ops.views import permuted
+from dynamo_xla.lowering.ops.common import (
+    aten,
+    permuted,
+)
+from dynamo_xla.lowering.padding.rules import (
+    Operand,
+    PaddingRule,
+    leaves,
+    padding_rule,
+)
 from dynamo_xla.lowering.promotion import cast, widen, widened
 from dynamo_xla.lowering.registry import lowers
+
+#: The padding label of a dimension that a matmul sums over.
+CONTRACTED = "contracted"
 
 
 @context.building_block
@@ -50,9 +61,24 @@ def int_mm(x: Array, y: Array) -> Array:
     return lax.dot(x, y, preferred_element_type=np.int32)
 
 
+@padding_rule(aten.mm, aten.bmm, aten.mv, aten.dot, aten.vdot, aten._int_mm)
+def matmul_padding(result: Operand, x: Operand, y: Operand, *_: Any) -> PaddingRule:
+    """Both factors are masked, as zero times NaN is NaN."""
+    labels = result.labels()
+    batch = labels[: x.rank - 2] if x.rank > 2 else []
+    left = [*labels[: x.rank - 1], CONTRACTED]
+    right = [*batch, CONTRACTED, *labels[x.rank - 1 :]]
+    return PaddingRule({x: left, y: right}, [labels], reduced=[CONTRACTED])
+
+
 @lowers(aten._weight_int8pack_mm)
 def int8_weight_mm(x: Array, weight: Array, scales: Array) -> Array:
     return product(x, permuted(cast(weight, x.dtype), (1, 0))) * widen(scales)
+
+
+@padding_rule(aten._weight_int8pack_mm)
+def int8_weight_mm_padding(result: Operand, x: Operand, *_: Any) -> PaddingRule:
+    return PaddingRule({x: ["row"]}, [["row"]])
 
 
 def _plus(bias: Array, term: Array, beta: Any, alpha: Any) -> Array:
@@ -68,9 +94,21 @@ def addmm(bias: Array, x: Array, y: Array, *, beta: Any = 1, alpha: Any = 1) -> 
     return _plus(bias, product(x, y), beta, alpha)
 
 
+@padding_rule(aten.addmm.default, aten.baddbmm.default, aten.addmv)
+def addmm_padding(result: Operand, bias: Operand, x: Operand, y: Operand, *_: Any) -> PaddingRule:
+    operands = {bias: bias.labels(), **matmul_padding(result, x, y).operands}
+    return PaddingRule(operands, [result.labels()], reduced=[CONTRACTED])
+
+
 @lowers(aten.addbmm, runtime=("beta", "alpha"))
 def addbmm(bias: Array, x: Array, y: Array, *, beta: Any = 1, alpha: Any = 1) -> Array:
     return _plus(bias, einsum("bij,bjk->ik", x, y), beta, alpha)
+
+
+@padding_rule(aten.addbmm)
+def addbmm_padding(result: Operand, bias: Operand, x: Operand, y: Operand, *_: Any) -> PaddingRule:
+    operands = {bias: bias.labels(), x: ["batch", -2, CONTRACTED], y: ["batch", CONTRACTED, -1]}
+    return PaddingRule(operands, [result.labels()], reduced=["batch", CONTRACTED])
 
 
 @lowers(aten._trilinear)
@@ -90,6 +128,14 @@ def trilinear(
     for factor, missing in zip(factors, expansions, strict=True):
         terms += [widen(factor), [d for d in range(rank) if d not in missing]]
     return jnp.einsum(*terms, [d for d in range(rank) if d not in summed])
+
+
+@padding_rule(aten._trilinear)
+def trilinear_padding(result: Operand, *arguments: Any) -> PaddingRule:
+    factors, missing, summed = arguments[:3], arguments[3:6], arguments[6]
+    dims = range(factors[0].rank + len(missing[0]))
+    operands = {x: [d for d in dims if d not in m] for x, m in zip(factors, missing, strict=True)}
+    return PaddingRule(operands, [[d for d in dims if d not in summed]], reduced=summed)
 
 
 def _refuses_block_scales(node: Node) -> str | None:
@@ -115,6 +161,14 @@ def scaled_mm(
     result = result if bias is None else result + widen(bias)
     is_narrow = context.result_dtype().itemsize == 1
     return result / scale_result if is_narrow and scale_result is not None else result
+
+
+@padding_rule(aten._scaled_mm.default)
+def scaled_mm_padding(result: Operand, x: Operand, y: Operand, *rest: Any) -> PaddingRule:
+    operands = {each: each.labels() for each in leaves(rest, Operand)}
+    return PaddingRule(
+        {**operands, **matmul_padding(result, x, y).operands}, [[-2, -1]], reduced=[CONTRACTED]
+    )
 
 
 @context.building_block

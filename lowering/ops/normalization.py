@@ -1,15 +1,29 @@
-"""Layer, group and batch normalisation, each lowered whole."""
+"""Layer, group and batch normalisation, each lowered whole.
+
+Under padding, `valid` marks the true elements along the axes that the statistics are taken over.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops.common import aten, where_wanted
-from dynamo_xla.lowering.ops.reductions import centred
+from dynamo_xla.lowering.ops.common import (
+    aten,
+    where_wanted,
+)
+from dynamo_xla.lowering.ops.reductions import element_count, mean_and_squares
+from dynamo_xla.lowering.padding.rules import (
+    EXACT,
+    Operand,
+    PaddedOp,
+    PaddingRule,
+    leaves,
+    padding_rule,
+)
 from dynamo_xla.lowering.promotion import cast, widen
 from dynamo_xla.lowering.registry import lowers
 
@@ -18,14 +32,15 @@ Optional = Array | None
 
 
 @context.building_block
-def moments(x: Array, axes: Axes) -> tuple[Array, Array]:
-    mean, squares = centred(x, axes)
-    return mean, squares / cast(math.prod(x.shape[axis] for axis in axes), x.dtype)
+def moments(x: Array, axes: Axes, valid: Optional = None) -> tuple[Array, Array]:
+    """The mean and the variance. Both keep the reduced dimensions."""
+    mean, squares = mean_and_squares(x, axes, valid)
+    return mean, squares / element_count(x, axes, x.dtype, valid)
 
 
 @context.building_block
-def sum_against_gaps(grad: Array, x: Array, mean: Array, axes: Axes) -> Array:
-    return jnp.sum(grad * (x - mean), axes)
+def centered_dot(grad: Array, x: Array, mean: Array, axes: Axes, valid: Optional) -> Array:
+    return jnp.sum(grad * (x - mean), axes, where=valid)
 
 
 def _affine(x: Array, weight: Optional, bias: Optional) -> Array:
@@ -33,20 +48,33 @@ def _affine(x: Array, weight: Optional, bias: Optional) -> Array:
     return x if bias is None else x + widen(bias)
 
 
-def _input_gradient(grad: Array, normalised: Array, inverse_std: Array, axes: Axes) -> Array:
-    mean_grad = jnp.mean(grad, axes, keepdims=True)
-    along_input = jnp.mean(grad * normalised, axes, keepdims=True)
-    return (grad - mean_grad - normalised * along_input) * inverse_std
-
-
 @lowers(aten.native_layer_norm, runtime=("eps",))
 def layer_norm(
-    x: Array, shape: Sequence[int], weight: Optional, bias: Optional, eps: Any
+    x: Array,
+    shape: Sequence[int],
+    weight: Optional,
+    bias: Optional,
+    eps: Any,
+    *,
+    valid: Optional = None,
 ) -> tuple[Array, Array, Array]:
     x = widen(x)
-    mean, variance = moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
+    mean, variance = moments(x, tuple(range(x.ndim - len(shape), x.ndim)), valid)
     inverse_std = lax.rsqrt(variance + cast(eps, x.dtype))
     return _affine((x - mean) * inverse_std, weight, bias), mean, inverse_std
+
+
+def _with_mask(x: Operand, dims: Sequence[int]) -> Callable[[PaddedOp], Any]:
+    return lambda op: op.plain(valid=op[x].validity(dims))
+
+
+@padding_rule(aten.native_layer_norm)
+def layer_norm_padding(
+    result: Operand, x: Operand, shape: Sequence[Any], *rest: Any
+) -> PaddingRule:
+    operands = {each: each.labels() for each in leaves([x, rest], Operand)}
+    lower = _with_mask(x, range(-len(shape), 0))
+    return PaddingRule(operands, [x.labels()], shapes=shape, lower=lower)
 
 
 @lowers(aten.native_layer_norm_backward)
@@ -59,54 +87,73 @@ def layer_norm_backward(
     weight: Optional,
     bias: Optional,
     wanted: Sequence[bool],
+    *,
+    valid: Optional = None,
 ) -> list[Optional]:
     grad, inverse_std = widen(grad), widen(inverse_std)
     normalised = (widen(x) - widen(mean)) * inverse_std
     outer = tuple(range(x.ndim - len(shape)))
     inner = tuple(range(len(outer), x.ndim))
+
+    def input_gradient() -> Array:
+        scaled = _affine(grad, weight, None)
+        offset = jnp.mean(scaled, inner, keepdims=True, where=valid)
+        slope = jnp.mean(scaled * normalised, inner, keepdims=True, where=valid)
+        return (scaled - offset - normalised * slope) * inverse_std
+
     return where_wanted(
         wanted,
-        lambda: _input_gradient(_affine(grad, weight, None), normalised, inverse_std, inner),
+        input_gradient,
         lambda: jnp.sum(grad * normalised, outer),
         lambda: jnp.sum(grad, outer),
     )
 
 
-class Groups:
-    """An image as [row, channel, pixel], with its channels in groups."""
+@padding_rule(aten.native_layer_norm_backward)
+def layer_norm_backward_padding(
+    result: Operand, grad: Operand, x: Operand, shape: Sequence[Any], *rest: Any
+) -> PaddingRule:
+    operands = {each: each.labels() for each in leaves([grad, x, rest], Operand)}
+    rows, features = x.labels()[: -len(shape)], x.labels()[-len(shape) :]
+    lower = _with_mask(x, range(-len(shape), 0))
+    return PaddingRule(operands, [x.labels(), features], reduced=rows, shapes=shape, lower=lower)
+
+
+class Image:
+    """The axes of an image that group and batch norm compute in: [row, channel, pixel]."""
 
     pixel_axes: Axes = (2,)
 
-    def __init__(self, like: Array, count: int) -> None:
-        self.like, self.count = like, count
-        self.size = math.prod(like.shape[1:]) // count
+    def __init__(self, like: Array) -> None:
+        self.like = like
 
-    def image(self, x: Array) -> Array:
+    def of(self, x: Array) -> Array:
         return widen(x.reshape(*x.shape[:2], math.prod(x.shape[2:])))
 
     def result(self, y: Array) -> Array:
         return cast(y, self.like.dtype).reshape(self.like.shape)
 
-    def moments(self, image: Array) -> tuple[Array, ...]:
-        grouped = image.reshape(image.shape[0], self.count, self.size)
-        return tuple(moment[..., 0] for moment in moments(grouped, (2,)))
+    def mask(self, valid: Optional) -> Optional:
+        if valid is None:
+            return None
+        return self.of(jnp.broadcast_to(valid, (*valid.shape[:2], *self.like.shape[2:])))
 
-    def means(self, totals: Array) -> Array:
-        """From each channel's total, [row, channel], to [row, group]."""
-        grouped = totals.reshape(totals.shape[0], self.count, totals.shape[1] // self.count)
-        return grouped.sum(-1) / cast(self.size, totals.dtype)
-
-    def by_channel(self, by_group: Array) -> Array:
-        return jnp.repeat(widen(by_group), self.like.shape[1] // self.count, 1)
+    def vector(self, by_channel: Array) -> Array:
+        """Shape [channel] to broadcast against the image."""
+        return widen(by_channel)[:, None]
 
     def spread(self, by_channel: Array) -> Array:
-        """[row, channel] or [channel], to broadcast against the image."""
+        """Shape [row, channel] or [channel] to broadcast against the image."""
         return jnp.expand_dims(jnp.atleast_2d(widen(by_channel)), self.pixel_axes)
 
 
 @context.building_block
-def groups_of(x: Array, count: int) -> Groups:
-    return Groups(x, count)
+def image_layout(x: Array) -> Image:
+    return Image(x)
+
+
+def _by_channel(by_group: Array, channels: int) -> Array:
+    return jnp.repeat(widen(by_group), channels // by_group.shape[1], 1)
 
 
 @lowers(aten.native_group_norm)
@@ -119,14 +166,25 @@ def group_norm(
     area: int,
     groups: int,
     eps: float,
+    *,
+    valid: Optional = None,
 ) -> tuple[Array, ...]:
-    form = groups_of(x, groups)
-    image = form.image(x)
-    mean, variance = form.moments(image)
+    form, channels = image_layout(x), x.shape[1]
+    image, shape = form.of(x), (x.shape[0], groups, channels // groups)
+    means, variances = (m.reshape(shape) for m in moments(image, form.pixel_axes, form.mask(valid)))
+    # A group's variance is the variance of its channels' means, plus their mean variance.
+    mean, between = moments(means, (2,))
+    mean, variance = mean[..., 0], between[..., 0] + variances.mean(2)
     inverse_std = lax.rsqrt(variance + eps)
-    scale = _affine(form.by_channel(inverse_std), weight, None)
-    y = (image - form.spread(form.by_channel(mean))) * form.spread(scale)
+    scale = _affine(_by_channel(inverse_std, channels), weight, None)
+    y = (image - form.spread(_by_channel(mean, channels))) * form.spread(scale)
     return form.result(y if bias is None else y + form.spread(bias)), mean, inverse_std
+
+
+@padding_rule(aten.native_group_norm)
+def group_norm_padding(result: Operand, x: Operand, *rest: Any) -> PaddingRule:
+    labels, lower = x.labels([1]), _with_mask(x, range(2, x.rank))
+    return PaddingRule({x: labels}, [labels], shapes=[rest[2], rest[4]], lower=lower)
 
 
 @lowers(aten.native_group_norm_backward)
@@ -141,46 +199,37 @@ def group_norm_backward(
     area: int,
     groups: int,
     wanted: Sequence[bool],
+    *,
+    valid: Optional = None,
 ) -> list[Optional]:
-    form = groups_of(x, groups)
-    grad, inverse_std = form.image(grad), form.by_channel(inverse_std)
-    image, mean = form.image(x), form.spread(form.by_channel(mean))
-    along_input = sum_against_gaps(grad, image, mean, form.pixel_axes) * inverse_std
-    normalised, total = (image - mean) * form.spread(inverse_std), jnp.sum(grad, form.pixel_axes)
+    form, channels = image_layout(x), x.shape[1]
+    grad, inverse_std, valid = form.of(grad), _by_channel(inverse_std, channels), form.mask(valid)
+    image, mean = form.of(x), form.spread(_by_channel(mean, channels))
+    along_input = centered_dot(grad, image, mean, form.pixel_axes, valid) * inverse_std
+    normalised = (image - mean) * form.spread(inverse_std)
+    total = jnp.sum(grad, form.pixel_axes, where=valid)
+
+    def group_mean(sums: Array) -> Array:
+        grouped = _affine(sums, weight, None).reshape(x.shape[0], groups, channels // groups)
+        count = element_count(image, form.pixel_axes, sums.dtype, valid) * (channels // groups)
+        return form.spread(_by_channel(grouped.sum(-1) / count, channels) * inverse_std)
 
     def input_gradient() -> Array:
-        slope, offset = (
-            form.spread(form.by_channel(form.means(_affine(sums, weight, None))) * inverse_std)
-            for sums in (along_input, total)
-        )
+        slope, offset = group_mean(along_input), group_mean(total)
         scale = form.spread(_affine(inverse_std, weight, None))
         return form.result(grad * scale - offset - normalised * slope)
 
     return where_wanted(wanted, input_gradient, lambda: along_input.sum(0), lambda: total.sum(0))
 
 
-class Channels:
-    """An image and its per-channel vectors, shaped to broadcast: [row, channel, pixel]."""
-
-    #: The axes that are not the channel's.
-    others: Axes = (0, 2)
-
-    def __init__(self, like: Array) -> None:
-        self.like = like
-
-    def image(self, x: Array) -> Array:
-        return widen(x.reshape(*x.shape[:2], math.prod(x.shape[2:])))
-
-    def vector(self, values: Array) -> Array:
-        return widen(values)[:, None]
-
-    def result(self, y: Array) -> Array:
-        return cast(y, self.like.dtype).reshape(self.like.shape)
-
-
-@context.building_block
-def channels_of(x: Array) -> Channels:
-    return Channels(x)
+@padding_rule(aten.native_group_norm_backward)
+def group_norm_backward_padding(
+    result: Operand, grad: Operand, x: Operand, mean: Operand, inverse_std: Operand, *rest: Any
+) -> PaddingRule:
+    labels, lower = x.labels([1]), _with_mask(x, range(2, x.rank))
+    operands = dict.fromkeys([grad, x, mean, inverse_std], labels)
+    shapes = rest[1], rest[3]
+    return PaddingRule(operands, [labels, [EXACT]], reduced=labels[:1], shapes=shapes, lower=lower)
 
 
 @lowers(aten._native_batch_norm_legit_functional, runtime=("momentum", "eps"))
@@ -193,20 +242,22 @@ def batch_norm(
     training: bool,
     momentum: Any,
     eps: Any,
+    *,
+    valid: Optional = None,
 ) -> tuple[Array, ...]:
-    channels = channels_of(x)
-    image = channels.image(x)
+    form = image_layout(x)
+    image, axes, valid = form.of(x), (0, *form.pixel_axes), form.mask(valid)
     if training:
-        mean, variance = (moment.ravel() for moment in moments(image, channels.others))
+        mean, variance = (moment.ravel() for moment in moments(image, axes, valid))
     else:
         mean, variance = widen(running_mean), widen(running_var)
     inverse_std = lax.rsqrt(variance + cast(eps, variance.dtype))
     scale = _affine(inverse_std, weight, None)
-    y = (image - channels.vector(mean)) * channels.vector(scale)
-    y = channels.result(y if bias is None else y + channels.vector(bias))
+    y = (image - form.vector(mean)) * form.vector(scale)
+    y = form.result(y if bias is None else y + form.vector(bias))
     if training and running_mean is not None:
-        count, rate = math.prod(image.shape[d] for d in channels.others), cast(momentum, mean.dtype)
-        unbiased = variance * cast(count, mean.dtype) / cast(count - 1, mean.dtype)
+        count, rate = element_count(image, axes, mean.dtype, valid), cast(momentum, mean.dtype)
+        unbiased = variance * count / (count - 1)
         running_mean = rate * mean + (1 - rate) * widen(running_mean)
         running_var = rate * unbiased + (1 - rate) * widen(running_var)
     if context.result_shape(1) == (0,):  # eager saves no statistics in evaluation
@@ -216,16 +267,29 @@ def batch_norm(
 
 @lowers(aten._native_batch_norm_legit_no_training, runtime=("momentum", "eps"))
 def batch_norm_in_evaluation(
-    x: Array, weight: Optional, bias: Optional, mean: Array, var: Array, momentum: Any, eps: Any
+    x: Array,
+    weight: Optional,
+    bias: Optional,
+    mean: Array,
+    var: Array,
+    momentum: Any,
+    eps: Any,
+    **mask: Optional,
 ) -> tuple[Array, ...]:
     return batch_norm(x, weight, bias, mean, var, False, momentum, eps)[:3]
 
 
 @lowers(aten._native_batch_norm_legit.no_stats, runtime=("momentum", "eps"))
 def batch_norm_without_statistics(
-    x: Array, weight: Optional, bias: Optional, training: bool, momentum: Any, eps: Any
+    x: Array,
+    weight: Optional,
+    bias: Optional,
+    training: bool,
+    momentum: Any,
+    eps: Any,
+    **mask: Optional,
 ) -> tuple[Array, ...]:
-    return batch_norm(x, weight, bias, None, None, training, momentum, eps)[:3]
+    return batch_norm(x, weight, bias, None, None, training, momentum, eps, **mask)[:3]
 
 
 @lowers(aten.native_batch_norm, runtime=("momentum", "eps"))
@@ -238,9 +302,10 @@ def batch_norm_that_writes_nothing(
     training: bool,
     momentum: Any,
     eps: Any,
+    **mask: Optional,
 ) -> tuple[Array, ...]:
     """Tracing and eager mode both turn the form that updates statistics into the functional op."""
-    return batch_norm(x, weight, bias, mean, var, training, momentum, eps)[:3]
+    return batch_norm(x, weight, bias, mean, var, training, momentum, eps, **mask)[:3]
 
 
 @lowers(aten.native_batch_norm_backward)
@@ -255,20 +320,34 @@ def batch_norm_backward(
     training: bool,
     eps: float,
     wanted: Sequence[bool],
+    *,
+    valid: Optional = None,
 ) -> list[Optional]:
-    channels = channels_of(x)
+    form = image_layout(x)
+    axes, valid = (0, *form.pixel_axes), form.mask(valid)
     if not training:
         mean, inverse_std = running_mean, lax.rsqrt(widen(running_var) + eps)
-    grad, image, mean = channels.image(grad), channels.image(x), channels.vector(mean)
-    normalised = (image - mean) * channels.vector(inverse_std)
-    scale = channels.vector(_affine(widen(inverse_std), weight, None))
-    grad_weight = sum_against_gaps(grad, image, mean, channels.others) * widen(inverse_std)
-    grad_bias = jnp.sum(grad, channels.others)
+    grad, image, mean = form.of(grad), form.of(x), form.vector(mean)
+    normalised = (image - mean) * form.vector(inverse_std)
+    scale = form.vector(_affine(widen(inverse_std), weight, None))
+    grad_weight = centered_dot(grad, image, mean, axes, valid) * widen(inverse_std)
+    grad_bias = jnp.sum(grad, axes, where=valid)
     if training:
-        count = cast(math.prod(grad.shape[d] for d in channels.others), grad.dtype)
-        grad -= channels.vector(grad_bias / count) + normalised * channels.vector(
-            grad_weight / count
-        )
+        count = element_count(grad, axes, grad.dtype, valid)
+        grad -= form.vector(grad_bias / count) + normalised * form.vector(grad_weight / count)
     return where_wanted(
-        wanted, lambda: channels.result(grad * scale), lambda: grad_weight, lambda: grad_bias
+        wanted, lambda: form.result(grad * scale), lambda: grad_weight, lambda: grad_bias
     )
+
+
+@padding_rule(
+    *(aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit_no_training),
+    *(aten._native_batch_norm_legit.no_stats, aten.native_batch_norm),
+    aten.native_batch_norm_backward,
+)
+def batch_norm_padding(result: Operand, *arguments: Any) -> PaddingRule:
+    tensors = leaves(arguments, Operand)
+    labels = tensors[0].labels([1], "channel")
+    operands = {x: labels if x.rank > 1 else ["channel"] for x in tensors}
+    lower = _with_mask(tensors[0], [0, *range(2, tensors[0].rank)])
+    return PaddingRule(operands, [labels, ["channel"]], lower=lower)

@@ -1,6 +1,7 @@
 """Maximum and average pooling: fixed windows and adaptive ones."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,10 +11,29 @@ import numpy as np
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops.common import along, aten, checked_index, per_dim
+from dynamo_xla.lowering.ops.common import (
+    across,
+    along,
+    aten,
+    checked_index,
+    input_gradient,
+    per_dim,
+)
 from dynamo_xla.lowering.ops.taps import Taps, blended_backward
+from dynamo_xla.lowering.padding.arrays import Padded, taken
+from dynamo_xla.lowering.padding.rules import (
+    ORDERED,
+    Operand,
+    PaddedOp,
+    PaddingRule,
+    leaves,
+    padding_rule,
+)
+from dynamo_xla.lowering.padding.sizes import (
+    renumbered,
+)
 from dynamo_xla.lowering.promotion import cast, lowest, widen, widened
-from dynamo_xla.lowering.registry import lowers
+from dynamo_xla.lowering.registry import Function, lowers
 
 Pair = tuple[Array, Array]
 _NO_INDEX = np.iinfo(np.int64).max
@@ -62,6 +82,17 @@ class Windows:
         return table.reshape(table.shape + (1,) * self.trailing)
 
 
+def _by_rank(register: Callable[..., Any], *names: str) -> Callable[[Function], Function]:
+    """Register a function for the 2-d and 3-d form of each op. It gets the rank first."""
+
+    def decorate(function: Function) -> Function:
+        for name, rank in itertools.product(names, (2, 3)):
+            register(getattr(aten, name.format(rank)))(functools.partial(function, rank))
+        return function
+
+    return decorate
+
+
 @context.building_block
 def over_planes(x: Array, rank: int, pool: Callable[[Array, int], Any]) -> Any:
     """Call `pool(x, trailing)`. A target may move dimensions behind the `rank` pooled ones."""
@@ -85,6 +116,7 @@ def _flat_positions(sizes: Sequence[int]) -> Array:
     return jnp.arange(math.prod(sizes)).reshape(sizes)
 
 
+@_by_rank(lowers, "max_pool{}d_with_indices")
 def _max_pool(
     rank: int,
     x: Array,
@@ -106,6 +138,25 @@ def _max_pool(
     return over_planes(x, rank, pool)
 
 
+def _pixels(x: Padded, rank: int) -> tuple[list[Any], list[Any]]:
+    """The true sizes of the last dimensions, and their extents."""
+    shape = [x.size(dim) for dim in range(-rank, 0)]
+    return [size.true for size in shape], [size.extent for size in shape]
+
+
+@_by_rank(padding_rule, "max_pool{}d_with_indices")
+def _max_pool_padding(rank: int, result: Operand, x: Operand, *_: Any) -> PaddingRule:
+    def lower(op: PaddedOp) -> Any:
+        values, slots = op.plain()
+        if slots is None or not op[x].padded_dims(range(1 - rank, 0)):
+            return values, slots
+        trues, extents = _pixels(op[x], rank)
+        return values, across(lambda at: renumbered(at, extents, trues), [slots])
+
+    labels = x.labels(range(-rank, 0), ORDERED)
+    return PaddingRule({x: labels}, [labels], reduced=[ORDERED], identity=lowest, lower=lower)
+
+
 @context.building_block
 def located_maximum(x: Array, windows: Windows) -> Pair:
     positions = jnp.broadcast_to(windows.spread(_flat_positions(windows.sizes)), x.shape)
@@ -113,6 +164,7 @@ def located_maximum(x: Array, windows: Windows) -> Pair:
     return lax.reduce_window((x, positions), start, _better, **windows.geometry())
 
 
+@_by_rank(lowers, "max_pool{}d_with_indices_backward")
 def _max_pool_backward(
     rank: int,
     grad: Array,
@@ -128,13 +180,26 @@ def _max_pool_backward(
     return back_to_maxima(widen(grad), indices, windows)
 
 
+@_by_rank(padding_rule, "max_pool{}d_with_indices_backward")
+def _max_pool_backward_padding(
+    rank: int, result: Operand, grad: Operand, x: Operand, *rest: Any
+) -> PaddingRule:
+    indices = rest[-1]
+
+    def lower(op: PaddedOp) -> Any:
+        op[grad], op[indices] = (op[each].masked(range(-rank, 0), 0) for each in (grad, indices))
+        if op[x].padded_dims(range(1 - rank, 0)):
+            trues, extents = _pixels(op[x], rank)
+            op[indices] = across(lambda at: renumbered(at, trues, extents), [op[indices].array])
+        return op.plain()
+
+    labels = x.labels(range(-rank, 0), ORDERED)
+    return PaddingRule(dict.fromkeys([grad, x, indices], labels), [labels], lower=lower)
+
+
 @context.building_block
 def back_to_maxima(grad: Array, indices: Array, windows: Windows) -> Array:
     return _scatter_planes(grad, indices, windows.sizes, "add")
-
-
-def _adaptive_max_backward(rank: int, grad: Array, x: Array, indices: Array) -> Array:
-    return _scatter_planes(widen(grad), indices, x.shape[-rank:], "add")
 
 
 def _scatter_planes(values: Array, at: Array, sizes: Sequence[int], method: str) -> Array:
@@ -145,21 +210,18 @@ def _scatter_planes(values: Array, at: Array, sizes: Sequence[int], method: str)
     return getattr(slots, method)(values.reshape(planes, -1)).reshape(*leading, *sizes)
 
 
-def _max_unpool(
-    x: Array, at: Array, sizes: Sequence[int], stride: Any = (), padding: Any = ()
-) -> Array:
-    return _scatter_planes(x, checked_index(at, math.prod(sizes), RuntimeError), sizes, "set")
-
-
-def _divisors(windows: Windows, count_include_pad: bool, divisor: int | None) -> np.ndarray:
-    counts = np.ones((), np.int64)
-    columns = windows.pooled, windows.sizes, windows.kernel, windows.stride, windows.padding
+def _divisors(
+    windows: Windows, count_include_pad: bool, divisor: int | None, true_sizes: Any
+) -> Any:
+    """The number that each window's sum is divided by. A NumPy array unless sizes are padded."""
+    xp: Any = np if true_sizes is None else jnp
+    counts, sizes = xp.ones((), np.int64), true_sizes or windows.sizes
+    columns = windows.pooled, sizes, windows.kernel, windows.stride, windows.padding
     for out, size, k, s, p in zip(*columns, strict=True):
-        start, margin = np.arange(out) * s - p, p if count_include_pad else 0
-        counts = counts[..., None] * (
-            np.minimum(start + k, size + margin) - np.maximum(start, -margin)
-        )
-    return np.full_like(counts, divisor) if divisor else counts
+        start, margin = xp.arange(out) * s - p, p if count_include_pad else 0
+        covered = xp.minimum(start + k, size + margin) - xp.maximum(start, -margin)
+        counts = counts[..., None] * xp.maximum(covered, 1)  # a window may hold only padding
+    return xp.full_like(counts, divisor) if divisor else counts
 
 
 @context.building_block
@@ -167,12 +229,7 @@ def window_total(x: Array, windows: Windows) -> Array:
     return lax.reduce_window(x, np.zeros((), x.dtype), lax.add, **windows.geometry())
 
 
-def _average(x: Array, windows: Windows, count_include_pad: bool, divisor: int | None) -> Array:
-    total = window_total(widen(x), windows)
-    by = windows.spread(_divisors(windows, count_include_pad, divisor))
-    return cast(lax.div(total, jnp.broadcast_to(by, total.shape).astype(total.dtype)), x.dtype)
-
-
+@_by_rank(lowers, "avg_pool{}d")
 def _avg_pool(
     rank: int,
     x: Array,
@@ -182,14 +239,19 @@ def _avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor: int | None = None,
+    *,
+    true_sizes: Any = None,
 ) -> Array:
     def pool(x: Array, trailing: int) -> Array:
         windows = Windows(x, trailing, context.result_shape()[-rank:], kernel, stride, padding, 1)
-        return _average(x, windows, count_include_pad, divisor)
+        total = window_total(widen(x), windows)
+        by = windows.spread(_divisors(windows, count_include_pad, divisor, true_sizes))
+        return cast(lax.div(total, jnp.broadcast_to(by, total.shape).astype(total.dtype)), x.dtype)
 
     return over_planes(x, rank, pool)
 
 
+@_by_rank(lowers, "avg_pool{}d_backward")
 def _avg_pool_backward(
     rank: int,
     grad: Array,
@@ -200,11 +262,13 @@ def _avg_pool_backward(
     ceil_mode: bool,
     count_include_pad: bool,
     divisor: int | None,
+    *,
+    true_sizes: Any = None,
 ) -> Array:
     windows = Windows(x, 0, grad.shape[-rank:], kernel, stride, padding, 1)
 
     def shares(grad: Array, trailing: int) -> Array:
-        by = _divisors(windows, count_include_pad, divisor)
+        by = _divisors(windows, count_include_pad, divisor, true_sizes)
         return widen(grad) / by.reshape(by.shape + (1,) * trailing).astype(widened(grad.dtype))
 
     taps = {}
@@ -215,6 +279,18 @@ def _avg_pool_backward(
     return blended_backward(over_planes(grad, rank, shares), taps, x.shape)
 
 
+@_by_rank(padding_rule, "avg_pool{}d", "avg_pool{}d_backward")
+def _avg_pool_padding(rank: int, result: Operand, *arguments: Any) -> PaddingRule:
+    images = leaves(arguments, Operand)  # the input, after the gradient if there is one
+
+    def lower(op: PaddedOp) -> Array:
+        x = op[images[-1]]
+        return op.plain(true_sizes=_pixels(x, rank)[0] if x.padded_dims(range(-rank, 0)) else None)
+
+    labels = result.labels(range(-rank, 0), ORDERED)
+    return PaddingRule(dict.fromkeys(images, labels), [labels], reduced=[ORDERED], lower=lower)
+
+
 def _adaptive_windows(size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Each window's positions, padded to one length by repeating its last; and its length."""
     starts = np.arange(count) * size // count
@@ -222,6 +298,7 @@ def _adaptive_windows(size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     return starts[:, None] + np.minimum(np.arange(lengths.max()), lengths[:, None] - 1), lengths
 
 
+@lowers(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
 def _adaptive_average(x: Array, pooled: Sequence[int]) -> Array:
     return over_planes(x, len(pooled), functools.partial(_adaptive_means, pooled))
 
@@ -243,6 +320,30 @@ def _adaptive_means(pooled: Sequence[int], x: Array, trailing: int) -> Array:
     return x
 
 
+def _padded_adaptive_means(like: Padded, counts: Sequence[int], x: Array) -> Array:
+    for dim, count in enumerate(counts, x.ndim - len(counts)):
+        size = like.size(dim)
+        starts = jnp.arange(count) * size.true // count
+        lengths = -(-jnp.arange(1, count + 1) * size.true // count) - starts
+        taps = jnp.arange(min(-(-size.extent // count) + 1, size.extent))
+        inside = jnp.expand_dims(taps < lengths[:, None], range(2, x.ndim - dim + 1))
+        totals = jnp.where(inside, taken(x, dim, starts[:, None] + taps), 0).sum(dim + 1)
+        x = totals / along(lengths, dim, x.ndim).astype(x.dtype)
+    return x
+
+
+@_by_rank(padding_rule, "_adaptive_avg_pool{}d")
+def _adaptive_average_padding(rank: int, result: Operand, x: Operand, *_: Any) -> PaddingRule:
+    def lower(op: PaddedOp) -> Array:
+        if not op[x].padded_dims(range(-rank, 0)):
+            return op.plain()
+        return _padded_adaptive_means(op[x], context.result_shape()[-rank:], widen(op[x].array))
+
+    pixels = range(-rank, 0)
+    return PaddingRule({x: x.labels(pixels, ORDERED)}, [x.labels(pixels)], lower=lower)
+
+
+@_by_rank(lowers, "_adaptive_avg_pool{}d_backward")
 def _adaptive_average_backward(rank: int, grad: Array, x: Array) -> Array:
     taps = {}
     for axis in range(x.ndim - rank, x.ndim):
@@ -252,6 +353,22 @@ def _adaptive_average_backward(rank: int, grad: Array, x: Array) -> Array:
     return blended_backward(widen(grad), taps, x.shape)
 
 
+@_by_rank(padding_rule, "_adaptive_avg_pool{}d_backward")
+def _adaptive_average_backward_padding(
+    rank: int, result: Operand, grad: Operand, x: Operand
+) -> PaddingRule:
+    def lower(op: PaddedOp) -> Array:
+        if not op[x].padded_dims(range(-rank, 0)):
+            return op.plain()
+        pool = functools.partial(_padded_adaptive_means, op[x], op[grad].array.shape[-rank:])
+        return input_gradient(pool, op[x].array.shape, widen(op[grad].array))
+
+    pixels = range(-rank, 0)
+    labels = x.labels(pixels, ORDERED)
+    return PaddingRule({grad: grad.labels(pixels), x: labels}, [labels], lower=lower)
+
+
+@lowers(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
 def _adaptive_max(x: Array, pooled: Sequence[int]) -> Pair:
     at = jnp.broadcast_to(_flat_positions(x.shape[-len(pooled) :]), x.shape)
     for axis, count in enumerate(pooled, x.ndim - len(pooled)):
@@ -261,17 +378,20 @@ def _adaptive_max(x: Array, pooled: Sequence[int]) -> Pair:
     return x, at
 
 
-_BY_RANK: dict[str, Any] = {
-    "max_pool{}d_with_indices": _max_pool,
-    "max_pool{}d_with_indices_backward": _max_pool_backward,
-    "adaptive_max_pool{}d_backward": _adaptive_max_backward,
-    "avg_pool{}d": _avg_pool,
-    "avg_pool{}d_backward": _avg_pool_backward,
-    "_adaptive_avg_pool{}d_backward": _adaptive_average_backward,
-}
-for _name, _rule in _BY_RANK.items():
-    for _rank in (2, 3):
-        lowers(getattr(aten, _name.format(_rank)))(functools.partial(_rule, _rank))
-lowers(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)(_adaptive_average)
-lowers(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)(_adaptive_max)
-lowers(aten.max_unpool2d, aten.max_unpool3d)(_max_unpool)
+@_by_rank(lowers, "adaptive_max_pool{}d_backward")
+def _adaptive_max_backward(rank: int, grad: Array, x: Array, indices: Array) -> Array:
+    return _scatter_planes(widen(grad), indices, x.shape[-rank:], "add")
+
+
+@lowers(aten.max_unpool2d, aten.max_unpool3d)
+def _max_unpool(
+    x: Array, at: Array, sizes: Sequence[int], stride: Any = (), padding: Any = ()
+) -> Array:
+    return _scatter_planes(x, checked_index(at, math.prod(sizes), RuntimeError), sizes, "set")
+
+
+@_by_rank(padding_rule, "adaptive_max_pool{}d", "adaptive_max_pool{}d_backward", "max_unpool{}d")
+def _batch_only_padding(rank: int, result: Operand, *arguments: Any) -> PaddingRule:
+    """Only the dimensions ahead of the pixels may be padded."""
+    planes = range(result.rank - rank)
+    return PaddingRule(dict.fromkeys(leaves(arguments, Operand), planes), [planes])

@@ -12,8 +12,30 @@ from torch.fx import Node
 
 from dynamo_xla.compat import symints
 from dynamo_xla.lowering import context, nodes
-from dynamo_xla.lowering.ops.common import aten, unless_valid
-from dynamo_xla.lowering.promotion import cast, for_compute, is_complex, is_float, widen, widened
+from dynamo_xla.lowering.ops.common import (
+    along,
+    aten,
+    unless_valid,
+)
+from dynamo_xla.lowering.padding.rules import (
+    Operand,
+    PaddedOp,
+    PaddingRule,
+    broadcasting,
+    padding_rule,
+)
+from dynamo_xla.lowering.padding.sizes import (
+    size_product,
+    true_positions,
+)
+from dynamo_xla.lowering.promotion import (
+    cast,
+    for_compute,
+    is_complex,
+    is_float,
+    widen,
+    widened,
+)
 from dynamo_xla.lowering.registry import ALL_SCALARS, lowers
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -208,6 +230,9 @@ def dropout_backward(grad: Array, keep: Array, scale: float) -> Array:
     return grad * (keep.astype(grad.dtype) * scale)
 
 
+padding_rule(aten.native_dropout_backward)(broadcasting)
+
+
 @draws(aten.rrelu_with_noise_functional)
 def rrelu(
     x: Array,
@@ -219,6 +244,33 @@ def rrelu(
 ) -> tuple[Array, Array]:
     slope = jnp.where(x > 0, 1, uniform(x, low, high) if training else (low + high) / 2)
     return widen(x) * slope, slope if training else noise
+
+
+@padding_rule(
+    *(aten.rand, aten.rand_like, aten.uniform, aten.randn, aten.randn_like, aten.normal),
+    *(aten.normal_functional, aten.log_normal, aten.exponential, aten.cauchy, aten.geometric),
+    *(aten.randint, aten.randint_like, aten.random, aten.bernoulli, aten.native_dropout),
+    aten.rrelu_with_noise_functional,
+)
+def random_padding(result: Operand, *arguments: Any) -> PaddingRule:
+    """Each element draws by its true position, so a seed gives the same in every bucket."""
+
+    def lower(op: PaddedOp) -> Any:
+        trace, axes = context.current(), op.result_axes
+        dtype = np.uint32 if np.prod(context.result_shape()) < 2**32 else np.uint64
+        flat = jnp.zeros((), dtype)
+        for dim, axis in enumerate(axes):
+            if axis:
+                flat *= cast(size_product(axis).true, dtype)
+                flat += along(true_positions(axis).astype(dtype), dim, len(axes))
+        trace.true_positions = flat
+        try:
+            return op.plain()
+        finally:
+            trace.true_positions = None
+
+    lists = [each for each in arguments if isinstance(each, list | tuple)]
+    return broadcasting(result, *arguments, shapes=lists, lower=lower)
 
 
 def _can_be_drawn(weights: torch.Tensor, count: Any, replacement: bool | None) -> bool:

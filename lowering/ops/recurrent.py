@@ -14,6 +14,13 @@ from jax import Array, lax
 from torch import Tensor
 
 from dynamo_xla.lowering import context
+from dynamo_xla.lowering.padding.rules import (
+    ORDERED,
+    Operand,
+    PaddedOp,
+    PaddingRule,
+    padding_rule,
+)
 from dynamo_xla.lowering.promotion import widen
 from dynamo_xla.lowering.registry import lowers
 
@@ -151,8 +158,39 @@ def scanned(kind: str, reverse: bool, operands: Sequence[Array], steps: Any = No
     return [outputs, *state]
 
 
+def _recurrent_labels(sequence: Operand, *states: Operand) -> dict[Operand, Any]:
+    return {sequence: [ORDERED, "batch"]} | {state: ["batch"] for state in states[:2]}
+
+
+_RECURRENT_RESULTS: tuple[list[str], ...] = [ORDERED, "batch"], ["batch"], ["batch"], []
+
+
+@padding_rule(recurrence)
+def recurrence_padding(
+    result: Operand, kind: str, reverse: bool, operands: Sequence[Operand]
+) -> PaddingRule:
+    def lower(op: PaddedOp) -> Any:
+        steps = op[operands[0]].size(0).true
+        return scanned(kind, reverse, [op[x].array for x in operands], steps)
+
+    return PaddingRule(_recurrent_labels(*operands), _RECURRENT_RESULTS, lower=lower)
+
+
 @lowers(recurrence_backward)
 def scanned_backward(
     kind: str, reverse: bool, operands: Sequence[Array], grads: Sequence[Array], steps: Any = None
 ) -> list[Array]:
     return _Layer(kind, reverse, operands, steps).backward(*map(widen, grads))
+
+
+@padding_rule(recurrence_backward)
+def recurrence_backward_padding(
+    result: Operand, kind: str, reverse: bool, operands: Sequence[Operand], grads: Sequence[Operand]
+) -> PaddingRule:
+    def lower(op: PaddedOp) -> Any:
+        given, pulled = ([op[x].array for x in each] for each in (operands, grads))
+        steps = op[operands[0]].size(0).true
+        return scanned_backward(kind, reverse, given, pulled, steps)
+
+    labels = _recurrent_labels(*operands) | _recurrent_labels(*grads)
+    return PaddingRule(labels, _RECURRENT_RESULTS, reduced=[ORDERED, "batch"], lower=lower)

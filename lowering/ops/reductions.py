@@ -10,29 +10,74 @@ from jax import Array
 
 from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops.arithmetic import true_divide
-from dynamo_xla.lowering.ops.common import aten, prims, reduction_axes
-from dynamo_xla.lowering.promotion import accumulator, cast, for_compute, is_complex, widen, widened
+from dynamo_xla.lowering.ops.common import (
+    aten,
+    prims,
+    reduction_axes,
+)
+from dynamo_xla.lowering.padding.rules import (
+    EXACT,
+    FREE,
+    ORDERED,
+    Operand,
+    PaddedOp,
+    PaddingRule,
+    padding_rule,
+)
+from dynamo_xla.lowering.padding.sizes import (
+    renumbered,
+)
+from dynamo_xla.lowering.promotion import (
+    accumulator,
+    cast,
+    for_compute,
+    highest,
+    is_complex,
+    lowest,
+    widen,
+    widened,
+)
 from dynamo_xla.lowering.registry import lowers
 
 Dims = int | Sequence[int] | None
 
 
-def _count(x: Array, axes: Sequence[int], dtype: Any) -> Array:
-    return cast(math.prod(x.shape[axis] for axis in axes), dtype)
+def element_count(x: Array, axes: Sequence[int], dtype: Any, valid: Array | None = None) -> Array:
+    """How many elements a reduction takes. `valid` marks the true ones along padded `axes`."""
+    if valid is None:
+        return cast(math.prod(x.shape[axis] for axis in axes), dtype)
+    return cast(valid.sum() * math.prod(x.shape[a] for a in axes if valid.shape[a] == 1), dtype)
 
 
-def centred(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
-    """The mean, and the sum of the squared gaps from it. Both keep the reduced dimensions.
+def mean_and_squares(
+    x: Array, axes: tuple[int, ...], valid: Array | None = None
+) -> tuple[Array, Array]:
+    """The mean, and the sum of squared deviations from it. Both keep the reduced dimensions.
 
-    The first mean's rounding error is measured and taken out, so equal values have no spread.
+    The first mean's rounding error is measured and taken out, so equal values have no variance.
     """
-    count = _count(x, axes, x.real.dtype)
-    rough = jnp.sum(x, axes, keepdims=True) / count
-    error = true_divide(jnp.sum(x - rough, axes, keepdims=True), count)
+    count = element_count(x, axes, x.real.dtype, valid)
+    rough = jnp.sum(x, axes, keepdims=True, where=valid) / count
+    error = true_divide(jnp.sum(x - rough, axes, keepdims=True, where=valid), count)
     mean = jnp.where(jnp.isfinite(error), rough + error, rough)
-    gaps = x - mean
-    squares = gaps.real**2 + gaps.imag**2 if is_complex(x.dtype) else gaps * gaps
-    return mean, jnp.sum(squares, axes, keepdims=True)
+    centered = x - mean
+    squares = centered.real**2 + centered.imag**2 if is_complex(x.dtype) else centered * centered
+    return mean, jnp.sum(squares, axes, keepdims=True, where=valid)
+
+
+def reduction_padding(
+    result: Operand, x: Operand, dims: Any, label: Any = FREE, **rest: Any
+) -> PaddingRule:
+    labels = x.labels(reduction_axes(dims, x.rank), label)
+    kept = labels if result.rank == x.rank else [each for each in labels if each != label]
+    return PaddingRule({x: labels}, [kept], **{"reduced": [label], **rest})
+
+
+def _pad_with(identity: Any, *ops: Any) -> None:
+    @padding_rule(*ops)
+    def reduction(result: Operand, x: Operand, dims: Any = None, *_: Any) -> PaddingRule:
+        is_dtype = not isinstance(dims, int | list | tuple)
+        return reduction_padding(result, x, None if is_dtype else dims, identity=identity)
 
 
 @lowers(aten.sum, prims.sum)
@@ -42,6 +87,9 @@ def sum_(x: Array, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Ar
     return reduce(x, reduction_axes(dims, x.ndim), keepdims=keepdim)
 
 
+_pad_with(0, aten.sum, prims.sum)
+
+
 @context.building_block
 def total(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
     """A sum in the type of its terms."""
@@ -49,10 +97,18 @@ def total(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
 
 
 @lowers(aten.mean)
-def mean(x: Array, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Array:
+def mean(
+    x: Array, dims: Dims = None, keepdim: bool = False, *, valid: Array | None = None, **dtype: Any
+) -> Array:
     x = cast(x, widened(context.result_dtype()))
     axes = reduction_axes(dims, x.ndim)
-    return true_divide(total(x, axes, keepdim), _count(x, axes, x.real.dtype))
+    return true_divide(total(x, axes, keepdim), element_count(x, axes, x.real.dtype, valid))
+
+
+@padding_rule(aten.mean)
+def mean_padding(result: Operand, x: Operand, dims: Any = None, *_: Any) -> PaddingRule:
+    axes = reduction_axes(dims if isinstance(dims, list | tuple) else None, x.rank)
+    return reduction_padding(result, x, axes, lower=lambda op: op.plain(valid=op[x].validity(axes)))
 
 
 @lowers(aten.prod, prims.prod)
@@ -62,6 +118,9 @@ def prod(x: Array, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Ar
     if x.dtype == np.bool_:
         return jnp.all(x, axes, keepdims=keepdim)
     return jnp.prod(x, axes, x.dtype, keepdims=keepdim)
+
+
+_pad_with(1, aten.prod, prims.prod)
 
 
 @context.building_block
@@ -75,14 +134,25 @@ def amax(x: Array, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Ar
     return extreme(jnp.max, x, reduction_axes(dims, x.ndim), keepdim)
 
 
+_pad_with(lowest, aten.amax, aten.max.default, prims.amax)
+
+
 @lowers(aten.amin, aten.min.default, prims.amin)
 def amin(x: Array, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Array:
     return extreme(jnp.min, x, reduction_axes(dims, x.ndim), keepdim)
 
 
+_pad_with(highest, aten.amin, aten.min.default, prims.amin)
+
+
 @lowers(aten.aminmax)
 def aminmax(x: Array, *, dim: int | None = None, keepdim: bool = False) -> tuple[Array, Array]:
     return amin(x, dim, keepdim), amax(x, dim, keepdim)
+
+
+@padding_rule(aten.aminmax)
+def aminmax_padding(result: Operand, x: Operand, dim: int | None, keepdim: bool) -> PaddingRule:
+    return reduction_padding(result, x, dim, reduced=(), checked=[x])
 
 
 @context.building_block
@@ -110,6 +180,23 @@ _register_arg_extreme(aten.argmax, aten.max.dim, jnp.argmax)
 _register_arg_extreme(aten.argmin, aten.min.dim, jnp.argmin)
 
 
+def _pad_argminmax_with(identity: Any, *ops: Any) -> None:
+    @padding_rule(*ops)
+    def position(result: Operand, x: Operand, dim: int | None, keepdim: bool) -> PaddingRule:
+        def in_all(op: PaddedOp) -> Array:
+            shape = [op[x].size(d) for d in range(x.rank)]
+            return renumbered(op.plain(), *zip(*((n.extent, n.true) for n in shape), strict=True))
+
+        lower = in_all if dim is None else None
+        return reduction_padding(result, x, dim, ORDERED, identity=identity, lower=lower)
+
+
+_pad_argminmax_with(lowest, aten.argmax, aten.max.dim)
+
+
+_pad_argminmax_with(highest, aten.argmin, aten.min.dim)
+
+
 def _logical(reduce: Callable[..., Array]) -> Callable[..., Array]:
     def rule(x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
         # Here alone, an empty list means no dimensions.
@@ -123,14 +210,33 @@ lowers(aten.any, aten._is_any_true)(_logical(jnp.any))
 lowers(aten.all, aten._is_all_true)(_logical(jnp.all))
 
 
+def _pad_logical_with(identity: bool, *ops: Any) -> None:
+    @padding_rule(*ops)
+    def reduction(result: Operand, x: Operand, dims: Any = None, *_: Any) -> PaddingRule:
+        if isinstance(dims, list | tuple) and not dims:  # here alone, that means none
+            return PaddingRule({x: x.labels()}, [x.labels()])
+        return reduction_padding(result, x, dims, identity=identity)
+
+
+_pad_logical_with(False, aten.any, aten._is_any_true)
+
+
+_pad_logical_with(True, aten.all, aten._is_all_true)
+
+
 @lowers(aten.var_mean.correction)
 def var_mean(
-    x: Array, dims: Dims = None, *, correction: float | None = None, keepdim: bool = False
+    x: Array,
+    dims: Dims = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
+    valid: Array | None = None,
 ) -> tuple[Array, Array]:
     axes = reduction_axes(dims, x.ndim)
-    centre, squares = centred(cast(x, accumulator(x.dtype)), axes)
+    centre, squares = mean_and_squares(cast(x, accumulator(x.dtype)), axes, valid)
     freedom = jnp.maximum(
-        _count(x, axes, squares.dtype) - (1 if correction is None else correction), 0
+        element_count(x, axes, squares.dtype, valid) - (1 if correction is None else correction), 0
     )
     shape = context.result_shape()
     return (squares / freedom).reshape(shape), centre.reshape(shape)
@@ -142,8 +248,10 @@ def var(x: Array, dims: Dims = None, **options: Any) -> Array:
 
 
 @lowers(prims.var)
-def prims_var(x: Array, dims: Dims, correction: float = 1, **dtype: Any) -> Array:
-    return var(x, dims, correction=correction)
+def prims_var(
+    x: Array, dims: Dims, correction: float = 1, *, valid: Array | None = None, **dtype: Any
+) -> Array:
+    return var(x, dims, correction=correction, valid=valid)
 
 
 @lowers(aten.std.correction)
@@ -155,6 +263,11 @@ def std(x: Array, dims: Dims = None, **options: Any) -> Array:
 def std_mean(x: Array, dims: Dims = None, **options: Any) -> tuple[Array, Array]:
     variance, centre = var_mean(x, dims, **options)
     return jnp.sqrt(variance), centre
+
+
+padding_rule(
+    prims.var, *(op.correction for op in (aten.var, aten.std, aten.var_mean, aten.std_mean))
+)(mean_padding)
 
 
 @lowers(aten.linalg_vector_norm)
@@ -174,6 +287,15 @@ def vector_norm(
     return jnp.sum(size**order, axes, keepdims=keepdim) ** (1 / order)
 
 
+@padding_rule(aten.linalg_vector_norm)
+def vector_norm_padding(
+    result: Operand, x: Operand, order: Any, dims: Any, *_: Any
+) -> PaddingRule | None:
+    if not isinstance(order, int | float):
+        return None
+    return reduction_padding(result, x, dims, identity=np.inf if order < 0 else 0)
+
+
 @lowers(aten.histc)
 def histc(x: Array, bins: int = 100, min: float = 0, max: float = 0) -> Array:
     x = widen(x).ravel()
@@ -184,3 +306,12 @@ def histc(x: Array, bins: int = 100, min: float = 0, max: float = 0) -> Array:
     low, high = low - (low == high), high + (low == high)
     slot = jnp.minimum(true_divide((x - low) * bins, high - low).astype(np.int64), bins - 1)
     return jnp.zeros(bins, np.int64).at[slot].add((x >= low) & (x <= high), mode="drop")
+
+
+@padding_rule(aten.histc)
+def histc_padding(
+    result: Operand, x: Operand, bins: Any, low: Any, high: Any
+) -> PaddingRule | None:
+    if low == high or not x.example.is_floating_point():
+        return None
+    return PaddingRule({x: [FREE] * x.rank}, [[EXACT]], reduced=[FREE], identity=np.nan, checked=())

@@ -8,8 +8,23 @@ import numpy as np
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops.common import accepts_0d, aten, refuse_complex
-from dynamo_xla.lowering.promotion import accumulator, cast, for_compute, is_exact
+from dynamo_xla.lowering.ops.common import (
+    accepts_0d,
+    aten,
+    refuse_complex,
+)
+from dynamo_xla.lowering.padding.rules import (
+    ORDERED,
+    Operand,
+    PaddingRule,
+    padding_rule,
+)
+from dynamo_xla.lowering.promotion import (
+    accumulator,
+    cast,
+    for_compute,
+    is_exact,
+)
 from dynamo_xla.lowering.registry import lowers
 
 Pair = tuple[Array, Array]
@@ -65,3 +80,12 @@ def _running_extreme(replaces: Callable[[Array, Array], Array]) -> Callable[...,
 
 lowers(aten.cummax)(_running_extreme(jnp.greater_equal))
 lowers(aten.cummin)(_running_extreme(jnp.less_equal))
+
+
+@padding_rule(
+    aten.cumsum, aten.cumprod, aten.logcumsumexp, aten._logcumsumexp, aten.cummax, aten.cummin
+)
+def scan_padding(result: Operand, x: Operand, dim: int, *_: Any) -> PaddingRule:
+    """Junk comes last, but a target may work on blocks that hold some."""
+    labels = x.labels([dim], ORDERED)
+    return PaddingRule({x: labels}, [labels], reduced=[ORDERED])

@@ -1,5 +1,6 @@
 """Writing and accumulating by index."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,16 +13,43 @@ from dynamo_xla.compat import symints
 from dynamo_xla.errors import OutOfBounds
 from dynamo_xla.lowering import context, nodes, support
 from dynamo_xla.lowering.ops.arithmetic import scaled
-from dynamo_xla.lowering.ops.common import accepts_0d, aten, checked_index, unless_valid
+from dynamo_xla.lowering.ops.common import (
+    accepts_0d,
+    aten,
+    checked_index,
+    unless_valid,
+)
 from dynamo_xla.lowering.ops.indexing import (
     IN_BOUNDS,
     Indices,
     addressed,
+    check_true_size,
+    check_true_sizes,
+    flattened,
+    gather_labels,
     has_mask,
     positions_along,
     subscript,
+    subscript_labels,
 )
-from dynamo_xla.lowering.ops.views import written_values
+from dynamo_xla.lowering.ops.slicing import written_values
+from dynamo_xla.lowering.padding.arrays import Padded, validity_of
+from dynamo_xla.lowering.padding.rules import (
+    FREE,
+    ORDERED,
+    Labels,
+    Operand,
+    PaddedOp,
+    PaddingRule,
+    leaves,
+    padding_rule,
+)
+from dynamo_xla.lowering.padding.sizes import (
+    Axis,
+    extent_of,
+    merged,
+    size_product,
+)
 from dynamo_xla.lowering.promotion import cast, highest, is_exact, lowest, widen
 from dynamo_xla.lowering.registry import lowers
 
@@ -99,6 +127,36 @@ def index_put(x: Array, indices: Indices, values: Array, accumulate: bool = Fals
     return _write(x, subscript(x, indices), values, "add" if accumulate else None)
 
 
+def _write_true_indices(op: PaddedOp, is_true: Array | None) -> Array:
+    trace = context.current()
+    trace.true_indices = is_true
+    try:
+        return op.plain()
+    finally:
+        trace.true_indices = None
+
+
+@padding_rule(aten.index_put.default, aten._unsafe_index_put)
+def index_put_padding(
+    result: Operand, x: Operand, indices: Sequence[Operand | None], values: Operand, *_: Any
+) -> PaddingRule:
+    given = leaves(indices, Operand)
+    if has_mask(result.node):
+        first = indices.index(given[0])
+        return PaddingRule({x: x.labels(), given[0]: x.labels()[first:]}, [x.labels()])
+
+    def lower(op: PaddedOp) -> Array:
+        check_true_sizes(op, indices, x)
+        masks = [mask for each in given if (mask := op[each].validity()) is not None]
+        return _write_true_indices(
+            op, jnp.stack(jnp.broadcast_arrays(*masks)).all(0) if masks else None
+        )
+
+    operands, labels = subscript_labels(x, indices)
+    operands[values] = ([FREE] * values.rank + labels)[len(labels) :]
+    return PaddingRule(operands, [operands[x]], checked=given, lower=lower)
+
+
 @lowers(aten.scatter, runtime=("value",))
 @accepts_0d
 def scatter(
@@ -127,6 +185,24 @@ lowers(aten.scatter_reduce.two)(scatter)
 @lowers(aten.scatter_add)
 def scatter_add(x: Array, dim: int, index: Array, source: Array) -> Array:
     return scatter(x, dim, index, source, "add")
+
+
+@padding_rule(aten.scatter, aten.scatter_add, aten.scatter_reduce.two)
+def scatter_padding(
+    result: Operand, x: Operand, dim: int, index: Operand, source: Any, *_: Any
+) -> PaddingRule | None:
+    group = leaves([x, index, source], Operand)
+    if len({each.rank for each in group}) > 1:
+        return None
+
+    def lower(op: PaddedOp) -> Array:
+        check_true_size(op, index, x, dim, RuntimeError)
+        return _write_true_indices(
+            op, op[index].validity(d for d, n in enumerate(labels) if n == ORDERED)
+        )
+
+    labels = gather_labels(group, dim)
+    return PaddingRule(dict.fromkeys(group, labels), [labels], checked=[index], lower=lower)
 
 
 def _slices(x: Array, dim: int, index: Array, *, wraps: bool = False) -> tuple[Any, ...]:
@@ -169,6 +245,20 @@ def index_fill(x: Array, dim: int, index: Array, value: Any) -> Array:
     return _assign(x, _slices(x, dim, index, wraps=True), value)
 
 
+@padding_rule(aten.index_add, aten.index_reduce, aten.index_copy, aten.index_fill)
+def index_write_padding(
+    result: Operand, x: Operand, dim: int, index: Operand, source: Any, *_: Any
+) -> PaddingRule:
+    def lower(op: PaddedOp) -> Array:
+        wraps = "index_fill" in nodes.op_name(result.node)
+        check_true_size(op, index, x, dim, OutOfBounds, wraps=wraps)
+        return _write_true_indices(op, op[index].validity())
+
+    operands: dict[Operand, Labels] = {x: x.labels([dim], ORDERED), index: ["index"]}
+    operands |= {each: x.labels([dim], "index") for each in leaves(source, Operand)}
+    return PaddingRule(operands, [operands[x]], checked=[index], lower=lower)
+
+
 @lowers(aten.put)
 def put(x: Array, index: Array, source: Array, accumulate: bool = False) -> Array:
     at = checked_index(index.ravel(), x.size, IndexError, wraps=True)
@@ -185,9 +275,42 @@ def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     return jnp.where(mask, jnp.take(source.ravel(), taken - 1, mode="clip").reshape(x.shape), x)
 
 
+def _true_mask(op: PaddedOp, mask: Operand, axes: Sequence[Axis]) -> Array:
+    is_true = validity_of(axes, range(len(axes)))
+    whole = jnp.broadcast_to(op[mask].array, [*map(extent_of, axes)])
+    return whole if is_true is None else whole & is_true
+
+
+@padding_rule(aten.masked_scatter)
+def masked_scatter_padding(
+    result: Operand, x: Operand, mask: Operand, source: Operand
+) -> PaddingRule:
+    def lower(op: PaddedOp) -> Array:
+        chosen, flat = _true_mask(op, mask, op.result_axes), flattened(op[source])
+        context.check(chosen.sum() <= flat.size(0).true, RuntimeError, TOO_FEW_ELEMENTS)
+        return op.plain(mask=chosen, source=flat.array)
+
+    operands: dict[Operand, Labels] = {x: x.labels(), mask: mask.labels()}
+    operands[source] = [FREE] * source.rank
+    return PaddingRule(operands, [result.labels()], checked=(), lower=lower)
+
+
 @lowers(aten.masked_scatter_backward)
 def masked_scatter_backward(grad: Array, mask: Array, sizes: Any) -> Array:
     mask = jnp.broadcast_to(mask, grad.shape).ravel()
     flat = jnp.zeros(sizes, grad.dtype).ravel()
     at = jnp.where(mask, jnp.cumsum(mask) - 1, flat.size)
     return flat.at[at].set(grad.ravel(), mode="drop").reshape(sizes)
+
+
+@padding_rule(aten.masked_scatter_backward)
+def masked_scatter_backward_padding(
+    result: Operand, grad: Operand, mask: Operand, shape: Any
+) -> PaddingRule:
+    def lower(op: PaddedOp) -> Padded:
+        wanted = [op.result_size(dim) for dim in range(result.rank)]
+        flat = op.plain(mask=_true_mask(op, mask, op[grad].axes)).ravel()
+        return Padded(flat, (merged([size_product(wanted)]),)).reshaped(wanted)
+
+    operands = {grad: grad.labels(), mask: mask.labels()}
+    return PaddingRule(operands, [[FREE] * result.rank], shapes=shape, lower=lower)

@@ -9,9 +9,23 @@ import numpy as np
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops.common import accepts_0d, aten, unless_valid
+from dynamo_xla.lowering.ops.common import (
+    accepts_0d,
+    aten,
+    reduction_axes,
+    unless_valid,
+)
 from dynamo_xla.lowering.ops.indexing import picked
-from dynamo_xla.lowering.promotion import cast, common_dtype
+from dynamo_xla.lowering.ops.reductions import reduction_padding
+from dynamo_xla.lowering.padding.rules import (
+    ORDERED,
+    Operand,
+    PaddedOp,
+    PaddingRule,
+    leaves,
+    padding_rule,
+)
+from dynamo_xla.lowering.promotion import cast, common_dtype, highest, is_float, lowest
 from dynamo_xla.lowering.registry import lowers
 
 Pair = tuple[Array, Array]
@@ -22,6 +36,21 @@ Pair = tuple[Array, Array]
 def sort(x: Array, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Pair:
     order = sorting_order(x, dim % x.ndim, descending)
     return picked(x, dim % x.ndim, order), order
+
+
+def _sorted_last(dtype: Any) -> Any:
+    """Sorts are stable, so junk also follows the true elements that equal it."""
+    return np.nan if is_float(dtype) else highest(dtype)
+
+
+def _sorting(x: Operand, dim: int, descending: bool, **rest: Any) -> PaddingRule:
+    labels, identity = x.labels([dim], ORDERED), lowest if descending else _sorted_last
+    return PaddingRule({x: labels}, [labels], reduced=[ORDERED], identity=identity, **rest)
+
+
+@padding_rule(aten.sort.default, aten.sort.stable)
+def sort_padding(result: Operand, x: Operand, *options: Any) -> PaddingRule:
+    return _sorting(x, *options[-2:])
 
 
 @context.building_block
@@ -43,6 +72,13 @@ def topk(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = T
     return jnp.moveaxis(picked(x, x.ndim - 1, order), -1, dim), jnp.moveaxis(order, -1, dim)
 
 
+@padding_rule(aten.topk)
+def topk_padding(
+    result: Operand, x: Operand, k: Any, dim: int, largest: bool, *_: Any
+) -> PaddingRule:
+    return _sorting(x, dim, largest, shapes=k)
+
+
 @context.building_block
 def places_of_largest(x: Array, k: int) -> Array:
     """Along the last axis of float32 values, in their total order."""
@@ -61,6 +97,11 @@ def ranked(x: Array, dim: int, rank_in: Callable[[Array], Any]) -> Pair:
 @lowers(aten.kthvalue)
 def kthvalue(x: Array, k: int, dim: int = -1, keepdim: bool = False) -> Pair:
     return ranked(x, dim, lambda _: k - 1)
+
+
+@padding_rule(aten.kthvalue)
+def kthvalue_padding(result: Operand, x: Operand, k: Any, dim: int, keepdim: bool) -> PaddingRule:
+    return reduction_padding(result, x, dim, ORDERED, identity=_sorted_last, values=k)
 
 
 def _median_rank(ordered: Array) -> Array:
@@ -86,6 +127,30 @@ _register_median(aten.median, _median_rank)
 _register_median(aten.nanmedian, _nanmedian_rank)
 
 
+def _pad_median(packet: Any, *, skips_nan: bool) -> None:
+    @padding_rule(packet.dim, packet.default)
+    def median(result: Operand, x: Operand, dim: int | None = None, *_: Any) -> PaddingRule:
+        def lower(op: PaddedOp) -> Any:
+            count = op[x].count(reduction_axes(dim, x.rank))
+
+            def rank_in(ordered: Array) -> Array:
+                numbers = jnp.minimum(jnp.sum(~jnp.isnan(ordered), -1), count)
+                middle = jnp.maximum(numbers - 1, 0) // 2
+                return middle if skips_nan else jnp.where(numbers < count, numbers, middle)
+
+            if dim is None:
+                return ranked(op[x].array.ravel(), 0, rank_in)[0]
+            return ranked(op[x].array, dim, rank_in)
+
+        return reduction_padding(result, x, dim, ORDERED, identity=_sorted_last, lower=lower)
+
+
+_pad_median(aten.median, skips_nan=False)
+
+
+_pad_median(aten.nanmedian, skips_nan=True)
+
+
 @lowers(aten.searchsorted)
 def searchsorted(
     sequence: Array,
@@ -109,6 +174,21 @@ def searchsorted(
     return search(sequence, values)
 
 
+@padding_rule(aten.searchsorted)
+def searchsorted_padding(
+    result: Operand, sequence: Operand, values: Any, *options: Any
+) -> PaddingRule:
+    operands = {x: x.labels([-1]) for x in leaves([sequence, options], Operand)}
+    return PaddingRule(
+        operands | {x: x.labels() for x in leaves(values, Operand)}, [result.labels()]
+    )
+
+
 @lowers(aten.bucketize, refuses=unless_valid(lambda edges: edges.dim() == 1, "boundaries"))
 def bucketize(values: Any, boundaries: Array, **options: Any) -> Array:
     return searchsorted(boundaries, values, **options)
+
+
+@padding_rule(aten.bucketize)
+def bucketize_padding(result: Operand, values: Any, *_: Any) -> PaddingRule:
+    return PaddingRule({x: x.labels() for x in leaves(values, Operand)}, [result.labels()])

@@ -9,7 +9,15 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy import special
 
-from dynamo_xla.lowering.ops.common import aten, elementwise, prims
+from dynamo_xla.lowering.ops.common import (
+    aten,
+    elementwise,
+    prims,
+)
+from dynamo_xla.lowering.padding.rules import (
+    broadcasting,
+    padding_rule,
+)
 from dynamo_xla.lowering.promotion import cast, for_compute
 from dynamo_xla.lowering.registry import lowers
 
@@ -110,3 +118,6 @@ def polygamma(order: int, x: Array) -> Array:
     rounding = jnp.nan_to_num(cast(cast(first, given.dtype), "d") - first, posinf=0, neginf=0)
     series = _zeta(jnp.full_like(x, order + 1), x) + rounding
     return (-1) ** (order + 1) * float(math.factorial(order)) * series
+
+
+padding_rule(aten.polygamma)(broadcasting)

@@ -20,7 +20,16 @@ from dynamo_xla.lowering.ops.common import (
     prims,
     refuse_complex,
 )
-from dynamo_xla.lowering.promotion import cast, is_complex, is_exact, widen
+from dynamo_xla.lowering.padding.rules import (
+    broadcasting,
+    padding_rule,
+)
+from dynamo_xla.lowering.promotion import (
+    cast,
+    is_complex,
+    is_exact,
+    widen,
+)
 from dynamo_xla.lowering.registry import lowers
 
 _ANY_TYPE: dict[str, Callable[..., Array]] = {
@@ -120,6 +129,9 @@ def round_(x: Array, *, decimals: int = 0) -> Array:
     return jnp.rint(true_divide(x, power)) * power
 
 
+padding_rule(aten.round.default, aten.round.decimals, prims.round)(broadcasting)
+
+
 @context.building_block
 def abs_(x: Array) -> Array:
     return jnp.abs(x)
@@ -148,6 +160,9 @@ def angle(x: Array) -> Array:
 @lowers(aten.frexp.Tensor, prims.frexp)
 def frexp(x: Array) -> tuple[Array, Array]:
     return jnp.frexp(widen(x))
+
+
+padding_rule(aten.frexp.Tensor, prims.frexp)(broadcasting)
 
 
 @pointwise(aten.nan_to_num, refuses=refuse_complex)
@@ -179,3 +194,6 @@ def complex_(real: Array, imag: Array) -> Array:
 @lowers(aten.polar)
 def polar(magnitude: Array, phase: Array) -> Array:
     return lax.complex(magnitude * jnp.cos(phase), magnitude * jnp.sin(phase))
+
+
+padding_rule(aten.complex, aten.polar)(broadcasting)

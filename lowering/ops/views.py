@@ -1,24 +1,38 @@
 """Views, and the functional forms of writes through them. In XLA all of them are values."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
 from torch.fx import Node
 
-from dynamo_xla.compat import meta, symints
+from dynamo_xla.compat import symints
 from dynamo_xla.layout import Layout
-from dynamo_xla.lowering import context, nodes, size_arithmetic, symbolic
-from dynamo_xla.lowering.ops.common import aten, checked_index, prims, wrap_dim
+from dynamo_xla.lowering import context, nodes, symbolic
+from dynamo_xla.lowering.ops.common import (
+    EXPANDED_FROM,
+    aten,
+    permuted,
+    prims,
+    reshaped,
+    wrap_dim,
+)
+from dynamo_xla.lowering.padding.arrays import Padded
+from dynamo_xla.lowering.padding.rules import (
+    EXACT,
+    FREE,
+    ORDERED,
+    Operand,
+    PaddedOp,
+    PaddingRule,
+    broadcasting,
+    padding_rule,
+)
 from dynamo_xla.lowering.promotion import cast, is_complex, widen
 from dynamo_xla.lowering.registry import lowers
-
-EXPANDED_FROM = "expanded from"
 
 
 @lowers(aten.alias, aten.detach, aten.lift_fresh, prims.view_of)
@@ -26,9 +40,7 @@ def alias(x: Array) -> Array:
     return x
 
 
-@context.building_block
-def reshaped(x: Array, shape: Sequence[int]) -> Array:
-    return x.reshape(shape)
+padding_rule(aten.alias, aten.detach, aten.lift_fresh, prims.view_of)(broadcasting)
 
 
 def _reshaped(x: Array) -> Array:
@@ -60,9 +72,16 @@ def collapse(x: Array, start: int, end: int) -> Array:
     return _reshaped(x)
 
 
-@context.building_block
-def permuted(x: Array, order: Sequence[int]) -> Array:
-    return lax.transpose(x, order)
+@padding_rule(
+    *(aten.view.default, aten._unsafe_view, aten.view_copy.default, prims.reshape),
+    *(aten._reshape_alias, aten.squeeze, aten.squeeze_copy, aten.unsqueeze, aten.unsqueeze_copy),
+    *(prims.squeeze, prims.split_dim, prims.collapse, prims.collapse_view),
+)
+def reshape_padding(result: Operand, x: Operand, *shape: Any) -> PaddingRule:
+    def lower(op: PaddedOp) -> Padded:
+        return op[x].reshaped([op.result_size(dim) for dim in range(result.rank)])
+
+    return PaddingRule({x: [FREE] * x.rank}, [[FREE] * result.rank], shapes=shape, lower=lower)
 
 
 @lowers(aten.permute, aten.permute_copy, prims.transpose)
@@ -70,10 +89,24 @@ def permute(x: Array, dims: Sequence[int]) -> Array:
     return permuted(x, [wrap_dim(d, x.ndim) for d in dims])
 
 
+@padding_rule(aten.permute, aten.permute_copy, prims.transpose)
+def permute_padding(result: Operand, x: Operand, dims: Sequence[int]) -> PaddingRule:
+    order = [wrap_dim(dim, x.rank) for dim in dims]
+    return PaddingRule({x: range(x.rank)}, [order], lower=lambda op: op[x].permuted(order))
+
+
 @lowers(aten.transpose.int, aten.transpose_copy.int, aten.t, aten.t_copy)
 def transpose(x: Array, first: int = 0, second: int = -1) -> Array:
     first, second = wrap_dim(first, x.ndim), wrap_dim(second, x.ndim)
     return permuted(x, [{first: second, second: first}.get(d, d) for d in range(x.ndim)])
+
+
+@padding_rule(aten.transpose.int, aten.transpose_copy.int, aten.t, aten.t_copy)
+def transpose_padding(result: Operand, x: Operand, first: int = 0, second: int = -1) -> PaddingRule:
+    first, second = wrap_dim(first, x.rank), wrap_dim(second, x.rank)
+    return permute_padding(
+        result, x, [{first: second, second: first}.get(d, d) for d in range(x.rank)]
+    )
 
 
 @lowers(aten.expand, aten.expand_copy)
@@ -84,128 +117,40 @@ def expand(x: Array, sizes: Sequence[int], *, implicit: bool = False) -> Array:
     return expanded
 
 
+@padding_rule(aten.expand, aten.expand_copy)
+def expand_padding(result: Operand, x: Operand, shape: Any, implicit: bool) -> PaddingRule:
+    return broadcasting(result, x, shapes=shape)
+
+
 @lowers(prims.broadcast_in_dim)
 def broadcast_in_dim(x: Array, shape: Sequence[int], dims: Sequence[int]) -> Array:
     return lax.broadcast_in_dim(x, shape, dims)
 
 
-def _slice_start(start: Any, size: Any) -> Any:
-    if start is None:
-        return 0
-    if size_arithmetic.is_unknown(start):
-        start = jnp.asarray(start)
-        return jnp.where(start < 0, start + size, start)
-    if isinstance(start, int) and isinstance(size, int):
-        return min(max(start + size if start < 0 else start, 0), size)
-    return jax.core.max_dim(start + size, 0) if start < 0 else start
-
-
-@lowers(aten.slice.Tensor, aten.slice_copy.Tensor, runtime=("start", "end"))
-def slice_(x: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Array:
-    dim %= x.ndim
-    start = _slice_start(start, x.shape[dim])
-    count = context.result_shape()[dim]
-    span, is_static = (count - 1) * step + 1, not isinstance(start, jax.Array)
-    if not size_arithmetic.surely_ordered(0, span, x.shape[dim] - (start if is_static else 0)):
-        return jnp.take(x, start + step * jnp.arange(count), dim, mode="clip")
-    if not is_static:
-        x, start = lax.dynamic_slice_in_dim(x, start, span, dim), 0
-    return sliced(x, start, start + span, step, dim)
-
-
-@context.building_block
-def sliced(x: Array, start: int, stop: int, step: int, axis: int) -> Array:
-    return lax.slice_in_dim(x, start, stop, step, axis)
-
-
-@context.building_block
-def written_values(values: Array) -> Array:
-    """What is about to be written into an array that it may have been read from."""
-    return values
-
-
-@lowers(aten.slice_scatter, runtime=("start", "end"))
-def slice_scatter(
-    x: Array, source: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> Array:
-    return _write_slice(x, written_values(source), dim, start, step)
-
-
-def _write_slice(x: Array, source: Array, dim: int, start: Any, step: int = 1) -> Array:
-    dim %= x.ndim
-    source, start = cast(source, x.dtype), _slice_start(start, x.shape[dim])
-    if step != 1 or not size_arithmetic.surely_ordered(source.shape[dim], x.shape[dim]):
-        index = start + step * jnp.arange(source.shape[dim])
-        return x.at[(slice(None),) * dim + (index,)].set(source)
-    if (ok := context.write_condition()) is not None:
-        source = jnp.where(ok, source, lax.dynamic_slice_in_dim(x, start, source.shape[dim], dim))
-    written = lax.dynamic_update_slice_in_dim(x, source, start, dim)
-    context.note(written, "conditional", ok is not None)
-    return written
-
-
-@lowers(aten.slice_backward)
-def slice_backward(
-    grad: Array, sizes: Sequence[int], dim: int, start: int, end: int, step: int
-) -> Array:
-    if step == 1:
-        return among_zeros(grad, sizes, dim % grad.ndim, _slice_start(start, sizes[dim]))
-    return _write_slice(jnp.zeros(sizes, grad.dtype), grad, dim, start, step)
-
-
-@context.building_block
-def among_zeros(part: Array, sizes: Sequence[int], axis: int, start: Any) -> Array:
-    return _write_slice(jnp.zeros(sizes, part.dtype), part, axis, start)
-
-
-def _position(index: Any, size: Any) -> Any:
-    if isinstance(index, jax.Array):
-        return checked_index(index, size, IndexError, wraps=True)
-    return index + size if isinstance(index, int) and index < 0 else index
-
-
-@lowers(aten.select.int, aten.select_copy.int, runtime=("index",))
-def select(x: Array, dim: int, index: Any) -> Array:
-    size, position = x.shape[dim], _position(index, x.shape[dim])
-    if not size_arithmetic.surely_ordered(1, size):
-        return jnp.take(x, jnp.asarray(position), dim, mode="clip")
-    is_static = isinstance(index, int) and size_arithmetic.surely_ordered(0, position, size - 1)
-    take = lax.index_in_dim if is_static else lax.dynamic_index_in_dim
-    return take(x, position, dim % x.ndim, keepdims=False)
-
-
-@lowers(aten.select_scatter, runtime=("index",))
-def select_scatter(x: Array, source: Array, dim: int, index: Any) -> Array:
-    return _write_slice(
-        x, jnp.expand_dims(written_values(source), dim), dim, _position(index, x.shape[dim])
-    )
-
-
-@lowers(aten.select_backward, runtime=("index",))
-def select_backward(grad: Array, sizes: Sequence[int], dim: int, index: Any) -> Array:
-    start = _position(index, sizes[dim])
-    return among_zeros(jnp.expand_dims(grad, dim), sizes, dim % len(sizes), start)
-
-
-@lowers(
-    *(aten.split.Tensor, aten.split_with_sizes, aten.split_copy, aten.split_with_sizes_copy),
-    *(aten.unsafe_split, aten.unsafe_split_with_sizes),
-)
-def split(x: Array, sizes: Any, dim: int = 0) -> list[Array]:
-    count = len(context.current().node.meta[meta.EXAMPLE])
-    ends = [0, *itertools.accumulate(context.result_shape(i)[dim] for i in range(count))]
-    return [sliced(x, start, stop, 1, dim % x.ndim) for start, stop in itertools.pairwise(ends)]
-
-
-@lowers(aten.unbind.int, aten.unbind_copy.int)
-def unbind(x: Array, dim: int = 0) -> list[Array]:
-    return [select(x, dim, index) for index in range(x.shape[dim])]
+@padding_rule(prims.broadcast_in_dim)
+def broadcast_in_dim_padding(
+    result: Operand, x: Operand, shape: Any, dims: Sequence[int]
+) -> PaddingRule:
+    return PaddingRule({x: dims}, [range(result.rank)], shapes=shape)
 
 
 @lowers(aten.diagonal.default, aten.diagonal_copy)
 def diagonal(x: Array, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Array:
     rows, columns = _diagonal_positions(context.result_shape()[-1], offset)
     return jnp.moveaxis(x, (dim1, dim2), (-2, -1))[..., rows, columns]
+
+
+def _beside_the_diagonal(x: Operand, first: int, second: int) -> tuple[Any, Any]:
+    labels = x.labels([first, second], ORDERED)
+    return labels, [*(label for label in labels if label != ORDERED), ORDERED]
+
+
+@padding_rule(aten.diagonal.default, aten.diagonal_copy)
+def diagonal_padding(
+    result: Operand, x: Operand, offset: Any, first: int, second: int
+) -> PaddingRule:
+    whole, part = _beside_the_diagonal(x, first, second)
+    return PaddingRule({x: whole}, [part])
 
 
 @lowers(aten.diagonal_scatter)
@@ -216,6 +161,14 @@ def diagonal_scatter(
     moved = jnp.moveaxis(x, (dim1, dim2), (-2, -1))
     written = moved.at[..., rows, columns].set(cast(source, x.dtype))
     return jnp.moveaxis(written, (-2, -1), (dim1, dim2))
+
+
+@padding_rule(aten.diagonal_scatter)
+def diagonal_scatter_padding(
+    result: Operand, x: Operand, source: Operand, offset: Any, first: int, second: int
+) -> PaddingRule:
+    whole, part = _beside_the_diagonal(x, first, second)
+    return PaddingRule({x: whole, source: part}, [whole])
 
 
 def _diagonal_positions(length: int, offset: int) -> tuple[Array, Array]:
@@ -233,6 +186,12 @@ def unfold(x: Array, dim: int, size: int, step: int) -> Array:
     )
 
 
+@padding_rule(aten.unfold, aten.unfold_copy)
+def unfold_padding(result: Operand, x: Operand, dim: int, *_: Any) -> PaddingRule:
+    labels = x.labels([dim], ORDERED)
+    return PaddingRule({x: labels}, [[*labels, EXACT]])
+
+
 @lowers(aten.unfold_backward)
 def unfold_backward(grad: Array, sizes: Sequence[int], dim: int, size: int, step: int) -> Array:
     """Also how a write through the view reaches its base, so it takes any type."""
@@ -245,6 +204,14 @@ def unfold_backward(grad: Array, sizes: Sequence[int], dim: int, size: int, step
     return slots.max(windows) if grad.dtype == np.bool_ else slots.add(windows)
 
 
+@padding_rule(aten.unfold_backward)
+def unfold_backward_padding(
+    result: Operand, grad: Operand, shape: Any, dim: int, *_: Any
+) -> PaddingRule:
+    labels = result.labels([dim], ORDERED)
+    return PaddingRule({grad: [*labels, EXACT]}, [labels], reduced=[ORDERED], shapes=shape)
+
+
 @lowers(aten._conj, aten._conj_copy, aten._conj_physical, prims.conj)
 def conj(x: Array) -> Array:
     return jnp.conj(x)
@@ -253,6 +220,10 @@ def conj(x: Array) -> Array:
 lowers(aten._neg_view, aten._neg_view_copy)(jnp.negative)
 lowers(prims.real)(jnp.real)
 lowers(prims.imag)(jnp.imag)
+
+
+padding_rule(aten._conj, aten._conj_copy, aten._conj_physical, prims.conj)(broadcasting)
+padding_rule(aten._neg_view, aten._neg_view_copy, prims.real, prims.imag)(broadcasting)
 
 
 @lowers(aten.view_as_real, aten.view_as_real_copy)
@@ -265,12 +236,25 @@ def view_as_complex(x: Array) -> Array:
     return lax.complex(x[..., 0], x[..., 1])
 
 
+@padding_rule(
+    aten.view_as_real, aten.view_as_real_copy, aten.view_as_complex, aten.view_as_complex_copy
+)
+def complex_view_padding(result: Operand, x: Operand) -> PaddingRule:
+    return PaddingRule({x: range(x.rank)}, [range(result.rank)])
+
+
 @lowers(aten.view.dtype, aten.view_copy.dtype, prims.view_of_dtype)
 def view_dtype(x: Array, dtype: torch.dtype) -> Array:
     target = context.result_dtype()
     if x.ndim == 0 and (is_complex(x.dtype) or is_complex(target)):
         return x[None].view(target)[0]
     return x.view(target)
+
+
+@padding_rule(aten.view.dtype, aten.view_copy.dtype, prims.view_of_dtype)
+def view_dtype_padding(result: Operand, x: Operand, dtype: Any) -> PaddingRule:
+    labels = x.labels([-1], ORDERED)
+    return PaddingRule({x: labels}, [labels])
 
 
 def _storage_layout(owner: torch.Tensor) -> Layout:

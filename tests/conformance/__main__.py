@@ -133,8 +133,8 @@ def main():
 
 
 def _is_the_pinned_torch():
-    pins = (ROOT / "constraints.txt").read_text().split()
-    return f"torch=={torch.__version__.partition('+')[0]}" in pins
+    static_reasons = (ROOT / "constraints.txt").read_text().split()
+    return f"torch=={torch.__version__.partition('+')[0]}" in static_reasons
 
 
 if __name__ == "__main__":

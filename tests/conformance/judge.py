@@ -247,7 +247,7 @@ def judge(name, dtype, samples, route=junk.STATIC):
     if counts.fallbacks or breaks:
         return FELL_BACK, ", ".join(counts.fallbacks) or breaks[0].partition("\n")[0]
     if counts.executions:
-        return LOWERED, "; ".join(junk.pins(sizes))
+        return LOWERED, "; ".join(junk.static_reasons(sizes))
     return (VIEW, "") if _only_views(seen) else (FELL_BACK, "nothing reached the backend")
 
 

@@ -9,7 +9,7 @@ from dynamo_xla.compat import symints
 from dynamo_xla.frontend import recording
 from dynamo_xla.frontend.recording import Recording
 from dynamo_xla.lowering.expansion import TensorSpec
-from dynamo_xla.lowering.padded import independence
+from dynamo_xla.lowering.padding import batch_independence
 from dynamo_xla.model import Model
 from dynamo_xla.serving.batch.specs import Spec
 
@@ -71,7 +71,7 @@ def _proven_at(
         raise _Unproven(f"its forward is not one graph ({type(error).__name__})") from error
     if symints.symbolic_expr(sizes[0]) != symbols[0]:
         raise _Unproven(_BY_BATCH_SIZE)
-    if op := independence.mixing_op(recorded.graph, symbols[0]):
+    if op := batch_independence.mixing_op(recorded.graph, symbols[0]):
         raise _Unproven(f"rows may mix in {op}")
     guards = symints.evaluator(symbols, sandbox.guards())
     return recorded, lambda r, n: (n > 1) == (length > 1) and all(guards(r, n))

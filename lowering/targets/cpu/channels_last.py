@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops import common, convolution, views
+from dynamo_xla.lowering.ops import common, convolution
 from dynamo_xla.lowering.targets.cpu.layouts import stored
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
@@ -70,7 +70,7 @@ def stored_axis(axis: int, rank: int) -> int:
     return rank - 1 if axis == 1 else max(axis - 1, 0)
 
 
-@CPU.replaces(views.reshaped)
+@CPU.replaces(common.reshaped)
 def reshaped(x: Array, shape: Sequence[int]) -> Array:
     if is_channels_last(x) and len(shape) > 2 and tuple(shape[:2]) == x.shape[:2]:
         return from_channels_last(moved(x).reshape(shape[0], *shape[2:], shape[1]))

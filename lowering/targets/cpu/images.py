@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops import padding, reductions, shapes, views
+from dynamo_xla.lowering.ops import pad, reductions, shapes, slicing
 from dynamo_xla.lowering.targets.cpu.channels_last import (
     from_channels_last,
     is_channels_last,
@@ -34,7 +34,7 @@ def joined(parts: Sequence[Array], axis: int) -> Array:
     return lax.concatenate(parts, axis)
 
 
-@CPU.replaces(views.sliced)
+@CPU.replaces(slicing.sliced)
 def sliced(x: Array, start: int, stop: int, step: int, axis: int) -> Array:
     if not is_channels_last(x):
         return lax.slice_in_dim(x, start, stop, step, axis)
@@ -42,9 +42,9 @@ def sliced(x: Array, start: int, stop: int, step: int, axis: int) -> Array:
     return from_channels_last(part)
 
 
-@CPU.replaces(padding.padded)
+@CPU.replaces(pad.padded)
 def padded(x: Array, value: Array, widths: Sequence[tuple[int, int]]) -> Array:
-    plain = context.portable_form(padding.padded)
+    plain = context.portable_form(pad.padded)
     if not is_channels_last(x):
         return plain(x, value, widths)
     return from_channels_last(plain(moved(x), value, [widths[0], *widths[2:], widths[1]]))

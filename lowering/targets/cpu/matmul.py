@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from dynamo_xla.lowering import context, nodes
-from dynamo_xla.lowering.ops import matmul, views
+from dynamo_xla.lowering.ops import common, matmul
 from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.ops.matmul import einsum
 from dynamo_xla.lowering.promotion import is_float, widen
@@ -34,7 +34,7 @@ def operand(x: Array) -> Array:
     return widen(x)
 
 
-@CPU.replaces(views.permuted)
+@CPU.replaces(common.permuted)
 def permuted(x: Array, order: Sequence[int]) -> Array:
     """Remembers a matrix that is stored the other way round, as the weight of `nn.Linear` is."""
     result = channels_last.permuted(x, order)

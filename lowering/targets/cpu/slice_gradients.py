@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from dynamo_xla.lowering import context
 from dynamo_xla.lowering.nodes import aten
-from dynamo_xla.lowering.ops import padding, views
+from dynamo_xla.lowering.ops import pad, slicing
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 _PART, _SUM = "part among zeros", "sum of parts"
@@ -27,15 +27,15 @@ class _Part(NamedTuple):
     start: int
 
 
-@CPU.replaces(views.among_zeros)
+@CPU.replaces(slicing.among_zeros)
 def among_zeros(part: Array, sizes: Sequence[int], axis: int, start: Any) -> Array:
     if not all(isinstance(number, int) for number in (start, sizes[axis], part.shape[axis])):
-        return context.portable_form(views.among_zeros)(part, sizes, axis, start)
+        return context.portable_form(slicing.among_zeros)(part, sizes, axis, start)
     if part.shape[axis] == sizes[axis]:
         return part
     widths = [(0, 0)] * part.ndim
     widths[axis] = start, sizes[axis] - start - part.shape[axis]
-    whole = padding.padded(part, jnp.zeros((), part.dtype), widths)
+    whole = pad.padded(part, jnp.zeros((), part.dtype), widths)
     if part.shape[axis] * _MANY_PARTS <= sizes[axis]:
         context.note(whole, _PART, _Part(part, axis, start))
     return whole
@@ -60,5 +60,5 @@ def _with(total: Array, part: _Part) -> Array:
     values, axis, start = part
     before = lax.slice_in_dim(total, start, start + values.shape[axis], axis=axis)
     after = before + jnp.where(values == 0, 0, values)  # -0.0 + 0.0 is 0.0
-    written = lax.dynamic_update_slice_in_dim(total, views.written_values(after), start, axis)
+    written = lax.dynamic_update_slice_in_dim(total, slicing.written_values(after), start, axis)
     return lax.optimization_barrier(written)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dynamo_xla.lowering.ops import common, pooling, reductions, views
+from dynamo_xla.lowering.ops import common, pooling, reductions, slicing
 from dynamo_xla.lowering.promotion import is_float, lowest
 from dynamo_xla.lowering.targets import simplifier
 from dynamo_xla.lowering.targets.cpu.target import CPU
@@ -59,7 +59,7 @@ def rounded_to_bfloat16(x: Array) -> Array:
     return lax.reduce_precision(x, 8, 7)
 
 
-@CPU.replaces(views.written_values)
+@CPU.replaces(slicing.written_values)
 @workaround(report="openxla/xla#49176", fixed_in=(0, 12, 2))
 def values_apart_from_their_target(values: Array) -> Array:
     """A write in place is fused with a read of the same array, and reads what it has written."""

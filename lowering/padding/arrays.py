@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops import views
+from dynamo_xla.lowering.ops import common
 from dynamo_xla.lowering.ops.common import across, along
-from dynamo_xla.lowering.padded import sizes
-from dynamo_xla.lowering.padded.sizes import Axis, Size
+from dynamo_xla.lowering.padding import sizes
+from dynamo_xla.lowering.padding.sizes import Axis, Size
 from dynamo_xla.lowering.promotion import cast
 
 _PERMUTED_FROM = "permuted from"
@@ -33,7 +33,7 @@ class Padded:
         return Padded(array, self.axes)
 
     def size(self, dim: int) -> Size:
-        return sizes.product(self.axes[dim])
+        return sizes.size_product(self.axes[dim])
 
     def padded_dims(self, dims: Dims = None) -> list[int]:
         rank = len(self.axes)
@@ -46,23 +46,23 @@ class Padded:
     def validity(self, dims: Dims = None) -> Array | None:
         return validity_of(self.axes, self.padded_dims(dims))
 
-    def masked(self, dims: Dims, neutral: Any) -> Array:
-        """With `neutral` in place of the junk. It may be a function of the dtype."""
+    def masked(self, dims: Dims, identity: Any) -> Array:
+        """With `identity` in place of the junk. It may be a function of the dtype."""
         dims, x = self.padded_dims(dims), self.array
         if not dims:
             return x
-        neutral = neutral(x.dtype) if callable(neutral) else neutral
+        identity = identity(x.dtype) if callable(identity) else identity
         if (origin := context.noted(x, _PERMUTED_FROM)) is not None:  # its readers share one copy
             source, order = origin
-            return views.permuted(source.masked([order[d] for d in dims], neutral), order)
-        key = self._masking(dims, neutral)
-        if isinstance(neutral, Array) or (result := context.noted(x, key)) is None:
-            result = across(jnp.where, [self.validity(dims), x, cast(neutral, x.dtype)])
+            return common.permuted(source.masked([order[d] for d in dims], identity), order)
+        key = self._masking(dims, identity)
+        if isinstance(identity, Array) or (result := context.noted(x, key)) is None:
+            result = across(jnp.where, [self.validity(dims), x, cast(identity, x.dtype)])
             context.note(x, key, result)
         return result
 
-    def _masking(self, dims: Iterable[int], neutral: Any) -> Hashable:
-        return "masked", *((dim, self.axes[dim]) for dim in dims), repr(neutral)
+    def _masking(self, dims: Iterable[int], identity: Any) -> Hashable:
+        return "masked", *((dim, self.axes[dim]) for dim in dims), repr(identity)
 
     def zeroed(self) -> Array:
         """Masking the result with zeros again costs nothing."""
@@ -73,7 +73,7 @@ class Padded:
     def edged(self, dims: Dims = None) -> Array:
         """With copies of the last true elements in place of the junk, so that it passes checks."""
         dims, x = self.padded_dims(dims), self.array
-        source = context.noted(x, views.EXPANDED_FROM)
+        source = context.noted(x, common.EXPANDED_FROM)
         is_expanded = source is not None and all(source.shape[dim] > 1 for dim in dims)
         result = source if is_expanded else x
         for dim in dims:
@@ -81,7 +81,7 @@ class Padded:
         if not is_expanded:
             return result
         expanded = jnp.broadcast_to(result, x.shape)
-        context.note(expanded, views.EXPANDED_FROM, result)
+        context.note(expanded, common.EXPANDED_FROM, result)
         return expanded
 
     def arranged(self, dim: int, axis: Axis) -> "Padded":
@@ -104,7 +104,7 @@ class Padded:
         return result
 
     def permuted(self, order: Sequence[int]) -> "Padded":
-        array = views.permuted(self.array, order)
+        array = common.permuted(self.array, order)
         source, earlier = context.noted(self.array, _PERMUTED_FROM) or (self, range(len(order)))
         whole_order = [earlier[dim] for dim in order]
         if whole_order != sorted(whole_order) and array is not source.array:
@@ -126,7 +126,7 @@ class Padded:
         if not sizes.are_alike(source[same:], target[same:]):
             x = x.reshape(sizes.extent_of(source[:same]), sizes.extent_of(source[same:]), -1)
             x = taken(x, 1, sizes.slots_in(source[same:], target[same:]))
-        return Padded(views.reshaped(x, extents), (*compact_axes(leading), *axes))
+        return Padded(common.reshaped(x, extents), (*compact_axes(leading), *axes))
 
 
 def _split_off(source: Axis, size: Size) -> tuple[Axis, Axis] | None:

@@ -60,7 +60,7 @@ def _quotient(dividend: Any, divisor: Any) -> Any:
     return quotient if quotient.as_numer_denom()[1] == 1 else None
 
 
-def product(sizes: Iterable[Size]) -> Size:
+def size_product(sizes: Iterable[Size]) -> Size:
     return functools.reduce(operator.mul, sizes, Size.fixed(1))
 
 

@@ -12,20 +12,20 @@ from torch.fx import Graph, Node
 
 from dynamo_xla.compat import operators, symints
 from dynamo_xla.lowering import context, interpreter, nodes, registry
-from dynamo_xla.lowering.padded import analysis, sizes
-from dynamo_xla.lowering.padded.analysis import Analysis, Step
-from dynamo_xla.lowering.padded.arrays import Padded, compact_axes
-from dynamo_xla.lowering.padded.sizes import Axis, Size
-from dynamo_xla.lowering.padded.treatment import (
+from dynamo_xla.lowering.padding import analysis, sizes
+from dynamo_xla.lowering.padding.analysis import Analysis, Step
+from dynamo_xla.lowering.padding.arrays import Padded, compact_axes
+from dynamo_xla.lowering.padding.rules import (
     EXACT,
     FREE,
     ORDERED,
     Labels,
     Operand,
+    PaddingRule,
     SymbolicNumber,
-    Treatment,
     leaves,
 )
+from dynamo_xla.lowering.padding.sizes import Axis, Size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,9 +95,9 @@ class _OnPadded(interpreter.OnArrays):
         op = _Op(self, node, step)
         if step.symbols.isdisjoint(self.sizes.bucket.symbols) or interpreter.is_empty(node):
             return interpreter.lower_op(node, *op.arguments())
-        if step.treatment is None:
+        if step.rule is None:
             return self._expand(node, step)
-        result, self.axes[node] = op.run(step.treatment)
+        result, self.axes[node] = op.run(step.rule)
         own = self.axes[node][0]
         if isinstance(result, Array) and own and len(node.users) > 1 and self._is_zeroed(node):
             value = Padded(result, own)
@@ -109,14 +109,14 @@ class _OnPadded(interpreter.OnArrays):
         """Whether some op needs zeros for this value's junk, as a weight's gradient does."""
         for user in node.users:
             step = self.sizes.bucket.analysis.steps.get(user)
-            given = step and step.treatment
+            given = step and step.rule
             if user.target is torch.ops.aten.t.default and self._is_zeroed(user):
                 return True
-            if given and type(given.neutral) is int and given.neutral == 0:
+            if given and type(given.identity) is int and given.identity == 0:
                 own = (labels for x, labels in given.operands.items() if x and x.node is node)
                 sizes = nodes.example(node).shape
                 pairs = (pair for labels in own for pair in zip(labels, sizes, strict=False))
-                if any(label in given.mixed and type(size) is not int for label, size in pairs):
+                if any(label in given.reduced and type(size) is not int for label, size in pairs):
                     return True
         return False
 
@@ -142,7 +142,7 @@ class _Op:
     def __init__(self, runner: _OnPadded, node: Node, step: Step) -> None:
         self._runner, self._node, self._step = runner, node, step
         self._operands: dict[Operand, Padded] = {}
-        self._shapes = leaves(step.treatment.shapes, SymbolicNumber) if step.treatment else []
+        self._shapes = leaves(step.rule.shapes, SymbolicNumber) if step.rule else []
         self._rule = interpreter.rule_here(node.target)
 
     def __getitem__(self, operand: Operand) -> Padded:
@@ -191,7 +191,7 @@ class _Op:
         args, kwargs = operators.with_changes(self._node.target, args, kwargs, changed)
         return self._rule.function(*args, **kwargs)
 
-    def run(self, given: Treatment) -> tuple[Any, list[Any]]:
+    def run(self, given: PaddingRule) -> tuple[Any, list[Any]]:
         """The op's result, and the axes of each tensor in it."""
         shared = self._arrange(given)
         pairs = zip(
@@ -202,8 +202,8 @@ class _Op:
         for x, labels in given.operands.items():
             if x in (given.checked or ()) and x is not None:
                 self[x] = self[x].edged()
-            if x is not None and (dims := [d for d, n in enumerate(labels) if n in given.mixed]):
-                self[x] = self[x].masked(dims, given.neutral)
+            if x is not None and (dims := [d for d, n in enumerate(labels) if n in given.reduced]):
+                self[x] = self[x].masked(dims, given.identity)
         trace, before = context.current(), dict(self._operands)
         count, failure, draw = len(trace.checks), trace.failure, trace.draw
         result = self._lower(given, axes)
@@ -211,12 +211,12 @@ class _Op:
             del trace.checks[count:]
             trace.failure, trace.draw = failure, draw
             for x, value in before.items():
-                mixed = {d for d, n in enumerate(given.operands.get(x, ())) if n in given.mixed}
-                self._operands[x] = value.holding(value.edged(set(range(x.rank)) - mixed))
+                reduced = {d for d, n in enumerate(given.operands.get(x, ())) if n in given.reduced}
+                self._operands[x] = value.holding(value.edged(set(range(x.rank)) - reduced))
             result = self._lower(given, axes)
         return result, axes
 
-    def _arrange(self, given: Treatment) -> dict[Any, Axis]:
+    def _arrange(self, given: PaddingRule) -> dict[Any, Axis]:
         """Each label gets the arrangement that its largest operand has."""
         operands = leaves([*given.operands], Operand)
         shared: dict[Any, Axis] = {}
@@ -239,7 +239,7 @@ class _Op:
             for mine, theirs in zip(own, found, strict=False)
         )
 
-    def _lower(self, given: Treatment, axes: list[Any]) -> Any:
+    def _lower(self, given: PaddingRule, axes: list[Any]) -> Any:
         lower = given.lower
         if lower is None:
             return interpreter.lower_op(self._node, *self.arguments())

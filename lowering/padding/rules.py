@@ -9,8 +9,8 @@ from jax import Array
 from torch.fx import Node
 
 from dynamo_xla.lowering import registry
-from dynamo_xla.lowering.padded.arrays import Padded
-from dynamo_xla.lowering.padded.sizes import Axis, Size
+from dynamo_xla.lowering.padding.arrays import Padded
+from dynamo_xla.lowering.padding.sizes import Axis, Size
 from dynamo_xla.lowering.registry import Function
 
 # Dimensions with the same label hold the same positions, and get the same arrangement.
@@ -48,7 +48,7 @@ class SymbolicNumber:
     example: Any
 
 
-class Lowering(Protocol):
+class PaddedOp(Protocol):
     """One op while it is lowered. Its operands are arranged and masked as its treatment asks."""
 
     result_axes: tuple[Axis, ...]
@@ -69,13 +69,13 @@ class Lowering(Protocol):
 
 
 @dataclass
-class Treatment:
+class PaddingRule:
     operands: Mapping[Any, Labels]
     #: The last stands for any that follow.
     results: Sequence[Labels]
-    #: Labels along which elements are combined: `neutral` replaces the junk there.
-    mixed: Collection[Hashable] = ()
-    neutral: Any = 0
+    #: Labels along which elements are combined: `identity` replaces the junk there.
+    reduced: Collection[Hashable] = ()
+    identity: Any = 0
     #: Operands whose junk must pass the op's data checks. If None: all, should it have any.
     checked: Collection[Any] | None = None
     #: Arguments whose numbers the rule gets at the bucket, and those that it gets as they are.
@@ -84,14 +84,14 @@ class Treatment:
     #: Pairs of traced sizes that are equal in any valid call, though tracing has not tied them.
     equal: Iterable[tuple[Any, Any]] = ()
     #: In place of the op's rule. It returns `Padded` for a result with an arrangement of its own.
-    lower: Callable[[Lowering], Any] | None = None
+    lower: Callable[[PaddedOp], Any] | None = None
 
 
-Treater = Callable[..., Treatment | None]
-_table: dict[str, Treater] = {}
+PaddingRuleFor = Callable[..., PaddingRule | None]
+_table: dict[str, PaddingRuleFor] = {}
 
 
-def treats(*ops: Any) -> Callable[[Function], Function]:
+def padding_rule(*ops: Any) -> Callable[[Function], Function]:
     """Register a function of the op's result and then all its arguments, in the schema's order.
 
     An op that another library defines is given by its name.
@@ -107,7 +107,7 @@ def treats(*ops: Any) -> Callable[[Function], Function]:
     return register
 
 
-def treater_for(op: Any) -> Treater | None:
+def padding_rule_for(op: Any) -> PaddingRuleFor | None:
     return _table.get(str(op))
 
 
@@ -124,7 +124,7 @@ def traced(argument: Any) -> Any:
     return argument.example if isinstance(argument, SymbolicNumber) else argument
 
 
-def broadcasting(result: Operand, *arguments: Any, **rest: Any) -> Treatment:
+def broadcasting(result: Operand, *arguments: Any, **rest: Any) -> PaddingRule:
     """Each element of the result depends on the same element of each operand alone."""
     operands = {x: x.labels() for x in leaves(arguments, Operand)}
-    return Treatment(operands, [result.labels()], **rest)
+    return PaddingRule(operands, [result.labels()], **rest)

@@ -11,21 +11,21 @@ from torch.fx import Graph, Node
 
 from dynamo_xla.compat import operators, symints
 from dynamo_xla.lowering import expansion, nodes, registry, row_writes, support, symbolic
-from dynamo_xla.lowering.padded import treatment
-from dynamo_xla.lowering.padded.treatment import (
+from dynamo_xla.lowering.padding import rules
+from dynamo_xla.lowering.padding.rules import (
     EXACT,
     FREE,
     ORDERED,
     Labels,
     Operand,
+    PaddingRule,
     SymbolicNumber,
-    Treatment,
     leaves,
 )
 from dynamo_xla.user_code import SourceLine
 
 
-class Pin(NamedTuple):
+class StaticReason(NamedTuple):
     """Why a size stays exact."""
 
     reason: str
@@ -39,7 +39,7 @@ class Step:
     args: Any
     kwargs: Any
     symbols: set[Any]
-    treatment: Treatment | None = None
+    rule: PaddingRule | None = None
     expansion: Graph | None = None
 
 
@@ -49,9 +49,9 @@ class Analysis:
     #: Sympy expressions: the sizes of dimensions, and the numbers that ops take.
     dimensions: dict[Any, None] = field(default_factory=dict)
     numbers: dict[Any, None] = field(default_factory=dict)
-    pins: dict[Any, Pin] = field(default_factory=dict)
+    static_reasons: dict[Any, StaticReason] = field(default_factory=dict)
     #: What expansions and rules assume. Both the true sizes and the bucket must satisfy it.
-    conditions: dict[Any, Pin] = field(default_factory=dict)
+    conditions: dict[Any, StaticReason] = field(default_factory=dict)
     #: The shapes of the tensors that have a symbolic size.
     shapes: dict[tuple[Any, ...], None] = field(default_factory=dict)
     #: Placeholders that are run-time scalars already.
@@ -63,10 +63,10 @@ def analyse(graph: Graph, updated: Sequence[int], scalars: Collection[Node]) -> 
     analyser.visit(graph, None)
     for node in graph.find_nodes(op="placeholder"):
         if nodes.is_weight(node):
-            analyser.pin(_symbols(node), Pin("it is a weight's size"))
+            analyser.keep_static(_symbols(node), StaticReason("it is a weight's size"))
     for write in row_writes.candidates(graph, updated):
         reason = f"{nodes.op_name(write)} updates an input of that size in place"
-        analyser.pin(_symbols(write), Pin(reason, nodes.line_of(write)))
+        analyser.keep_static(_symbols(write), StaticReason(reason, nodes.line_of(write)))
     return analyser.found
 
 
@@ -80,7 +80,7 @@ def result_examples(node: Node) -> Sequence[Any]:
     return example if isinstance(example, list | tuple) else [example]
 
 
-def result_labels(given: Treatment) -> Iterable[Labels]:
+def result_labels(given: PaddingRule) -> Iterable[Labels]:
     return itertools.chain(given.results, itertools.repeat(given.results[-1]))
 
 
@@ -105,9 +105,9 @@ class _Analyser:
         self._symbols_of: dict[Node, set[Any]] = {}
         self._expansions: dict[str, Graph] = {}
 
-    def pin(self, symbols: Iterable[Any], pin: Pin) -> None:
+    def keep_static(self, symbols: Iterable[Any], static_reason: StaticReason) -> None:
         for symbol in symbols:
-            self.found.pins.setdefault(symbol, pin)
+            self.found.static_reasons.setdefault(symbol, static_reason)
 
     def visit(self, graph: Graph, expanded: Node | None) -> None:
         """Pins name the op that the user called, not the ones that it expands to."""
@@ -137,16 +137,16 @@ class _Analyser:
         traced = [n.example for n in numbers if isinstance(n.example, nodes.SYMBOLIC)]
         self.found.numbers.update(dict.fromkeys(map(symints.symbolic_expr, traced)))
         step = self.found.steps[node] = Step(args, kwargs, symbols)
-        step.treatment = _treatment_of(node, args, kwargs, numbers)
-        if step.treatment is not None:
-            exact = _not_provided_for(node, step, step.treatment, numbers)
-            for condition in _equalities(node, step, step.treatment):
+        step.rule = _padding_rule_of(node, args, kwargs, numbers)
+        if step.rule is not None:
+            exact = _not_provided_for(node, step, step.rule, numbers)
+            for condition in _equalities(node, step, step.rule):
                 self.found.conditions.setdefault(condition, _blamed_on(named))
         else:
             step.expansion = self._expanded(node, named)
             exact = symbols if step.expansion is None else set()
         if exact:
-            self.pin(exact, _blamed_on(named))
+            self.keep_static(exact, _blamed_on(named))
 
     def _expanded(self, node: Node, named: Node) -> Graph | None:
         if registry.rule_for(node.target) is not None:
@@ -162,7 +162,7 @@ class _Analyser:
                 return None
             for condition in assumed:
                 if symints.fixes_a_symbol(condition):
-                    self.pin(condition.free_symbols, _blamed_on(named))
+                    self.keep_static(condition.free_symbols, _blamed_on(named))
                 self.found.conditions.setdefault(condition, _blamed_on(named))
             self._expansions[key] = graph
             self.visit(graph, named)
@@ -178,26 +178,32 @@ def _described(value: Any) -> Any:
     return (value.dtype, *value.shape) if isinstance(value, torch.Tensor) else value
 
 
-def _blamed_on(node: Node) -> Pin:
-    return Pin(f"{nodes.op_name(node)} cannot be padded there", nodes.line_of(node))
+def _blamed_on(node: Node) -> StaticReason:
+    return StaticReason(f"{nodes.op_name(node)} cannot be padded there", nodes.line_of(node))
 
 
-def _treatment_of(node: Node, args: Any, kwargs: Any, numbers: Sequence[Any]) -> Treatment | None:
+def _padding_rule_of(
+    node: Node, args: Any, kwargs: Any, numbers: Sequence[Any]
+) -> PaddingRule | None:
     rule, op = registry.rule_for(node.target), node.target
     if not isinstance(op, operators.OpOverload) or (rule is not None and rule.external):
         return None
-    treat: treatment.Treater | None
+    rule_for_call: rules.PaddingRuleFor | None
     if rule is None:
         is_plain = not numbers and not support.draws_random_numbers(node)
         is_pointwise = is_plain and torch.Tag.pointwise in op.tags
-        treat = treatment.broadcasting if is_pointwise else None
+        rule_for_call = rules.broadcasting if is_pointwise else None
     else:
-        treat = treatment.broadcasting if rule.pointwise else treatment.treater_for(op)
+        rule_for_call = rules.broadcasting if rule.pointwise else rules.padding_rule_for(op)
     first = next(iter(nodes.tensors_in(nodes.example(node))), torch.empty((), device="meta"))
-    return treat(Operand(node, first), *operators.in_order(op, args, kwargs)) if treat else None
+    return (
+        rule_for_call(Operand(node, first), *operators.in_order(op, args, kwargs))
+        if rule_for_call
+        else None
+    )
 
 
-def _labelled(node: Node, step: Step, given: Treatment) -> list[tuple[torch.Tensor, Labels]]:
+def _labelled(node: Node, step: Step, given: PaddingRule) -> list[tuple[torch.Tensor, Labels]]:
     """The op's tensors, operands and results alike, each with its labels."""
     operands = leaves([step.args, [*step.kwargs.values()]], Operand)
     labelled = [(x.example, given.operands.get(x, ())) for x in operands]
@@ -205,7 +211,7 @@ def _labelled(node: Node, step: Step, given: Treatment) -> list[tuple[torch.Tens
     return [pair for pair in labelled if isinstance(pair[0], torch.Tensor)]
 
 
-def _equalities(node: Node, step: Step, given: Treatment) -> Iterator[Any]:
+def _equalities(node: Node, step: Step, given: PaddingRule) -> Iterator[Any]:
     """Conditions that give equal sizes one bucket, even where each has a symbol of its own."""
     pairs, first = [*given.equal], dict[Any, Any]()
     for tensor, labels in _labelled(node, step, given):
@@ -219,7 +225,7 @@ def _equalities(node: Node, step: Step, given: Treatment) -> Iterator[Any]:
 
 
 def _not_provided_for(
-    node: Node, step: Step, given: Treatment, numbers: Sequence[SymbolicNumber]
+    node: Node, step: Step, given: PaddingRule, numbers: Sequence[SymbolicNumber]
 ) -> set[Any]:
     exact = [
         size

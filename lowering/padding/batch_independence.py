@@ -14,15 +14,9 @@ from torch.fx import Graph, Node
 
 from dynamo_xla.compat import symints
 from dynamo_xla.lowering import nodes, support, symbolic
-from dynamo_xla.lowering.padded import analysis, treatment, views
-from dynamo_xla.lowering.padded.treatment import (
-    EXACT,
-    FREE,
-    ORDERED,
-    Operand,
-    SymbolicNumber,
-    leaves,
-)
+from dynamo_xla.lowering.ops.views import reshape_padding
+from dynamo_xla.lowering.padding import analysis, rules
+from dynamo_xla.lowering.padding.rules import EXACT, FREE, ORDERED, Operand, SymbolicNumber, leaves
 
 #: Their results are the same for every row, whatever their arguments' shapes.
 _UNIFORM = {"zeros", "ones", "full", "empty", "new_zeros", "new_ones", "new_full", "new_empty"}
@@ -79,8 +73,10 @@ class _Prover:
         if nodes.is_getitem(node):
             return [known[nodes.source_of(node)][node.args[1]]]  # type: ignore[index]
         count, step = len(analysis.result_examples(node)), self._steps.get(node)
-        mixed = (x for source in node.all_input_nodes for x in known[source] if isinstance(x, str))
-        if (earlier := next(mixed, None)) is not None:
+        reduced = (
+            x for source in node.all_input_nodes for x in known[source] if isinstance(x, str)
+        )
+        if (earlier := next(reduced, None)) is not None:
             return [earlier] * count
         if step is None or self._batch not in step.symbols or not support.is_tensor_op(node):
             return [None] * count
@@ -93,7 +89,7 @@ class _Prover:
                 inner = self.run(step.expansion, [*operands.values()])
                 if len(inner) == count and not any(isinstance(fact, str) for fact in inner):
                     return inner
-            elif step.treatment is not None:
+            elif step.rule is not None:
                 return self._treated(node, step, {x: f for x, f in operands.items() if f})
         except _Mixes:
             pass
@@ -119,10 +115,10 @@ class _Prover:
         name, example, given = (
             nodes.op_name(node).split(".")[1],
             nodes.example(node),
-            step.treatment,
+            step.rule,
         )
         assert given is not None
-        if treatment.treater_for(node.target) is views.reshape:
+        if rules.padding_rule_for(node.target) is reshape_padding:
             return [self._reshaped(*next(iter(operands.items())), example)]
         if name == "arange" and len(example.shape) == 1 and _counts_from_zero(node):
             is_batch = symints.expr_or_int(example.shape[0]) == self._batch
@@ -146,7 +142,7 @@ class _Prover:
         if len(kinds) != 1:
             raise _Mixes
         ((label, outer),) = kinds
-        if label in (EXACT, ORDERED, FREE, *given.mixed):
+        if label in (EXACT, ORDERED, FREE, *given.reduced):
             raise _Mixes
         results = zip(analysis.result_examples(node), analysis.result_labels(given), strict=False)
         return [self._result(x, [*labels], label, outer, counts_rows) for x, labels in results]
