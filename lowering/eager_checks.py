@@ -168,7 +168,7 @@ def changing_scalars(node: Node) -> Iterator[tuple[str, float, float]]:
         if isinstance(value := given.get(name), Node) and nodes.is_number(value):
             is_integer = isinstance(nodes.example(value), int | torch.SymInt)
             if limits := _range_of(node, name, results[0].dtype, is_integer):
-                yield name, *limits
+                yield name, limits[0], limits[1]
 
 
 def _range_of(node: Node, name: str, dtype: torch.dtype, is_integer: bool) -> Any:

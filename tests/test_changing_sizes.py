@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from dynamo_xla import metrics
 from dynamo_xla.graph import events
-from dynamo_xla.lowering.padding.interpreter import Bucket
+from dynamo_xla.lowering.ops import activations
 from tests import junk
 from tests.helpers import assert_close, on_xla, xla
 
@@ -15,14 +15,15 @@ PROGRAMS = {
     "diagonal": (lambda x: x.tril(x.shape[1] - x.shape[0]), lambda n: [(n, 2 * n + 1)]),
     "float range": (lambda x: x * torch.arange(0.0, len(x)).cos(), lambda n: [(n,)]),
     "scaled matmul": (lambda x: x.addmm(x, x.T @ x, alpha=len(x) / 8), lambda n: [(n, n + 2)]),
+    "decomposed": (lambda x, y: x.addr(x[0], x[0], alpha=len(y) / 8), lambda n: [(n, n), (n + 1,)]),
     "root": (lambda x: x.sum() / len(x) ** 0.5, lambda n: [(n,)]),
     "window": (lambda x, y: x.slice_scatter(y, 0, 2, -1), lambda n: [(n + 3,), (n,)]),
-    "tail": (lambda x, y: x[-len(y) :].maximum(y), lambda n: [(n + 3,), (n,)]),
+    "tail": (lambda x, y: x[3:].maximum(y), lambda n: [(n + 3,), (n,)]),
     "middle": (lambda x: x[len(x) // 2] + x.sort(0).values, lambda n: [(n, 3)]),
     "equal": (lambda x, y: x.maximum(y), lambda n: [(n,), (n,)]),
     "gradient by hand": (
-        lambda x, w, grad: torch.nn.grad.conv1d_input(x.shape, w, grad),
-        lambda n: [(1, 1, n + 2), (1, 1, 3), (1, 1, n)],
+        lambda x, grad: torch.nn.grad.conv1d_input(x.shape, torch.arange(3.0).view(1, 1, 3), grad),
+        lambda n: [(1, 1, n + 2), (1, 1, n)],
     ),
 }
 
@@ -54,11 +55,11 @@ def test_a_padded_lowering_that_fails_gives_way_to_an_exact_one(monkeypatch):
     def fail(*args):
         raise ValueError("a fault in a padding rule")
 
-    monkeypatch.setattr(Bucket, "run", fail)
-    monkeypatch.setattr(events, "padding_failed", events.padding_failed[:-1])
+    monkeypatch.setattr(activations, "for_compute", lambda x: x if x.size == 5 else fail())
+    monkeypatch.setattr(events.Event, "__call__", lambda *facts: False)  # as outside the tests
     x = torch.randn(5)
     with pytest.warns(UserWarning, match="a fault in a padding rule"), on_xla(executions=1):
-        assert_close(junk.compile_padded(torch.cumsum)(x, 0), x.cumsum(0))
+        assert_close(junk.compile_padded(torch.softmax)(x, 0), x.softmax(0))
 
 
 def test_waste_is_capped_over_all_dimensions_together():

@@ -9,7 +9,7 @@ from tests.helpers import on_xla, xla
 
 BYTES, IMAGE = torch.arange(6, dtype=torch.uint8), torch.ones(1, 2, 6, 6)
 CALLS = {
-    "mixed dtypes": lambda: (torch.matmul, IMAGE, IMAGE.double()),
+    "mixed dtypes": lambda: (torch.mm, IMAGE[0, 0], IMAGE[0, 0].double()),
     "integers in a linear layer": lambda: (F.linear, IMAGE.long(), IMAGE[0, 0]),
     "a fill value too large": lambda: (lambda x: x.masked_fill(x > 2, 256), BYTES),
     "a full too large": lambda: (lambda x: torch.full_like(x, 1e6), IMAGE.half()),

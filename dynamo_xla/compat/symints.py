@@ -78,7 +78,7 @@ def assumptions(size: torch.SymInt) -> list[Any]:
 
 def guarding_sizes_of_one() -> contextlib.AbstractContextManager[Any]:
     """Make a trace guard on a branch for size 1. By default it takes every size to be 2 or more."""
-    return _fx_config.patch(backed_size_oblivious=True)
+    return _fx_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
 def origin(size: torch.SymInt, symbol: Any) -> tuple[str, int | None]:

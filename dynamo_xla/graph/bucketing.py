@@ -18,6 +18,7 @@ from dynamo_xla.graph.ladders import Ladders
 from dynamo_xla.lowering import nodes
 from dynamo_xla.lowering.padding.analysis import StaticReason, analyse
 from dynamo_xla.lowering.padding.interpreter import Bucket
+from dynamo_xla.lowering.padding.rules import SymbolicNumber, leaves
 
 #: A shape earns an exact executable with this many calls out of `_WINDOW`.
 _EARNING_CALLS, _WINDOW = 64, 256
@@ -119,9 +120,13 @@ class Bucketing:
     def _all_static_reasons(self, exprs: Any) -> dict[Any, StaticReason]:
         unknown = (e for e in (*exprs, *self.analysis.conditions) if not self._is_known(e))
         hidden = StaticReason("it shares a size with something that the graph's inputs do not show")
-        return {
-            s: hidden for expr in unknown for s in expr.free_symbols
-        } | self.analysis.static_reasons
+        symbols = [symbol for expr in unknown for symbol in expr.free_symbols]
+        for step in self.analysis.steps.values():  # a decomposition has its numbers built in
+            numbers = leaves([step.args, [*step.kwargs.values()]], SymbolicNumber)
+            traced = [x.example for x in numbers if isinstance(x.example, nodes.SYMBOLIC)]
+            if step.expansion and not all(self._is_known(symints.symbolic_expr(x)) for x in traced):
+                symbols += step.symbols
+        return dict.fromkeys(symbols, hidden) | self.analysis.static_reasons
 
     @functools.cached_property
     def _evaluate(self) -> Callable[..., tuple[Any, ...]]:

@@ -86,7 +86,7 @@ class ChatTemplate:
 
     def _replaced(self, text: str, replacement: Callable[[str], str]) -> str:
         """`text` with each control token replaced."""
-        found, pieces, done = self._finder.encode(text), [], 0
+        found, pieces, done = self._finder.encode(text), list[str](), 0
         for index, (start, end) in zip(found.ids, found.offsets, strict=True):
             if index:
                 pieces += text[done:start], replacement(text[start:end])
@@ -133,7 +133,7 @@ class ChatTemplate:
         return [own_ids.get(index, index) for index in found]
 
     @functools.cached_property
-    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[Any, int]]:
         """The tokenizer that knows control tokens by alias, and its added tokens' real ids."""
         spec = json.loads(self._tokenizer.backend_tokenizer.to_str())
         for token in spec["added_tokens"]:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from torch.fx import Node
 
 from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops import complex_functions
@@ -190,7 +191,9 @@ def pow_(base: Any, exponent: Any) -> Array:
     if x.dtype == np.bool_:
         return x | ~cast(exponent, np.bool_)
     if is_exact(x.dtype):
-        if nodes.is_number(context.current().node.args[1]) and isinstance(exponent, Array):
+        given = context.current().node.args[1]
+        if isinstance(given, Node) and nodes.is_number(given):  # a tensor may be negative
+            exponent = jnp.asarray(exponent)
             context.check(
                 exponent >= 0, RuntimeError, "integers have no negative power {}", exponent
             )

@@ -12,7 +12,7 @@ from dynamo_xla.serving.settings import shown
 MAX_CHOICES, MAX_MESSAGES, MAX_TOP_LOGPROBS = 128, 4096, 20
 _MAX_STOPS, _MAX_STOP_LENGTH = 64, 256
 _MAX_KEY_LENGTH, _MAX_ARGUMENTS_LENGTH, _MAX_CONTAINERS = 1024, 1 << 16, 200
-_EMPTY = ([], {}, "", False)
+_EMPTY: tuple[Any, ...] = ([], {}, "", False)
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("tools", "functions", "audio", "suffix", "documents"), _EMPTY),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _EMPTY),
