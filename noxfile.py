@@ -23,8 +23,6 @@ _CONTRACT = [
     "tests/test_export.py::test_bundles_from_the_oldest_and_the_newest_jax_load_without_its_deserialiser",
     "tests/test_export.py::test_the_checked_in_version_1_bundle_loads",
     "tests/test_memory.py::test_a_result_that_is_a_view_and_the_same_one_detached",
-    "tests/test_repeats.py::test_caches_that_grow_share_a_block_and_may_still_part_ways",
-    "tests/test_repeats.py::test_each_repeat_draws_its_own_numbers_and_its_gradient_follows_them",
     "tests/test_row_independence.py::test_rows_that_stay_apart",
     "tests/test_training_step.py::test_forms_of_a_step",
     "tests/test_training_step.py::test_state_is_updated_in_place",

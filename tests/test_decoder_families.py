@@ -7,7 +7,6 @@ import torch
 import transformers as hf
 
 import dynamo_xla
-from dynamo_xla.frontend.repeats import template
 from tests import junk
 from tests.helpers import assert_close, on_xla, xla
 
@@ -65,10 +64,8 @@ def test_tokens_are_eagers(family):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "falcon"])
-def test_padded_gradients_through_layers_that_are_traced_once(family, monkeypatch):
-    stamped, stamp = [], template.Part.stamp
-    monkeypatch.setattr(template.Part, "stamp", lambda *args: stamped.append(1) or stamp(*args))
-    settings = COMMON | {"num_hidden_layers": 4, "initializer_range": 0.1} | FAMILIES[family]
+def test_padded_gradients(family):
+    settings = COMMON | {"initializer_range": 0.1} | FAMILIES[family]
     model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(family, **settings)).eval()
     text = torch.randint(2, 64, (2, 9))
     text[0, :3] = 0
@@ -80,4 +77,3 @@ def test_padded_gradients_through_layers_that_are_traced_once(family, monkeypatc
 
     with junk.poisoned(), on_xla():
         assert_close(gradients(xla(model)), gradients(model))
-    assert len(stamped) == 8

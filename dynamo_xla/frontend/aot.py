@@ -13,7 +13,6 @@ from dynamo_xla.compat import dynamo, modes
 from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.frontend import choosing, input_views
 from dynamo_xla.frontend.options import Options
-from dynamo_xla.frontend.repeats.opaque import Repeats
 from dynamo_xla.graph import freezing
 from dynamo_xla.graph.freezing import Boxed
 from dynamo_xla.graph.history import History
@@ -48,24 +47,13 @@ class AotCompiler:
         self.written: Collection[int] = ()
 
     def compile(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        repeats = Repeats(module)
-
-        def filled_in(then: Callable[..., Any]) -> Callable[..., Any]:
-            def take(traced: GraphModule, *args: Any, **kwargs: Any) -> Any:
-                repeats.fill_in(traced)
-                return then(traced, *args, **kwargs)
-
-            return take
-
-        run = repeats.traced_by(
-            lambda: dynamo.aot_compile(
-                module,
-                example_inputs,
-                forward=self._forward,
-                backward=self._backward,
-                inference=filled_in(self._inference),
-                partition=filled_in(_split_forward_and_backward),
-            )
+        run = dynamo.aot_compile(
+            module,
+            example_inputs,
+            forward=self._forward,
+            backward=self._backward,
+            inference=self._inference,
+            partition=_split_forward_and_backward,
         )
         return late_errors.read_before_backward(run) if self._checks_late else self._shortcut or run
 

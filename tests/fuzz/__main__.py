@@ -1,7 +1,6 @@
 """python -m tests.fuzz: judge the programs of a range of seeds."""
 
 import argparse
-import dataclasses
 import functools
 import logging
 import os
@@ -11,14 +10,14 @@ from collections import Counter
 
 import torch._dynamo  # noqa: F401  # imported once, ahead of the forks
 
-from dynamo_xla.frontend.repeats import finding
+import dynamo_xla.backend  # noqa: F401
 from tests import hardware, junk, workers
 from tests.fuzz import judge, programs
 
 
-def _verdict(routes, repeats, seed):
+def _verdict(routes, seed):
     route = routes[seed % len(routes)]
-    program = dataclasses.replace(programs.grow(seed), repeats=repeats)
+    program = programs.grow(seed)
     verdict, detail = judge.judge(program, route)
     if verdict == judge.WRONG:
         program = judge.shrink(program, lambda each: judge.judge(each, route)[0] == judge.WRONG)
@@ -36,7 +35,6 @@ def main():
     parser.add_argument(
         "--route", action="append", choices=junk.ROUTES, help="default: all in turn"
     )
-    parser.add_argument("--repeated", action="store_true", help="each as a block that repeats")
     parser.add_argument("--device", default="cpu", help="of the tensors, such as cuda")
     arguments = parser.parse_args()
     hardware.use(arguments.device)
@@ -44,10 +42,7 @@ def main():
     logging.disable(logging.ERROR)
     counts, started = Counter(), time.monotonic()
     seeds = range(arguments.first, arguments.first + arguments.count)
-    if arguments.repeated:
-        finding.MIN_NODES, finding.NODES_PER_OUTPUT = 1, 0
-    repeats = finding.MIN_REPEATS if arguments.repeated else 1
-    verdict_on = functools.partial(_verdict, arguments.route or junk.ROUTES, repeats)
+    verdict_on = functools.partial(_verdict, arguments.route or junk.ROUTES)
     for seed, result in workers.in_forks(verdict_on, seeds, arguments.jobs, cases_per_worker=500):
         verdict, detail = result or (judge.WRONG, "the process crashed or hung")
         counts[verdict] += 1

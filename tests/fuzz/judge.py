@@ -153,8 +153,6 @@ def _smaller(program):
     replace, lines, inputs = dataclasses.replace, program.lines, program.inputs
     if len(program.results) > 1:
         yield from (replace(program, results=(name,)) for name in program.results)
-    if program.repeats > 1:
-        yield replace(program, repeats=1)
     if program.mode != INFERENCE:
         yield replace(program, mode=INFERENCE)
     for at in reversed(range(len(lines))):

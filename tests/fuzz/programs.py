@@ -62,15 +62,9 @@ class Program:
     lines: tuple[str, ...]
     results: tuple[str, ...]
     optimizer: str = OPTIMIZERS[0]
-    #: The program runs this many times in one graph, each time on inputs of its own.
-    repeats: int = 1
 
     def make_inputs(self, device):
-        return [
-            dataclasses.replace(each, seed=each.seed + turn).make(device)
-            for turn in range(self.repeats)
-            for each in self.inputs
-        ]
+        return [each.make(device) for each in self.inputs]
 
     def source(self):
         names = [each.name for each in self.inputs]
@@ -82,18 +76,11 @@ class Program:
     def function(self):
         namespace = dict(_MODULES)
         exec(self.source(), namespace)
-        once, count, repeats = namespace["program"], len(self.inputs), self.repeats
-
-        def repeated(*inputs):
-            turns = (inputs[turn * count : (turn + 1) * count] for turn in range(repeats))
-            return [result for own in turns for result in once(*own)]
-
-        return once if repeats == 1 else repeated
+        return namespace["program"]
 
     def __str__(self):
         optimizer = [self.optimizer] * (self.mode == STEP)
-        mode = self.mode + f", {self.repeats} times" * (self.repeats > 1)
-        return "\n".join([mode, *optimizer, *map(repr, self.inputs), self.source()])
+        return "\n".join([self.mode, *optimizer, *map(repr, self.inputs), self.source()])
 
 
 def grow(seed):
