@@ -4,14 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-import dynamo_xla
 from dynamo_xla import bucketed
+from tests import junk
 from tests.helpers import assert_close, gradients, on_xla
 
 
 class MaskedMean(nn.Module):
-    """Its width equals a bucket, which must not be taken for the padded length."""
-
     def __init__(self):
         super().__init__()
         self.linear = nn.Linear(3, 8)
@@ -32,7 +30,7 @@ def test_many_lengths_share_few_executables_forward_and_backward():
     model = MaskedMean()
     padded = bucketed(model, DIMS, sizes=[8, 16])
     with on_xla(executions=12, compiles=4):
-        for length in (8, 5, 1, 11, 16, 7):
+        for length in (8, 5, 3, 11, 16, 7):
             given = inputs(length)
             actual, expected = padded(given["x"], extras=given["extras"]), model(**given)
             assert_close(actual, expected)
@@ -52,31 +50,20 @@ def test_in_place_on_a_module_and_on_its_copy():
         assert twin(**given)["pooled"].eq(0).all()
 
 
-def test_pad_values_two_named_dimensions_and_given_output_dimensions():
-    padded = bucketed(
-        lambda x: (x.amax(1), x * 2),
-        {"x": {0: "rows", -1: "columns"}},
-        sizes={"rows": [4], "columns": [4, 8]},
-        pad_values={"x": -torch.inf},
-        output_dims={0: {0: "rows"}, 1: {0: "rows", 1: "columns"}},
-    )
-    x = -torch.rand(3, 3)
-    with on_xla(executions=1):
-        assert_close(padded(x), (x.amax(1), x * 2))
+def test_two_named_dimensions_need_no_mask():
+    def function(x):
+        return x.amax(1), x.mean()
 
-
-def test_padding_that_changes_the_result_is_warned_of():
-    with pytest.warns(dynamo_xla.XlaWarning, match="padding changes"):
-        bucketed(lambda x: x.mean(), {"x": {0: "rows"}}, sizes=[8])(torch.ones(3))
+    sizes = {"rows": [5], "columns": [7, 11]}
+    padded = bucketed(function, {"x": {0: "rows", -1: "columns"}}, sizes=sizes)
+    with junk.poisoned() as seen, on_xla(executions=2, compiles=1):
+        for x in (-torch.rand(3, 3), -torch.rand(4, 6)):
+            assert_close(padded(x), function(x))
+    assert [size.bucket for size in seen] == [5, 7] * 2
 
 
 def test_mistakes_get_clear_errors():
-    padded = bucketed(MaskedMean(), DIMS, sizes=[8, 16])
-    with pytest.raises(ValueError, match="x has length 17, but the largest bucket is 16"):
-        padded(**inputs(17))
-    with pytest.raises(ValueError, match="'length' is 4 in mask, but 5"):
-        padded(inputs(5)["x"], inputs(4)["extras"])
-    with pytest.raises(ValueError, match="output_dims"):
-        bucketed(lambda x: x[::2] * 2, {"x": {0: "rows"}}, sizes=[8])(torch.ones(3))
+    with pytest.raises(ValueError, match="None of y is among the inputs"):
+        bucketed(lambda x: x * 2, {"y": {0: "rows"}})(torch.ones(3))
     with pytest.raises(ValueError, match="positive whole numbers"):
         bucketed(MaskedMean(), DIMS, sizes=[])

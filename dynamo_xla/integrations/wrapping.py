@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,19 +27,51 @@ class Wrapping:
     limit: int | None = None
     #: Patterns for Dynamo's names of ints that are symbolic from the first trace on.
     symbolic: tuple[str, ...] = ()
-    #: Given the compiled function, the plain one and the module, what to call instead.
-    around: Callable[[Run, Any, Any], Run] | None = None
+    #: By argument name or dict key: the dimensions that change, each with its buckets.
+    buckets_by_input: Mapping[str, Mapping[int, Sequence[int]]] = dataclasses.field(
+        default_factory=dict
+    )
 
     def applied_to(self, plain: Any, module: nn.Module | None, ready: Any = None) -> Run:
         """`ready` is what `torch.compile` has already made of `plain`."""
         name = self.name or (None if module is None else type(module).__name__)
         variety = Variety(self.symbolic, _GRAPHS)
         inner = compiled.CompiledFunction(plain, self.options, name, self.limit, variety)
+        if self.buckets_by_input:
+            return functools.partial(self._with_named_dims, inner, positional_names(plain))
         run = inner.call if ready is None else lambda args, kwargs: ready(*args, **kwargs)
-        if self.around is None:
-            return functools.partial(_with_symbolic_text, run, positional_names(plain))
-        inner.history.quiet = True  # it pads to few shapes itself
-        return self.around(run, plain, module)
+        return functools.partial(_with_symbolic_text, run, positional_names(plain))
+
+    def _with_named_dims(
+        self, inner: compiled.CompiledFunction, names: Sequence[str], args: Any, kwargs: Any
+    ) -> Any:
+        """Make the named dimensions symbolic. The first call shows what a negative one means."""
+        buckets: dict[int, list[int]] = {}
+
+        def marked(name: Any, value: Any) -> Any:
+            if type(value) is dict:
+                return {key: marked(key, item) for key, item in value.items()}
+            if not (isinstance(value, Tensor) and name in self.buckets_by_input):
+                return value
+            alias = _alias(value)
+            for dim, sizes in self.buckets_by_input[name].items():
+                buckets.setdefault(dim := range(value.dim())[dim], []).extend(sizes)
+                capturing.prefer_dynamic(alias, dim)
+            return alias
+
+        args = [*map(marked, itertools.chain(names, itertools.repeat(None)), args)]
+        kwargs = marked(None, dict(kwargs))
+        if not buckets:
+            named = ", ".join(self.buckets_by_input)
+            raise ValueError(f"None of {named} is among the inputs. Check `dims`.")
+        if not inner.history.calls:
+            inner.options = dataclasses.replace(inner.options, buckets=buckets)
+        return inner.call(args, kwargs)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """Another tensor object for the same data, so that Dynamo's marks stay off the user's."""
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
 
 
 def _with_symbolic_text(
@@ -54,7 +87,7 @@ def _with_symbolic_text(
     def marked(value: Any) -> Any:
         if type(value) is not Tensor:
             return value
-        alias = value.view_as(value) if value.requires_grad else value.detach()
+        alias = _alias(value)
         for dim, size in enumerate(value.shape):
             is_length = size in lengths or (value.dim() == 2 and not value.is_floating_point())
             if size > 1 and (is_length if dim else size == rows):
