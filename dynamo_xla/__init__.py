@@ -10,10 +10,11 @@ from dynamo_xla.errors import GraphBreakError, LoweringError, XlaWarning
 
 if TYPE_CHECKING:
     from dynamo_xla import metrics
+    from dynamo_xla.api import compile
     from dynamo_xla.bundle.reading import load
     from dynamo_xla.bundle.writing import export
+    from dynamo_xla.diagnostics.allow_execution import allow_execution
     from dynamo_xla.diagnostics.explaining import explain
-    from dynamo_xla.diagnostics.permission import allow_execution
     from dynamo_xla.eager.mode import eager_mode
     from dynamo_xla.frontend.distributed import init_distributed
     from dynamo_xla.integrations.buckets import bucketed
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from dynamo_xla.lowering.external import register_lowering, use_torch_xla2
     from dynamo_xla.runtime.staleness import refresh
     from dynamo_xla.runtime.syncing import sync
-    from dynamo_xla.training.compiled import compile
 
 __all__ = [
     "GraphBreakError",
@@ -45,9 +45,9 @@ __all__ = [
 
 # Loaded on first use, so that importing the package loads neither torch nor JAX.
 _HOMES = {
-    "allow_execution": "diagnostics.permission",
+    "allow_execution": "diagnostics.allow_execution",
     "bucketed": "integrations.buckets",
-    "compile": "training.compiled",
+    "compile": "api",
     "compile_generation": "integrations.generation",
     "eager_mode": "eager.mode",
     "explain": "diagnostics.explaining",
@@ -56,7 +56,7 @@ _HOMES = {
     "load": "bundle.reading",
     "refresh": "runtime.staleness",
     "register_lowering": "lowering.external",
-    "sync": "runtime.syncing",
+    "sync": "runtime.launcher",
     "use_torch_xla2": "lowering.external",
 }
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from dynamo_xla.compat.wording import original_name
+from dynamo_xla.compat.dynamo_messages import original_name
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep

@@ -16,7 +16,7 @@ import torch
 from jax import Array
 from torch.fx import Graph, Node
 
-from dynamo_xla.compat import meta
+from dynamo_xla.compat import node_meta
 from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.lowering import symbolic
 from dynamo_xla.lowering.nodes import tensors_in
@@ -99,7 +99,7 @@ def portable_form(block: Function) -> Function:
 
 
 def result_example(index: int = 0) -> torch.Tensor:
-    return tensors_in(current().node.meta[meta.EXAMPLE])[index]
+    return tensors_in(current().node.meta[node_meta.EXAMPLE])[index]
 
 
 def result_dtype(index: int = 0) -> np.dtype:

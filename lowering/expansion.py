@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from dynamo_xla.compat import meta, modes, operators, pytree, symints
+from dynamo_xla.compat import modes, node_meta, operators, pytree, symints
 from dynamo_xla.lowering import nodes, registry
 
 aten = torch.ops.aten
@@ -86,7 +86,7 @@ class Recorder(modes.TorchDispatchMode):
         return node
 
     def _bind(self, value: Any, node: Node) -> None:
-        node.meta[meta.EXAMPLE] = value
+        node.meta[node_meta.EXAMPLE] = value
         if isinstance(value, torch.Tensor):
             self._nodes[id(value)] = value, node
         elif isinstance(value, list | tuple):

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from dynamo_xla.compat import meta, operators
+from dynamo_xla.compat import node_meta, operators
 from dynamo_xla.user_code import SourceLine, user_line
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
-# This package's own keys in `Node.meta`. Those of torch are in `compat/meta.py`.
+# This package's own keys in `Node.meta`. Those of torch are in `compat/node_meta.py`.
 #: The constant or subgraph of a `get_attr` node in a graph that no module owns.
 ATTRIBUTE = "xla_attribute"
 #: On a placeholder: the input as the user knows it.
@@ -28,7 +28,9 @@ _NO_MODULE = torch.nn.Module()
 def example(arg: Any) -> Any:
     """The fake tensor or symbolic number that an argument had when it was traced."""
     return (
-        torch.fx.map_arg(arg, lambda node: node.meta.get(meta.EXAMPLE)) if arg is not None else None
+        torch.fx.map_arg(arg, lambda node: node.meta.get(node_meta.EXAMPLE))
+        if arg is not None
+        else None
     )
 
 
@@ -89,7 +91,7 @@ def view_root(node: Node) -> Node:
 
 
 def is_number(node: Node) -> bool:
-    return isinstance(node.meta.get(meta.EXAMPLE), (*SYMBOLIC, int, float))
+    return isinstance(node.meta.get(node_meta.EXAMPLE), (*SYMBOLIC, int, float))
 
 
 def attribute(node: Node) -> Any:
@@ -106,7 +108,7 @@ def subgraphs(node: Node) -> Iterator[GraphModule]:
 
 
 def line_of(node: Node) -> SourceLine | None:
-    return user_line(node.meta.get(meta.STACK_TRACE))
+    return user_line(node.meta.get(node_meta.STACK_TRACE))
 
 
 def is_weight(node: Node) -> bool:

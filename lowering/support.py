@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from dynamo_xla.compat import meta, operators, symints
+from dynamo_xla.compat import node_meta, operators, symints
 from dynamo_xla.dtypes import FLOAT8, TO_NUMPY
 from dynamo_xla.lowering import expansion, nodes, registry
 
@@ -29,7 +29,7 @@ def refusal(node: Node, _expanding: tuple[Any, ...] = ()) -> str | None:
     tags = getattr(node.target, "tags", ())
     if torch.Tag.data_dependent_output in tags:
         return READS_VALUE
-    if torch.Tag.dynamic_output_shape in tags or node.meta.get(meta.DATA_DEPENDENT_SIZES):
+    if torch.Tag.dynamic_output_shape in tags or node.meta.get(node_meta.DATA_DEPENDENT_SIZES):
         return SHAPE_FROM_DATA
     if registry.decomposition_for(node.target) is None or operators.is_mutable(node.target):
         return "it has no rule"

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from dynamo_xla import metrics, notices
-from tests import junk
+from tests import padding_helpers
 
 
 def pytest_addoption(parser):
@@ -31,7 +31,7 @@ def fresh_compiler(monkeypatch, tmp_path):
     notices.forget()
     settings = torch._dynamo.config, torch.compiler.config
     before = [each.get_config_copy() for each in settings]
-    with junk.padding_must_work():
+    with padding_helpers.padding_must_work():
         yield
     assert [each.get_config_copy() for each in settings] == before, "torch's settings have changed"
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from dynamo_xla import bucketed
-from tests import junk
+from tests import padding_helpers
 from tests.helpers import assert_close, gradients, on_xla
 
 
@@ -56,7 +56,7 @@ def test_two_named_dimensions_need_no_mask():
 
     sizes = {"rows": [5], "columns": [7, 11]}
     padded = bucketed(function, {"x": {0: "rows", -1: "columns"}}, sizes=sizes)
-    with junk.poisoned() as seen, on_xla(executions=2, compiles=1):
+    with padding_helpers.poisoned() as seen, on_xla(executions=2, compiles=1):
         for x in (-torch.rand(3, 3), -torch.rand(4, 6)):
             assert_close(padded(x), function(x))
     assert [size.bucket for size in seen] == [5, 7] * 2

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from dynamo_xla import metrics
 from dynamo_xla.graph import events
 from dynamo_xla.lowering.ops import activations
-from tests import junk
+from tests import padding_helpers
 from tests.helpers import assert_close, on_xla, xla
 
 #: Each with the shapes of its inputs for a size.
@@ -28,18 +28,20 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("route", [junk.PADDED, junk.EXACT, junk.EXPORTED])
+@pytest.mark.parametrize(
+    "route", [padding_helpers.PADDED, padding_helpers.EXACT, padding_helpers.EXPORTED]
+)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_results_are_eagers(name, route):
     function, shapes = PROGRAMS[name]
-    is_exported = route == junk.EXPORTED
+    is_exported = route == padding_helpers.EXPORTED
     if is_exported:
-        compiled = junk.through_a_bundle(function)
+        compiled = padding_helpers.through_a_bundle(function)
     else:
-        compiled = junk.compile_padded(function, route=route)
+        compiled = padding_helpers.compile_padded(function, route=route)
     for size in (6,) if is_exported else (6, 12):
         inputs = [*map(torch.randn, shapes(size))]
-        with junk.poisoned(), on_xla(executions=1):
+        with padding_helpers.poisoned(), on_xla(executions=1):
             assert_close(compiled(*inputs), function(*inputs))
 
 
@@ -59,12 +61,12 @@ def test_a_padded_lowering_that_fails_gives_way_to_an_exact_one(monkeypatch):
     monkeypatch.setattr(events.Event, "__call__", lambda *facts: False)  # as outside the tests
     x = torch.randn(5)
     with pytest.warns(UserWarning, match="a fault in a padding rule"), on_xla(executions=1):
-        assert_close(junk.compile_padded(torch.softmax)(x, 0), x.softmax(0))
+        assert_close(padding_helpers.compile_padded(torch.softmax)(x, 0), x.softmax(0))
 
 
 def test_waste_is_capped_over_all_dimensions_together():
-    x = junk.symbolic(torch.randn(9, 17, 65, 65, 17))
-    with junk.poisoned() as sizes, on_xla(executions=1):
+    x = padding_helpers.symbolic(torch.randn(9, 17, 65, 65, 17))
+    with padding_helpers.poisoned() as sizes, on_xla(executions=1):
         assert_close(xla(F.relu)(x), x.relu())
     assert any(size.waste for size in sizes) and metrics.snapshot().compiles == 1
     padded = torch.tensor([size.bucket / size.size for size in sizes]).prod() * x.numel()

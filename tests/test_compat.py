@@ -13,9 +13,10 @@ import dynamo_xla
 from dynamo_xla.compat import (
     capturing,
     dynamo,
+    dynamo_messages,
     frames,
     jaxprs,
-    meta,
+    node_meta,
     optimizers,
     patching,
     pjrt,
@@ -23,9 +24,8 @@ from dynamo_xla.compat import (
     storages,
     symints,
     versions,
-    wording,
 )
-from dynamo_xla.compat.wording import BreakKind
+from dynamo_xla.compat.dynamo_messages import BreakKind
 from dynamo_xla.frontend import aot
 from dynamo_xla.lowering import registry
 from tests.helpers import on_xla, run_python
@@ -152,7 +152,7 @@ def test_the_facts_that_tracing_leaves_on_nodes(monkeypatch):
 
     def look(graph):
         seen.extend(dict(node.meta) for node in graph.nodes if node.op == "call_function")
-        phases.update(map(meta.in_backward, graph.nodes))
+        phases.update(map(node_meta.in_backward, graph.nodes))
         duplicate(graph)
 
     def step(weight):
@@ -161,12 +161,12 @@ def test_the_facts_that_tracing_leaves_on_nodes(monkeypatch):
     monkeypatch.setattr(aot.recompute, "duplicate_checkpointed", look)
     with on_xla(executions=1):
         dynamo_xla.compile(step, full_graph=True)(torch.ones(3, requires_grad=True))
-    assert all(meta.EXAMPLE in facts for facts in seen)
-    assert any("test_compat.py" in facts.get(meta.STACK_TRACE, "") for facts in seen)
+    assert all(node_meta.EXAMPLE in facts for facts in seen)
+    assert any("test_compat.py" in facts.get(node_meta.STACK_TRACE, "") for facts in seen)
     assert phases == {False, True}
-    checkpointed = [facts for facts in seen if meta.CHECKPOINT_BLOCK in facts]
+    checkpointed = [facts for facts in seen if node_meta.CHECKPOINT_BLOCK in facts]
     assert CheckpointPolicy.PREFER_RECOMPUTE in {
-        f.get(meta.CHECKPOINT_POLICY) for f in checkpointed
+        f.get(node_meta.CHECKPOINT_POLICY) for f in checkpointed
     }
 
 
@@ -180,9 +180,11 @@ def test_what_a_backend_can_learn_from_dynamo():
 
     def look(module, inputs):
         nodes = list(module.graph.nodes)
-        learned["data_dependent"] = any(meta.DATA_DEPENDENT_SIZES in node.meta for node in nodes)
+        learned["data_dependent"] = any(
+            node_meta.DATA_DEPENDENT_SIZES in node.meta for node in nodes
+        )
         sizes = [
-            x for x in (n.meta.get(meta.EXAMPLE) for n in nodes) if isinstance(x, torch.SymInt)
+            x for x in (n.meta.get(node_meta.EXAMPLE) for n in nodes) if isinstance(x, torch.SymInt)
         ]
         learned["hint"] = symints.size_hint(sizes[0])
         return dynamo.boxed_function(lambda args: module(*args))
@@ -192,9 +194,9 @@ def test_what_a_backend_can_learn_from_dynamo():
 
     model = nn.Sequential(nn.Linear(2, 2)).requires_grad_(False)
     torch.compile(function, backend=backend, fullgraph=True, dynamic=True)(model, torch.ones(5, 2))
-    assert {"0.weight", "0.bias", None} == set(map(wording.weight_name, learned["names"]))
-    assert "x" in map(wording.readable, learned["names"]) and any(
-        map(wording.is_size, learned["names"])
+    assert {"0.weight", "0.bias", None} == set(map(dynamo_messages.weight_name, learned["names"]))
+    assert "x" in map(dynamo_messages.readable, learned["names"]) and any(
+        map(dynamo_messages.is_size, learned["names"])
     )
     assert learned["code"] is function.__code__ and learned["tracing"] and not frames.is_tracing()
     assert learned["data_dependent"] and learned["hint"] == 5
@@ -232,10 +234,10 @@ def test_dynamos_wording_of_each_kind_of_break(kind):
         return x + 1
 
     torch.compile(function, backend=backend)(torch.ones(3, 2, requires_grad=True))
-    assert wording.break_kind(endings[0].reason, "") is kind
+    assert dynamo_messages.break_kind(endings[0].reason, "") is kind
     assert isinstance(endings[0].user_stack[0], traceback.FrameSummary)
-    assert wording.original_name(codes[-1].co_name) == "function"
-    assert wording.resumed_line(codes[-1].co_name) == function.__code__.co_firstlineno + 1
+    assert dynamo_messages.original_name(codes[-1].co_name) == "function"
+    assert dynamo_messages.resumed_line(codes[-1].co_name) == function.__code__.co_firstlineno + 1
 
 
 def test_the_guard_that_failed():
@@ -244,7 +246,7 @@ def test_the_guard_that_failed():
 
     compiled = torch.compile(function, backend="eager")
     compiled(torch.ones(1), "a"), compiled(torch.ones(1), "bb")
-    said, _ = wording.guard_in_words(dynamo.failed_guard(function.__code__))
+    said, _ = dynamo_messages.guard_in_words(dynamo.failed_guard(function.__code__))
     assert said == "`word == 'a'` no longer holds"
 
 

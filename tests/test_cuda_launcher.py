@@ -18,11 +18,11 @@ import dynamo_xla
 from dynamo_xla import devices, metrics
 from dynamo_xla.compat import pjrt
 from dynamo_xla.dtypes import TO_NUMPY, TO_TORCH
-from dynamo_xla.frontend import choosing
+from dynamo_xla.frontend import select_placement
 from dynamo_xla.graph import partition, placement
 from dynamo_xla.runtime import seeds
 from dynamo_xla.runtime.memory import aliases, card, cuda
-from dynamo_xla.training import stand_ins
+from dynamo_xla.training import optimizer_proxy
 from tests.helpers import assert_close, on_xla, xla
 
 STEP = ["upload", "import", "launch", "export"]
@@ -96,8 +96,10 @@ def gpu(monkeypatch):
     monkeypatch.setitem(card.in_use, device, gpu)
     monkeypatch.setattr(card, "_PROBE_TURNS", 2)
     monkeypatch.setattr(cuda, "_WRITE_ALIGNMENT", 64)  # that of torch's CPU allocator
-    monkeypatch.setattr(choosing, "for_cpu_tensors", lambda options: placement.OnCard(device))
-    monkeypatch.setattr(stand_ins, "is_on_the_host", lambda count, parameter: True)
+    monkeypatch.setattr(
+        select_placement, "for_cpu_tensors", lambda options: placement.OnCard(device)
+    )
+    monkeypatch.setattr(optimizer_proxy, "is_on_the_host", lambda count, parameter: True)
     monkeypatch.setattr(pjrt.Runner, "run", lambda *a: gpu.launch(run.__get__(a[0]), a[1]))
     yield gpu
     dynamo_xla.sync()

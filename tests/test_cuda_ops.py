@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from dynamo_xla.lowering.ops import attention
-from tests import junk
+from tests import padding_helpers
 from tests.helpers import assert_close, check, gradients, on_xla, xla
 
 aten = torch.ops.aten
@@ -53,15 +53,18 @@ def compile(request, monkeypatch):
     if request.param != "padded":
         yield xla
         return
-    with junk.poisoned() as sizes:
+    with padding_helpers.poisoned() as sizes:
 
         def run(function, q, k, v, bias=None):
             if bias is None:
-                return function(*junk.symbolic([q, k, v], [0, 2]))
-            return function(*junk.symbolic([q, k, v], [0, 2]), *junk.symbolic([bias], [0, 2, 3]))
+                return function(*padding_helpers.symbolic([q, k, v], [0, 2]))
+            return function(
+                *padding_helpers.symbolic([q, k, v], [0, 2]),
+                *padding_helpers.symbolic([bias], [0, 2, 3]),
+            )
 
         yield lambda f: functools.partial(run, xla(tied(f), buckets=[41]))
-    assert junk.static_reasons(sizes) == [] and any(size.waste for size in sizes)
+    assert padding_helpers.static_reasons(sizes) == [] and any(size.waste for size in sizes)
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
@@ -90,7 +93,8 @@ def test_a_bias_of_a_fixed_length_beside_keys_of_a_symbolic_one():
     compiled = xla(lambda *xs: ATTENTION["efficient"](*xs)[0], buckets=[41])
     with on_xla(executions=1):
         assert_close(
-            compiled(*junk.symbolic([q.clone(), k.clone(), v.clone()], [2]), bias), expected
+            compiled(*padding_helpers.symbolic([q.clone(), k.clone(), v.clone()], [2]), bias),
+            expected,
         )
 
 

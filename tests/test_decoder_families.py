@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 import dynamo_xla
-from tests import junk
+from tests import padding_helpers
 from tests.helpers import assert_close, on_xla, xla
 
 COMMON = {
@@ -55,7 +55,7 @@ def test_tokens_are_eagers(family):
         prompt = torch.randint(2, 64, (2, length))
         prompt[0, :3] = 0
         settings = {"attention_mask": prompt.ne(0).long(), "max_new_tokens": 7, "do_sample": False}
-        with junk.poisoned() as sizes, on_xla():
+        with padding_helpers.poisoned() as sizes, on_xla():
             assert torch.equal(
                 ours.generate(prompt, **settings), eager.generate(prompt, **settings)
             )
@@ -69,11 +69,11 @@ def test_padded_gradients(family):
     model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(family, **settings)).eval()
     text = torch.randint(2, 64, (2, 9))
     text[0, :3] = 0
-    text, mask = junk.symbolic([text, text.ne(0).long()], [1])
+    text, mask = padding_helpers.symbolic([text, text.ne(0).long()], [1])
 
     def gradients(run):
         loss = run(text, attention_mask=mask, labels=text, use_cache=False).loss
         return torch.autograd.grad(loss, [*model.parameters()])
 
-    with junk.poisoned(), on_xla():
+    with padding_helpers.poisoned(), on_xla():
         assert_close(gradients(xla(model)), gradients(model))

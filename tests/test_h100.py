@@ -14,7 +14,7 @@ from torch import nn
 import dynamo_xla
 from dynamo_xla import devices
 from dynamo_xla.compiling import compiler
-from dynamo_xla.frontend import choosing
+from dynamo_xla.frontend import select_placement
 from dynamo_xla.graph import placement
 from tests.helpers import ROOT
 
@@ -43,7 +43,7 @@ def for_h100(monkeypatch):
         "", target_config=description, topology="1x1x1"
     )
     device = devices.Device(topology._make_compile_only_devices()[0])
-    monkeypatch.setattr(choosing, "for_cpu_tensors", lambda options: CompilingOnly(device))
+    monkeypatch.setattr(select_placement, "for_cpu_tensors", lambda options: CompilingOnly(device))
 
     def compile(function, *args):
         torch._dynamo.reset()

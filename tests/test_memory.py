@@ -16,8 +16,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import dynamo_xla
 from dynamo_xla import devices, metrics
-from dynamo_xla.collector import collecting_rarely
 from dynamo_xla.compat import storages
+from dynamo_xla.gc_tuning import collecting_rarely
 from tests.helpers import assert_close, check, on_xla, run_python, xla
 
 LAYOUTS = {

@@ -6,7 +6,7 @@ from torch import nn, optim
 
 import dynamo_xla
 from dynamo_xla import metrics
-from dynamo_xla.training import obstacles, stock
+from dynamo_xla.training import capture_checks, stock
 from tests.helpers import assert_close, on_xla
 
 
@@ -117,14 +117,14 @@ def test_a_subclass_that_gathers_its_own_parameters_is_not_given_the_stock_formu
 
 @pytest.mark.parametrize("kind", sorted(stock.STOCK))
 def test_every_argument_of_this_torchs_optimizers_is_handled(kind):
-    assert obstacles.unknown_arguments(kind) == {}
+    assert capture_checks.unknown_arguments(kind) == {}
 
 
 def test_an_argument_from_a_newer_torch_keeps_a_step_from_capture(monkeypatch):
     def make(model):
         return optim.SGD([{"params": model.parameters(), "novel": 1}], 0.1)
 
-    monkeypatch.setattr(obstacles, "unknown_arguments", lambda kind: {"novel": 0})
+    monkeypatch.setattr(capture_checks, "unknown_arguments", lambda kind: {"novel": 0})
     with pytest.raises(dynamo_xla.GraphBreakError, match="argument novel is newer"):
         trained(whole, make)
 

@@ -11,7 +11,7 @@ from torch import nn
 import dynamo_xla
 from dynamo_xla import metrics
 from dynamo_xla.graph.ladders import Ladders
-from tests import junk
+from tests import padding_helpers
 from tests.fuzz import judge, programs
 from tests.helpers import assert_close, gradients, on_xla, xla
 
@@ -118,19 +118,19 @@ IMAGES = {
 
 def results_and_gradients(function, x, weights=()):
     x = x.clone().requires_grad_()
-    results = function(junk.symbolic(x, [0, 1] if x.dim() == 3 else [0, 2, 3]))
+    results = function(padding_helpers.symbolic(x, [0, 1] if x.dim() == 3 else [0, 2, 3]))
     results = results if isinstance(results, list) else [results]
     flat = torch.cat([each.flatten() for each in results if each.requires_grad])
     return results, [r.stride() for r in results], gradients(flat, [x, *weights])
 
 
 def assert_one_bucket_serves(ours, eager, inputs, weights=((), ())):
-    with junk.poisoned() as sizes:
+    with padding_helpers.poisoned() as sizes:
         for number, x in enumerate(inputs):
             with on_xla(executions=2, compiles=0 if number else 2):
                 actual = results_and_gradients(ours, x, weights[0])
             assert_close(actual, results_and_gradients(eager, x, weights[1]), rtol=1e-4, atol=1e-4)
-    assert junk.static_reasons(sizes) == [] and any(size.waste for size in sizes)
+    assert padding_helpers.static_reasons(sizes) == [] and any(size.waste for size in sizes)
 
 
 @pytest.mark.parametrize("name", SEQUENCES)
@@ -175,16 +175,19 @@ def test_a_whole_step():
         return loss.detach()
 
     compiled = dynamo_xla.compile(step, full_graph=True, buckets=BUCKETS)
-    with junk.poisoned(), on_xla(executions=4, compiles=1):
+    with padding_helpers.poisoned(), on_xla(executions=4, compiles=1):
         for shape in SHAPES:
-            x = junk.symbolic(torch.randn(*shape, 4), [0, 1])
+            x = padding_helpers.symbolic(torch.randn(*shape, 4), [0, 1])
             assert_close(compiled(*runs[0], x), step(*runs[1], x))
     assert_close(ours.state_dict(), eager.state_dict())
 
 
 @pytest.mark.parametrize("first", range(0, 20, 10))
 def test_random_programs(first):
-    verdicts = [judge.judge(programs.grow(seed), junk.PADDED) for seed in range(first, first + 10)]
+    verdicts = [
+        judge.judge(programs.grow(seed), padding_helpers.PADDED)
+        for seed in range(first, first + 10)
+    ]
     assert [each for each in verdicts if each[0] == judge.WRONG] == []
     assert sum(verdict == judge.AGREES for verdict, _ in verdicts) >= 7
 
@@ -193,9 +196,9 @@ def test_inputs_are_updated_with_their_own_strides_and_not_on_bad_data():
     def update(x, index):
         x.add_(x[index].sum(0))
 
-    compiled = junk.compile_padded(update)
+    compiled = padding_helpers.compile_padded(update)
     ours, eager = torch.ones(4, 10).T[::2], torch.ones(5, 4)
-    with junk.poisoned() as sizes, on_xla(executions=2):
+    with padding_helpers.poisoned() as sizes, on_xla(executions=2):
         compiled(ours, torch.tensor([-1, 4]))
         with pytest.raises(IndexError, match="index 5 is out of bounds"):  # but within the bucket
             compiled(ours, torch.tensor([0, 5]))
@@ -211,7 +214,10 @@ def test_outputs_inherit_the_gaps_of_an_input():
     x = torch.randn(5, 6, 3)[..., 0]
     for buckets in (True, False):
         with on_xla(executions=1):
-            assert xla(write, buckets=buckets)(junk.symbolic(x)).stride() == write(x).stride()
+            assert (
+                xla(write, buckets=buckets)(padding_helpers.symbolic(x)).stride()
+                == write(x).stride()
+            )
 
 
 def test_a_seed_draws_the_same_numbers_in_every_bucket():
@@ -222,7 +228,9 @@ def test_a_seed_draws_the_same_numbers_in_every_bucket():
     for buckets in (False, [6], [17]):
         torch.manual_seed(1)
         with on_xla(executions=1):
-            results.append(xla(draw, buckets=buckets)(junk.symbolic(torch.ones(3, 5, 4))))
+            results.append(
+                xla(draw, buckets=buckets)(padding_helpers.symbolic(torch.ones(3, 5, 4)))
+            )
     assert_close(results[1:], [results[0]] * 2, rtol=0, atol=0)
 
 
@@ -247,10 +255,10 @@ def test_a_bucket_keeps_to_the_guards():
     def pairs(x):
         return (x + table[: len(x)]).view(-1, 5, 4).sum(1)
 
-    with junk.poisoned() as sizes, on_xla(executions=3):
+    with padding_helpers.poisoned() as sizes, on_xla(executions=3):
         compiled = xla(pairs, buckets=[19, 64])
         for length in (10, 15, 20):
-            x = junk.symbolic(torch.randn(length, 4), [0])
+            x = padding_helpers.symbolic(torch.randn(length, 4), [0])
             assert_close(compiled(x), pairs(x))
     assert [size.bucket for size in sizes] == [15, 15, 20]
 
@@ -266,13 +274,13 @@ def test_a_symbolic_size_that_is_one_in_the_whole_bucket(dim, group):
         return [split, split.flatten(dim, dim + 1).sum(dim), split.flatten().cumsum(0)]
 
     x = torch.randn([group + 1 if d == dim else 8 + d for d in range(3)])
-    with junk.poisoned() as sizes, on_xla():
-        assert_close(junk.compile_padded(in_groups, fullgraph=True)(x), in_groups(x))
+    with padding_helpers.poisoned() as sizes, on_xla():
+        assert_close(padding_helpers.compile_padded(in_groups, fullgraph=True)(x), in_groups(x))
     assert any(size.size == group + 1 < size.bucket for size in sizes)
 
 
 def test_a_shape_that_keeps_coming_earns_an_exact_executable():
-    compiled, x = xla(lambda x: x.mean(0)), junk.symbolic(torch.randn(9, 16), [0])
+    compiled, x = xla(lambda x: x.mean(0)), padding_helpers.symbolic(torch.randn(9, 16), [0])
     with on_xla(executions=64, compiles=1):
         for _ in range(64):
             compiled(x)
@@ -289,7 +297,7 @@ def spectrum(x):
 def test_explain_and_the_log_show_buckets_and_the_op_that_forbids_one(monkeypatch, caplog):
     monkeypatch.setenv("DYNAMO_XLA_DEBUG_LEVEL", "1")
     with caplog.at_level(logging.INFO, "dynamo_xla"):
-        report = dynamo_xla.explain(spectrum, junk.symbolic(torch.randn(9, 10)))
+        report = dynamo_xla.explain(spectrum, padding_helpers.symbolic(torch.randn(9, 10)))
     line = spectrum.__code__.co_firstlineno + 1
     for text in (str(report), report.to_html(), caplog.text):
         assert "x.shape[0] is 9, in bucket 12 (25% waste)" in text
@@ -311,6 +319,6 @@ def test_a_bucket_comes_back_from_the_disk(disk_cache):
     for length, counts in ((9, (1, 0)), (11, (0, 1)), (13, (1, 0))):
         torch._dynamo.reset()
         metrics.reset()
-        x = junk.symbolic(torch.randn(length, 3), [0])
+        x = padding_helpers.symbolic(torch.randn(length, 3), [0])
         assert_close(xla(SEQUENCES["reductions"])(x), SEQUENCES["reductions"](x))
         assert (metrics.snapshot().compiles, metrics.snapshot().disk_hits) == counts

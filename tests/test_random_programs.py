@@ -9,7 +9,7 @@ import torch
 
 import dynamo_xla
 from dynamo_xla.lowering import registry
-from tests import junk
+from tests import padding_helpers
 from tests.fuzz import judge, programs
 from tests.helpers import ROOT
 
@@ -37,7 +37,8 @@ def test_a_faulty_rule_is_found_and_shrunk_to_its_line(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "arguments", ["--kind=spoiled", *(f"--kind=sized --route={each}" for each in junk.ROUTES[1:])]
+    "arguments",
+    ["--kind=spoiled", *(f"--kind=sized --route={each}" for each in padding_helpers.ROUTES[1:])],
 )
 def test_a_slice_of_the_generated_samples(arguments):
     line = [sys.executable, "-m", "tests.conformance", "--slice=10", *arguments.split()]

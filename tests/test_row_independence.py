@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from dynamo_xla.model import Model
-from dynamo_xla.serving.batch import proof, specs
+from dynamo_xla.serving.batch import batchability, specs
 
 TABLE = torch.arange(32.0).view(8, 4)
 APART = {
@@ -66,7 +66,9 @@ class Calling(nn.Module):
 
 def doubt(function):
     model = Model("m", Calling(function), {"x": torch.ones(1, 4, 4)})
-    found = proof.doubt(model, specs.of_inputs(model.tensors), [(1, 0), (2, 0), (4, 0), (16, 0)])
+    found = batchability.doubt(
+        model, specs.of_inputs(model.tensors), [(1, 0), (2, 0), (4, 0), (16, 0)]
+    )
     assert not hasattr(model.function, "latest")
     return found
 
@@ -88,8 +90,8 @@ def test_mixing_at_one_length_only_is_found():
 
     model = Model("m", Long(), {"x": torch.ones(1, 4), "mask": torch.ones(1, 4)})
     inputs = specs.of_inputs(model.tensors)
-    assert proof.doubt(model, inputs, [(2, 8), (2, 16)]) is None
-    assert "mean" in proof.doubt(model, inputs, [(2, 8), (2, 16), (2, 32)])
+    assert batchability.doubt(model, inputs, [(2, 8), (2, 16)]) is None
+    assert "mean" in batchability.doubt(model, inputs, [(2, 8), (2, 16), (2, 32)])
 
 
 STEPS = [

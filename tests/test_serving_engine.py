@@ -10,7 +10,7 @@ import dynamo_xla
 from dynamo_xla import metrics
 from dynamo_xla.cli.arguments import parser
 from dynamo_xla.cli.serve import settings_of
-from dynamo_xla.integrations import decoders, narrowing
+from dynamo_xla.integrations import decoders, quantization
 from dynamo_xla.model import ModelError
 from dynamo_xla.serving.generate.model_runner import ModelRunner, TokenChunk
 from tests.helpers import on_xla, xla
@@ -67,7 +67,7 @@ def test_rows_at_different_positions_get_eagers_logits(family):
 def test_narrow_weights_stay_narrow_and_the_cache_is_not_copied(kind):
     wide = tiny("qwen2")
     model = copy.deepcopy(wide)
-    model.bfloat16() if kind == "bfloat16" else narrowing.to_int8(model)
+    model.bfloat16() if kind == "bfloat16" else quantization.to_int8(model)
     sizes = [sum(x.nbytes for x in each.state_dict().values()) for each in (model, wide)]
     assert sizes[0] < sizes[1] * (0.51 if kind == "bfloat16" else 0.32)
     runner, (texts, expected) = runner_for(model), texts_and_logits(wide)
@@ -91,7 +91,7 @@ def test_on_another_device_the_cache_stays_there():
 def test_8_bit_layers_multiply_by_their_rounded_weights():
     model, x = torch.nn.Sequential(torch.nn.Linear(48, 40)), torch.randn(3, 5, 48)
     x[0, 0] = 0
-    narrowing.to_int8(model)
+    quantization.to_int8(model)
     expected = torch.nn.functional.linear(x, model[0].weight, model[0].bias)
     with torch.no_grad(), on_xla(executions=1):
         torch.testing.assert_close(xla(model)(x), expected, rtol=0, atol=2e-4)

@@ -10,7 +10,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import dynamo_xla
-from dynamo_xla.runtime.memory import retirement
+from dynamo_xla.runtime.memory import deferred_free
 from tests.helpers import assert_close, on_xla, run_python, xla
 
 
@@ -48,12 +48,12 @@ class Memory:
 
 def retired():
     memory = Memory()
-    retirement.retire(memory, own_executions=0)
+    deferred_free.retire(memory, own_executions=0)
     return weakref.ref(memory)
 
 
 def test_left_memory_waits_for_a_thread_in_a_call_but_not_for_an_idle_one(monkeypatch):
-    monkeypatch.setattr(retirement, "waiting", [])
+    monkeypatch.setattr(deferred_free, "waiting", [])
     gate, entered, done = threading.Lock(), threading.Event(), threading.Event()
 
     def work():
@@ -64,13 +64,13 @@ def test_left_memory_waits_for_a_thread_in_a_call_but_not_for_an_idle_one(monkey
     gate.acquire()
     worker = threading.Thread(target=work)
     worker.start()
-    only_the_worker = retirement._other_threads
+    only_the_worker = deferred_free._other_threads
     monkeypatch.setattr(
-        retirement, "_other_threads", lambda: {worker.ident: only_the_worker()[worker.ident]}
+        deferred_free, "_other_threads", lambda: {worker.ident: only_the_worker()[worker.ident]}
     )
 
     def wait_until_it_is_in(function):
-        while retirement._other_threads()[worker.ident].f_code.co_name != function:
+        while deferred_free._other_threads()[worker.ident].f_code.co_name != function:
             done.wait(0.01)
         done.wait(0.05)
 
@@ -78,11 +78,11 @@ def test_left_memory_waits_for_a_thread_in_a_call_but_not_for_an_idle_one(monkey
         entered.wait()
         wait_until_it_is_in("work")
         alive = retired()
-        retirement.release()
+        deferred_free.release()
         assert alive() is not None
         gate.release()
         wait_until_it_is_in("wait")
-        retirement.release()
+        deferred_free.release()
         assert alive() is None and retired()() is None
     finally:
         done.set()

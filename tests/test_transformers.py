@@ -9,7 +9,7 @@ import transformers as hf
 
 import dynamo_xla
 from dynamo_xla import metrics
-from tests import junk
+from tests import padding_helpers
 from tests.helpers import assert_close, on_xla
 
 SIZES = {
@@ -83,7 +83,10 @@ def test_a_growing_cache_compiles_once_for_each_bucket():
     eager = llama()
     ours = copy.deepcopy(eager)
     ours.forward = torch.compile(ours.forward, backend="xla")
-    with junk.poisoned(), on_xla(executions=28, compiles=5):  # two exact ones, then 24, 32 and 48
+    with (
+        padding_helpers.poisoned(),
+        on_xla(executions=28, compiles=5),
+    ):  # two exact ones, then 24, 32 and 48
         assert torch.equal(generate(ours, 17, 28), generate(eager, 17, 28))
 
 
@@ -113,7 +116,7 @@ def test_an_encoder_and_a_decoder_both_run_on_xla():
     config = hf.T5Config(vocab_size=64, decoder_start_token_id=0, eos_token_id=None, **sizes)
     eager = hf.T5ForConditionalGeneration(config).eval()
     ours = dynamo_xla.compile_generation(copy.deepcopy(eager))
-    with junk.poisoned(), on_xla(executions=1 + 6):
+    with padding_helpers.poisoned(), on_xla(executions=1 + 6):
         assert torch.equal(generate(ours, 9, 6), generate(eager, 9, 6))
 
 
@@ -166,7 +169,7 @@ def test_buckets_change_no_loss_whatever_the_head_reads():
     config = hf.GPT2Config(**sizes, pad_token_id=63, use_cache=False, num_labels=3)
     eager = hf.GPT2ForSequenceClassification(config).eval()
     ours = in_buckets(copy.deepcopy(eager))
-    with junk.poisoned(), on_xla(executions=2, compiles=1):
+    with padding_helpers.poisoned(), on_xla(executions=2, compiles=1):
         for shape in ((4, 7), (3, 12)):
             inputs = {"input_ids": torch.randint(63, shape), "labels": torch.rand(shape[0], 3)}
             assert_close(ours(**inputs).loss, eager(**inputs).loss)

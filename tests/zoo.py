@@ -7,7 +7,7 @@ import warnings
 import torch
 import torch._dynamo
 
-from tests import junk, workers
+from tests import padding_helpers, workers
 from tests.helpers import assert_close
 
 _BUCKETS = {0: [3], 1: [37], 2: [128], 3: [128]}
@@ -34,7 +34,7 @@ def verdict(name):
     from bench.zoo_models import make
 
     model, inputs = make(name)
-    inputs = {key: junk.symbolic(*_smaller(name, key, x)) for key, x in inputs.items()}
+    inputs = {key: padding_helpers.symbolic(*_smaller(name, key, x)) for key, x in inputs.items()}
     weights = [weight for weight in model.parameters() if weight.requires_grad]
 
     def observe(function):
@@ -43,12 +43,14 @@ def verdict(name):
         grads = torch.autograd.grad(loss, weights, materialize_grads=True)
         return output, torch.cat([grad.flatten() for grad in grads])
 
-    with junk.poisoned() as sizes, warnings.catch_warnings():
+    with padding_helpers.poisoned() as sizes, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         actual = observe(torch.compile(model, backend="xla", options={"buckets": _BUCKETS}))
     for ours, eager in zip(actual, observe(model), strict=True):
         assert_close(ours, eager, rtol=1e-3, atol=1e-3 * float(eager.detach().abs().max()))
-    return sorted({size.name for size in sizes if size.waste}), junk.static_reasons(sizes)
+    return sorted({size.name for size in sizes if size.waste}), padding_helpers.static_reasons(
+        sizes
+    )
 
 
 def _line(name):

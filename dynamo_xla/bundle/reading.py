@@ -18,7 +18,7 @@ from dynamo_xla.compiling.memory_cache import Shelf
 from dynamo_xla.compiling.source import Source
 from dynamo_xla.dtypes import name_of
 from dynamo_xla.executable import DataError, Description, Output, Signature
-from dynamo_xla.frontend import choosing
+from dynamo_xla.frontend import select_placement
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.layout import Layout, dense_strides
 from dynamo_xla.runtime import seeds
@@ -47,7 +47,7 @@ class Bundle:
             self._program = program.read(files["program"].read_bytes(), manifest, self._weights)
         except ValueError as error:
             raise format_.out_of_reach(folder, manifest, str(error)) from error
-        self._placement = choosing.for_cpu_tensors(Options(device=device))
+        self._placement = select_placement.for_cpu_tensors(Options(device=device))
         if (platform := self._placement.platform) not in manifest["platforms"]:
             raise format_.BundleError(
                 f"The bundle {folder} is for {', '.join(manifest['platforms'])}, not {platform}. "

@@ -18,7 +18,7 @@ from torch.fx import Graph, Node
 from dynamo_xla.bundle import guards
 from dynamo_xla.bundle import manifest as format_
 from dynamo_xla.bundle.program import constraints
-from dynamo_xla.compat import meta, operators, pjrt, pytree, symints
+from dynamo_xla.compat import node_meta, operators, pjrt, pytree, symints
 from dynamo_xla.dtypes import TO_NUMPY, name_of
 from dynamo_xla.errors import GraphBreakError, LoweringError
 from dynamo_xla.layout import Layout
@@ -48,7 +48,7 @@ def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence
     args, kwargs = ((), dict(args)) if isinstance(args, Mapping) else (tuple(args), {})
     with torch.no_grad(), symints.guarding_sizes_of_one():
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-        if eager_checks.refused_call(program.graph_module, meta.EXAMPLE):
+        if eager_checks.refused_call(program.graph_module, node_meta.EXAMPLE):
             # This raises eager's own error, unless only the trial's data was bad.
             module(*args, **kwargs)
         program = program.run_decompositions(_decompositions())

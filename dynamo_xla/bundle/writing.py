@@ -14,10 +14,10 @@ from filelock import FileLock
 from safetensors.torch import save_file
 from torch import nn
 
+from dynamo_xla.api import uncompiled
 from dynamo_xla.bundle import manifest as format_
 from dynamo_xla.bundle.tracing import Traced, trace
 from dynamo_xla.compat import stablehlo
-from dynamo_xla.training.compiled import uncompiled
 
 _FILES = {"program": ".stablehlo", "weights": ".safetensors", "task": ".zip"}
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from dynamo_xla import metrics
+from dynamo_xla.api import compile
 from dynamo_xla.cli.common import load_module, progress
 from dynamo_xla.compat.pytree import tree_leaves
 from dynamo_xla.diagnostics.accuracy import excess_error
-from dynamo_xla.training.compiled import compile
 
 _TIMING_SECONDS = 2
 _MIN_ROUNDS = 5

@@ -7,23 +7,24 @@ from typing import Any
 
 import jax
 
+from dynamo_xla import api
 from dynamo_xla.compat import modes, pjrt
 from dynamo_xla.compiling import compiler
 from dynamo_xla.diagnostics import accuracy
+from dynamo_xla.diagnostics.allow_execution import allow_execution
 from dynamo_xla.diagnostics.explanation import Explanation
 from dynamo_xla.diagnostics.flops import count_flops
-from dynamo_xla.diagnostics.permission import allow_execution
 from dynamo_xla.diagnostics.report import Divergence, EagerReport, GraphReport
 from dynamo_xla.diagnostics.rollback import Rollback, rolled_back
 from dynamo_xla.errors import XlaWarning
 from dynamo_xla.executable import Executable
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.graph import events
-from dynamo_xla.graph.interruptions import Interruption
+from dynamo_xla.graph.fallback_reasons import Interruption
 from dynamo_xla.graph.segment import Call, Segment
 from dynamo_xla.lowering import nodes, support
 from dynamo_xla.runtime.syncing import sync
-from dynamo_xla.training import compiled, discovery
+from dynamo_xla.training import discovery
 
 
 def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Explanation:
@@ -39,11 +40,11 @@ def explain_call(
 ) -> Explanation:
     """With `check`, also compare every op with eager."""
     sync()
-    given, plain = compiled.inside(fn), compiled.uncompiled(fn)
+    given, plain = api.inside(fn), api.uncompiled(fn)
     options = (
         dataclasses.replace(given.options, full_graph=False, resident=False) if given else Options()
     )
-    inner = compiled.CompiledFunction(plain, options, given.history.name if given else None, None)
+    inner = api.CompiledFunction(plain, options, given.history.name if given else None, None)
     with (
         rolled_back(discovery.reach_of(plain, [*args, *kwargs.values()])) as rollback,
         allow_execution(True),

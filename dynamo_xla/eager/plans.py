@@ -12,11 +12,11 @@ from torch.fx import Graph, GraphModule, Node
 
 from dynamo_xla.compat import dynamo, operators
 from dynamo_xla.eager.graphs import Slot, graph_of
-from dynamo_xla.frontend import choosing
+from dynamo_xla.frontend import select_placement
 from dynamo_xla.frontend.options import Options
-from dynamo_xla.graph import events, interruptions
+from dynamo_xla.graph import events, fallback_reasons
+from dynamo_xla.graph.fallback_reasons import Cause, Interruption
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.interruptions import Cause, Interruption
 from dynamo_xla.graph.partition import Piece, partition
 from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering import eager_checks, registry, support
@@ -106,7 +106,7 @@ def _eager_refusal(node: Node) -> str | None:
 
 def _plan(op: Any, functional: Any, positional: int, template: Any, inputs: list[Any]) -> Plan:
     def in_torch(reason: str) -> Interruption:
-        return interruptions.from_op(str(op), reason, None)
+        return fallback_reasons.from_op(str(op), reason, None)
 
     if op.namespace in _COLLECTIVES:
         return in_torch("collectives keep their order in torch")
@@ -136,7 +136,7 @@ def _plan(op: Any, functional: Any, positional: int, template: Any, inputs: list
     history = History(str(op), quiet=True)
 
     def make_segment(piece: Piece, ended_by: Interruption | None) -> Segment:
-        placement = choosing.placement_for(piece.graph, Options())
+        placement = select_placement.placement_for(piece.graph, Options())
         return Segment(*piece, placement, history, str(op), Cause.EAGER_OP)
 
     return dynamo.boxed(GraphModule({}, Graph()), partition(graph, make_segment, guarded=True).host)

@@ -11,19 +11,19 @@ from torch.fx import GraphModule
 
 from dynamo_xla.compat import dynamo, modes
 from dynamo_xla.errors import GraphBreakError
-from dynamo_xla.frontend import choosing, input_views
+from dynamo_xla.frontend import input_views, select_placement
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.graph import freezing
+from dynamo_xla.graph.fallback_reasons import Cause, Interruption
 from dynamo_xla.graph.freezing import Boxed
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.inputs import Input
-from dynamo_xla.graph.interruptions import Cause, Interruption
 from dynamo_xla.graph.ladders import Ladders
 from dynamo_xla.graph.partition import Piece, partition
 from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering import nodes
 from dynamo_xla.lowering.passes import normalise, recompute
-from dynamo_xla.runtime import late_errors
+from dynamo_xla.runtime import async_errors
 
 
 class AotCompiler:
@@ -55,7 +55,9 @@ class AotCompiler:
             inference=self._inference,
             partition=_split_forward_and_backward,
         )
-        return late_errors.read_before_backward(run) if self._checks_late else self._shortcut or run
+        return (
+            async_errors.read_before_backward(run) if self._checks_late else self._shortcut or run
+        )
 
     def _inference(self, module: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
         self._name_inputs(module)
@@ -73,7 +75,7 @@ class AotCompiler:
         """For a functional ATen graph, whatever has traced it."""
         if not self.options.freeze:
             return self._compile(module)
-        target = choosing.placement_for(module.graph, self.options).target
+        target = select_placement.placement_for(module.graph, self.options).target
         return freezing.compile_frozen(module, target, self._compile)
 
     def _forward(self, module: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
@@ -85,7 +87,7 @@ class AotCompiler:
         self._name_inputs(module)
         input_views.take_from_inputs(module.graph)
         dynamo.mend_detached_results()
-        self._checks_late = choosing.placement_for(module.graph, self.options).checks_late
+        self._checks_late = select_placement.placement_for(module.graph, self.options).checks_late
         return self._compile(module)
 
     def _backward(self, module: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
@@ -93,7 +95,7 @@ class AotCompiler:
             if node.name in self._by_placeholder:
                 node.meta[nodes.INPUT] = self._by_placeholder[node.name]
         run = self._compile(module, Cause.BACKWARD)
-        return dynamo.boxed_function(late_errors.read_at_once(run)) if self._checks_late else run
+        return dynamo.boxed_function(async_errors.read_at_once(run)) if self._checks_late else run
 
     def _name_inputs(self, module: GraphModule) -> None:
         self.written = dynamo.written_inputs(module.graph, len(self.inputs))
@@ -110,7 +112,7 @@ class AotCompiler:
 
         def make_segment(piece: Piece, ended_by: Interruption | None) -> Segment:
             ended_by = ended_by or (None if is_backward else self.ended_by)
-            placement = choosing.placement_for(piece.graph, self.options)
+            placement = select_placement.placement_for(piece.graph, self.options)
             return Segment(
                 *piece,
                 placement=placement,

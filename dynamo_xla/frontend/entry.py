@@ -11,21 +11,21 @@ import torch
 from torch.fx import GraphModule, Node
 
 from dynamo_xla import devices, progress
-from dynamo_xla.collector import collecting_rarely
-from dynamo_xla.compat import assertions, dynamo, frames, meta
-from dynamo_xla.compat.wording import original_name, resumed_line
+from dynamo_xla.compat import assertions, dynamo, frames, node_meta
+from dynamo_xla.compat.dynamo_messages import original_name, resumed_line
 from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.frontend import aliasing, graph_breaks, sharding, written_windows
 from dynamo_xla.frontend.aot import AotCompiler, refuse
-from dynamo_xla.frontend.misses import MissHandler
 from dynamo_xla.frontend.options import Options
-from dynamo_xla.graph import events, interruptions
+from dynamo_xla.frontend.recompiles import MissHandler
+from dynamo_xla.gc_tuning import collecting_rarely
+from dynamo_xla.graph import events, fallback_reasons
+from dynamo_xla.graph.fallback_reasons import Cause, Interruption
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.inputs import Input
-from dynamo_xla.graph.interruptions import Cause, Interruption
 from dynamo_xla.lowering import eager_checks, nodes, support
 from dynamo_xla.lowering.passes.recurrent import scan_recurrent_layers
-from dynamo_xla.runtime.memory import ahead, moves
+from dynamo_xla.runtime.memory import cpu_storage, writeback
 
 _UNTRACEABLE_FIX = (
     "Pass Python numbers where an op takes a tensor or a number, and avoid boolean indices."
@@ -71,7 +71,7 @@ def compile_graph(
     found = graph_breaks.around(module, code)
     assertions.keep_on_the_device(module)
     if options.full_graph and (reads := dynamo.value_reads(module)):
-        read = interruptions.from_op("item", support.READS_VALUE, nodes.line_of(reads[0]))
+        read = fallback_reasons.from_op("item", support.READS_VALUE, nodes.line_of(reads[0]))
         return lambda *args: refuse(read, history.name, [*args])
     inputs = [
         Input(name, is_weight=True)
@@ -86,7 +86,7 @@ def compile_graph(
     if found.after is None and code is not None and resumed_line(code.co_name) is None:
         sharding.require_matches(options, inputs)  # a piece of a function sees only some names
     _realign([x for x, each in zip(example_inputs, inputs, strict=True) if each.is_weight])
-    refused = eager_checks.refused_call(module, meta.DYNAMO_EXAMPLE)
+    refused = eager_checks.refused_call(module, node_meta.DYNAMO_EXAMPLE)
     scan_recurrent_layers(module)
     compiler = AotCompiler(
         options, history, inputs, code, found.after, graph_breaks.why_recompiled(code, rename)
@@ -131,7 +131,7 @@ def _first_in_eager(
     def run_once_accepted(*args: Any) -> Any:
         if accepted.is_set():
             return run(*args)
-        ahead.fetch_all()
+        writeback.fetch_all()
         results = module(*args)
         accepted.set()
         events.hand_to_eager(doubt)
@@ -159,6 +159,6 @@ def _realign(weights: Sequence[Any]) -> None:
     """Now is the best time: autograd does not hold the weights yet."""
     plain = [w for w in weights if type(w) in (torch.Tensor, torch.nn.Parameter)]
     dense = [w for w in plain if w.is_cpu and w.layout == torch.strided and not w.is_quantized]
-    if any(map(moves.is_misaligned, dense)) and not devices.forked:
+    if any(map(cpu_storage.is_misaligned, dense)) and not devices.forked:
         with devices.own_cpu().state_lock:
-            moves.realign(dense, range(len(dense)), own_executions=0)
+            cpu_storage.realign(dense, range(len(dense)), own_executions=0)

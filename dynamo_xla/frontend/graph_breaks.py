@@ -9,11 +9,11 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from dynamo_xla.compat import dynamo, wording
-from dynamo_xla.compat.wording import BreakKind
+from dynamo_xla.compat import dynamo, dynamo_messages
+from dynamo_xla.compat.dynamo_messages import BreakKind
 from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.graph import events
-from dynamo_xla.graph.interruptions import FIXED_SHAPE, READ, RETURN_IT, Cause, Interruption
+from dynamo_xla.graph.fallback_reasons import FIXED_SHAPE, READ, RETURN_IT, Cause, Interruption
 from dynamo_xla.user_code import torch_layer, user_frames, user_line
 
 #: The cause, the reason and the fix.
@@ -83,7 +83,7 @@ class Breaks:
 def around(module: GraphModule, code: types.CodeType | None) -> Breaks:
     ending = dynamo.break_ending(module)
     before = None
-    if code is not None and (line := wording.resumed_line(code.co_name)) is not None:
+    if code is not None and (line := dynamo_messages.resumed_line(code.co_name)) is not None:
         for earlier in reversed(dynamo.breaks_so_far()):
             frames = [(frame.filename, frame.lineno) for frame in earlier.user_stack[:1]]
             if earlier is not ending and frames == [(code.co_filename, line)]:
@@ -104,7 +104,7 @@ def why_recompiled(code: types.CodeType | None, rename: Callable[[str], str]) ->
 
 
 def _describe_guard(reason: str) -> str:
-    said, has_line = wording.guard_in_words(reason)
+    said, has_line = dynamo_messages.guard_in_words(reason)
     where = user_line(reason) if has_line else None
     return f"{said}, at {where}" if where else said
 
@@ -122,7 +122,7 @@ def is_torchs_fault(error: Exception) -> bool:
 def from_crash(error: Exception) -> Interruption:
     """Describe an exception that Dynamo or AOTAutograd has raised instead of breaking the graph."""
     cause = getattr(error, "inner_exception", error)
-    detail = f"{type(cause).__name__}: {wording.explanation(str(cause))[:300]}".rstrip(". ")
+    detail = f"{type(cause).__name__}: {dynamo_messages.explanation(str(cause))[:300]}".rstrip(". ")
     frames = user_frames(getattr(error, "real_stack", None) or ())
     fix = "The results are the same. To compile it, write this part with other ops."
     reason = f"torch fails to trace it ({detail})"
@@ -133,8 +133,8 @@ def from_dynamo(message: str, stack: Iterable[traceback.FrameSummary] | None) ->
     stack = list(stack or ())
     frames = user_frames(stack)
     where = frames[-1] if frames else None
-    kind = wording.break_kind(message, where.text if where else "")
-    detail = wording.explanation(message)[:300].rstrip(". ")
+    kind = dynamo_messages.break_kind(message, where.text if where else "")
+    detail = dynamo_messages.explanation(message)[:300].rstrip(". ")
     layer = torch_layer(stack)
     if kind is BreakKind.OP or (kind is None and layer):
         op = layer or f"untraced: {detail[:80]}"
@@ -146,7 +146,7 @@ def from_dynamo(message: str, stack: Iterable[traceback.FrameSummary] | None) ->
         reason = f"Dynamo cannot trace this Python ({detail})"
         return Interruption(Cause.BREAK, reason, fix, where, is_break=True)
     cause, reason, fix = _IN_PLAIN_WORDS[kind]
-    name = wording.broken_op(message) if cause is Cause.FALLBACK else None
+    name = dynamo_messages.broken_op(message) if cause is Cause.FALLBACK else None
     return Interruption(
         cause, f"{reason} ({name})" if name else reason, fix, where, name, is_break=True
     )

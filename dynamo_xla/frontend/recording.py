@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule
 
-from dynamo_xla.collector import collecting_rarely
-from dynamo_xla.compat import dynamo, meta, modes, operators, pytree
+from dynamo_xla.compat import dynamo, modes, node_meta, operators, pytree
 from dynamo_xla.frontend.aot import AotCompiler
 from dynamo_xla.frontend.options import Options
+from dynamo_xla.gc_tuning import collecting_rarely
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.inputs import Input
 from dynamo_xla.lowering import expansion, nodes
@@ -60,7 +60,7 @@ def record(
             graph, returned = _run_under(expansion.Recorder(), functional, fakes)
     for old, new in zip(graph.find_nodes(op="placeholder")[:updated], returned, strict=False):
         write = graph.call_function(torch.ops.aten.copy_.default, (old, new))
-        write.meta[meta.EXAMPLE] = nodes.example(old)
+        write.meta[node_meta.EXAMPLE] = nodes.example(old)
         old.meta[nodes.INPUT] = Input(old.name, is_weight=True)  # state, which may stay on a device
     graph.output(returned[updated:])
     nodes.remove_unused(graph, _is_only_a_value)
@@ -108,7 +108,7 @@ def _lift_weights(graph: Graph, fake_mode: Any) -> list[Tensor]:
             weights.append(nodes.attribute(constant))
             with graph.inserting_after(last):
                 last = graph.placeholder(f"weight_{len(weights)}")
-            last.meta[meta.EXAMPLE] = fake_mode.from_tensor(weights[-1], static_shapes=True)
+            last.meta[node_meta.EXAMPLE] = fake_mode.from_tensor(weights[-1], static_shapes=True)
             last.meta[nodes.INPUT] = Input(last.name, is_weight=True)
             constant.replace_all_uses_with(last)
         graph.erase_node(constant)

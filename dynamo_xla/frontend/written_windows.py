@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from dynamo_xla.compat import graphs, meta, pytree
+from dynamo_xla.compat import graphs, node_meta, pytree
 
 _UNFOLDS = "unfold", torch.Tensor.unfold, torch.ops.aten.unfold, torch.ops.aten.unfold.default
 _OPERATORS = "add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift"
@@ -26,7 +26,7 @@ def _replace(node: Node) -> bool:
     if not (node.op.startswith("call") and node.target in _UNFOLDS and _is_written(node)):
         return False
     given: Any = torch.fx.map_arg(
-        (node.args, node.kwargs), lambda x: x.meta.get(meta.DYNAMO_EXAMPLE)
+        (node.args, node.kwargs), lambda x: x.meta.get(node_meta.DYNAMO_EXAMPLE)
     )
     if not _steps_fit(*given[0], **given[1]):
         raise NoOtherView
@@ -42,7 +42,7 @@ def _is_written(view: Node) -> bool:
 
 
 def _storages(node: Node) -> set[torch.UntypedStorage]:
-    values = pytree.tree_leaves(node.meta.get(meta.DYNAMO_EXAMPLE))
+    values = pytree.tree_leaves(node.meta.get(node_meta.DYNAMO_EXAMPLE))
     return {x.untyped_storage() for x in values if isinstance(x, Tensor) and not x.is_sparse}
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from dynamo_xla.compat import symints, wording
+from dynamo_xla.compat import dynamo_messages, symints
 from dynamo_xla.graph.ladders import Ladders
 from dynamo_xla.lowering import nodes
 from dynamo_xla.lowering.padding.analysis import StaticReason, analyse
@@ -232,7 +232,7 @@ class Bucketing:
         found: dict[Hashable, PaddedSize] = {}
         for symbol in self._sizes:
             source, dim = self._origins[symbol]
-            name = wording.readable(source) + ("" if dim is None else f".shape[{dim}]")
+            name = dynamo_messages.readable(source) + ("" if dim is None else f".shape[{dim}]")
             size, static_reason = values[symbol], self._static_reasons.get(symbol)
             bucket = choice.bucket.extents[symbol] if choice else size
             if (

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dynamo_xla import counters
-from dynamo_xla.graph.interruptions import Interruption
+from dynamo_xla.graph.fallback_reasons import Interruption
 from dynamo_xla.notices import warn_once
-from dynamo_xla.runtime.memory import ahead
+from dynamo_xla.runtime.memory import writeback
 
 
 class Event(list[Callable[..., Any]]):
@@ -51,7 +51,7 @@ padding_failed = Event()
 
 def hand_to_eager(interruption: Interruption, *, counted: bool = True) -> None:
     """Called each time that eager takes over."""
-    ahead.fetch_all()
+    writeback.fetch_all()
     if about_to_interrupt:
         about_to_interrupt(interruption)
     if not (interrupted and interrupted(interruption)) and interruption.op is not None:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from dynamo_xla.compat import dynamo, meta, modes, operators
+from dynamo_xla.compat import dynamo, modes, node_meta, operators
 from dynamo_xla.graph.inputs import Input
 from dynamo_xla.lowering import nodes, support
 from dynamo_xla.lowering.passes import folding
 from dynamo_xla.lowering.target import Target
 from dynamo_xla.runtime import staleness
-from dynamo_xla.runtime.memory import ahead
+from dynamo_xla.runtime.memory import writeback
 
 Boxed = Callable[[list[Any]], Any]
 
@@ -42,7 +42,7 @@ def compile_frozen(
         with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
             stand_in = graph.placeholder(f"frozen_{node.name}")
         stand_in.meta = {
-            meta.EXAMPLE: node.meta[meta.EXAMPLE],
+            node_meta.EXAMPLE: node.meta[node_meta.EXAMPLE],
             nodes.INPUT: Input(stand_in.name, is_weight=True),
         }
         node.replace_all_uses_with(stand_in)
@@ -74,7 +74,7 @@ def _is_pure(node: Node) -> bool:
         getattr(node.target, "namespace", None) == "aten"
         and not operators.is_mutable(node.target)
         and not support.draws_random_numbers(node)
-        and not node.meta.get(meta.DATA_DEPENDENT_SIZES)
+        and not node.meta.get(node_meta.DATA_DEPENDENT_SIZES)
         # An output must be the caller's own memory.
         and not _reaches_output(node)
     )
@@ -154,7 +154,7 @@ class _Frozen:
         self._lock = threading.Lock()
 
     def __call__(self, args: list[Any]) -> Any:
-        ahead.fetch_all()
+        writeback.fetch_all()
         stamps = [staleness.stamp(args[index]) for index in self._sources]
         known, references = self._latest
         frozen = [reference() for reference in references]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dynamo_xla.compat import wording
+from dynamo_xla.compat import dynamo_messages
 
 
 @dataclass(frozen=True)
@@ -13,5 +13,5 @@ class Input:
     @classmethod
     def from_expression(cls, expression: str, is_parameter: bool) -> "Input":
         """From the Python expression that Dynamo reached it by."""
-        name = wording.weight_name(expression)
-        return cls(name, True) if name else cls(wording.readable(expression), is_parameter)
+        name = dynamo_messages.weight_name(expression)
+        return cls(name, True) if name else cls(dynamo_messages.readable(expression), is_parameter)

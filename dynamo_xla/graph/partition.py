@@ -14,8 +14,8 @@ import torch
 from torch.fx import Graph, Node
 
 from dynamo_xla.compat import operators, symints
-from dynamo_xla.graph import events, interruptions
-from dynamo_xla.graph.interruptions import Interruption
+from dynamo_xla.graph import events, fallback_reasons
+from dynamo_xla.graph.fallback_reasons import Interruption
 from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering import nodes, support, symbolic
 from dynamo_xla.runtime.seeds import Seeds
@@ -91,7 +91,7 @@ class _Partitioner:
         elif nodes.is_view(node) and (self.reads_host_storage(node) or not support.refusal(node)):
             self.floating.add(node)
         elif refusal := support.refusal(node):
-            self.fall_back(node, interruptions.from_refusal(node, refusal))
+            self.fall_back(node, fallback_reasons.from_refusal(node, refusal))
         else:
             self.keep_to_one_gpu(node)
             self.members.update(dict.fromkeys([node, *_items_of(node)]))

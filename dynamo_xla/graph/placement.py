@@ -9,19 +9,19 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from torch import Tensor
 
 from dynamo_xla import devices, progress
-from dynamo_xla.collector import collecting_rarely
 from dynamo_xla.compiling.compiler import compile_source
 from dynamo_xla.compiling.source import Source
 from dynamo_xla.devices import Device
 from dynamo_xla.executable import Executable
+from dynamo_xla.gc_tuning import collecting_rarely
 from dynamo_xla.layout import Layout
 from dynamo_xla.lowering.target import Target
 from dynamo_xla.lowering.targets import target_for
 from dynamo_xla.runtime import signals
 from dynamo_xla.runtime.launcher import Launcher
+from dynamo_xla.runtime.memory.cpu import Host
 from dynamo_xla.runtime.memory.cuda import Cuda
-from dynamo_xla.runtime.memory.host import Host
-from dynamo_xla.runtime.memory.resident import Resident
+from dynamo_xla.runtime.memory.other_device import Resident
 
 
 class Placement:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from dynamo_xla import devices
-from dynamo_xla.compat import dynamo, symints, wording
+from dynamo_xla.compat import dynamo, dynamo_messages, symints
 from dynamo_xla.compiling.memory_cache import Shelf
 from dynamo_xla.compiling.source import Source
 from dynamo_xla.dtypes import name_of
@@ -20,10 +20,10 @@ from dynamo_xla.errors import LoweringError
 from dynamo_xla.executable import DataError, Description, Output, Signature
 from dynamo_xla.graph import events
 from dynamo_xla.graph.bucketing import Bucketing, PaddedSize
+from dynamo_xla.graph.fallback_reasons import Cause, Interruption
 from dynamo_xla.graph.fingerprint import fingerprint
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.inputs import Input
-from dynamo_xla.graph.interruptions import Cause, Interruption
 from dynamo_xla.graph.ladders import Ladders
 from dynamo_xla.graph.padded_call import PaddedCall, Shapes
 from dynamo_xla.graph.placement import Placement
@@ -181,7 +181,8 @@ class Segment:
             inputs = {
                 self.input(index).name: value
                 for index, value in enumerate(values)
-                if not wording.is_size(self.input(index).name) and nodes.INPUT in self._meta(index)
+                if not dynamo_messages.is_size(self.input(index).name)
+                and nodes.INPUT in self._meta(index)
             }
             launcher = self.placement.launcher(source)
             launcher.explain = functools.partial(_as_eager_error, self.graph)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from dynamo_xla import api
 from dynamo_xla.compat import capturing
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.integrations import wrapping
-from dynamo_xla.training import compiled
 
 _DEFAULT_SIZES = (16, 32, 64, 128, 256, 512)
 
@@ -34,7 +34,7 @@ def bucketed(
         sizes: the buckets, as one list or as a list for each name in `dims`.
         in_place: replace the module's `forward`, and return the module itself.
     """
-    plain, inner = compiled.uncompiled(fn), compiled.inside(fn)
+    plain, inner = api.uncompiled(fn), api.inside(fn)
     module = plain if isinstance(plain, nn.Module) else None
     by_input = {
         name: {dim: _buckets_of(label, sizes) for dim, label in labels.items()}

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+from dynamo_xla import api
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.graph import events
-from dynamo_xla.graph.interruptions import Cause, Interruption
+from dynamo_xla.graph.fallback_reasons import Cause, Interruption
 from dynamo_xla.integrations import wrapping
-from dynamo_xla.training import compiled
 
 _SMALLEST_PROMPT = 16
 _SMALLEST_CACHE = 128
@@ -30,13 +30,13 @@ def compile_generation(model: Any, **options: Any) -> Any:
     Where the model supports one, the key-value cache becomes a static one, updated in place,
     whose length is a power of two. `options` are those of `dynamo_xla.compile`.
     """
-    inner = wrapping.under_peft(compiled.uncompiled(model))
+    inner = wrapping.under_peft(api.uncompiled(model))
     if not hasattr(inner, "generate") or not hasattr(inner, "generation_config"):
         raise TypeError(f"{type(model).__name__} is not a transformers model that can generate.")
     name, limit = options.pop("name", None), options.pop("max_different_graphs", None)
     buckets = {dim: [_SMALLEST_PROMPT] for dim in (1, 2)}
     parsed = Options.parse({"buckets": buckets, **options})
-    recipe = wrapping.Wrapping(parsed, name, compiled.checked_limit(limit), (r".*\.max_cache_len",))
+    recipe = wrapping.Wrapping(parsed, name, api.checked_limit(limit), (r".*\.max_cache_len",))
     wrapping.compile_in_place(inner, recipe)
     if inner.config.is_encoder_decoder:  # generate calls the encoder itself
         wrapping.compile_in_place(inner.get_encoder(), wrapping.Wrapping(parsed))

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dynamo_xla import api
 from dynamo_xla.compat import capturing, modes
 from dynamo_xla.frontend.options import Options
-from dynamo_xla.training import compiled
-from dynamo_xla.training.tracer import Variety
+from dynamo_xla.frontend.tracer import Variety
 from dynamo_xla.user_code import positional_names
 
 Run = Callable[[Sequence[Any], Mapping[str, Any]], Any]
@@ -36,14 +36,14 @@ class Wrapping:
         """`ready` is what `torch.compile` has already made of `plain`."""
         name = self.name or (None if module is None else type(module).__name__)
         variety = Variety(self.symbolic, _GRAPHS)
-        inner = compiled.CompiledFunction(plain, self.options, name, self.limit, variety)
+        inner = api.CompiledFunction(plain, self.options, name, self.limit, variety)
         if self.buckets_by_input:
             return functools.partial(self._with_named_dims, inner, positional_names(plain))
         run = inner.call if ready is None else lambda args, kwargs: ready(*args, **kwargs)
         return functools.partial(_with_symbolic_text, run, positional_names(plain))
 
     def _with_named_dims(
-        self, inner: compiled.CompiledFunction, names: Sequence[str], args: Any, kwargs: Any
+        self, inner: api.CompiledFunction, names: Sequence[str], args: Any, kwargs: Any
     ) -> Any:
         """Make the named dimensions symbolic. The first call shows what a negative one means."""
         buckets: dict[int, list[int]] = {}
@@ -131,7 +131,7 @@ class CompiledForward(InPlace):
 def own_method(module: nn.Module, name: str) -> Any:
     """What stands in for the class's method, without any wrapper of this package or of torch."""
     own = vars(module).get(name)
-    own = own.earlier if isinstance(own, InPlace) else own and compiled.uncompiled(own)
+    own = own.earlier if isinstance(own, InPlace) else own and api.uncompiled(own)
     return None if getattr(own, "__func__", None) is getattr(type(module), name) else own
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from dynamo_xla.bundle import manifest, reading
-from dynamo_xla.integrations import huggingface, narrowing, tasks
+from dynamo_xla.integrations import huggingface, quantization, tasks
 from dynamo_xla.model import Model, ModelError
 from dynamo_xla.models import builtin
 
@@ -53,7 +53,7 @@ def load_for_serving(
         model = Model(model.name, model.function.to(wanted), {**model.inputs, **floats})
     model = tasks.with_task(model, trust_remote_code)
     if int8:
-        narrowing.to_int8(model.function)
+        quantization.to_int8(model.function)
     return model
 
 

@@ -14,8 +14,8 @@ from dynamo_xla import counters
 from dynamo_xla.compat import pjrt
 from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.executable import DataError
-from dynamo_xla.runtime import in_flight, late_errors, signals
-from dynamo_xla.runtime.memory import ahead, retirement
+from dynamo_xla.runtime import async_errors, in_flight, signals
+from dynamo_xla.runtime.memory import deferred_free, writeback
 from dynamo_xla.runtime.memory.strategy import Strategy
 
 
@@ -39,10 +39,10 @@ class Launcher:
     def __call__(
         self, tensors: Sequence[Tensor], scalars: Sequence[Any], seeds: Any
     ) -> list[Tensor]:
-        if late_errors.expected:
-            late_errors.raise_unread()
-        if ahead.values and not self._memory.reads_ahead:
-            ahead.fetch_all([tensors[index] for index in self._signature.updated])
+        if async_errors.expected:
+            async_errors.raise_unread()
+        if writeback.values and not self._memory.reads_ahead:
+            writeback.fetch_all([tensors[index] for index in self._signature.updated])
         started = time.perf_counter()
         try:
             in_flight.executions.append(None)
@@ -54,10 +54,10 @@ class Launcher:
         finally:
             in_flight.executions.pop()
             counters.total.execute_seconds += time.perf_counter() - started
-            if retirement.waiting:
-                retirement.release()
+            if deferred_free.waiting:
+                deferred_free.release()
         if self._checks and self._memory.checks_late:
-            late_errors.read_later(functools.partial(self._error, results[-1]))
+            async_errors.read_later(functools.partial(self._error, results[-1]))
         elif self._checks and (error := self._error(results[-1])):
             raise error
         return self._memory.wrap(results)

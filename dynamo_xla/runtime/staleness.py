@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn, optim
 
 from dynamo_xla.compat import optimizers, storages
-from dynamo_xla.runtime.memory import ahead
+from dynamo_xla.runtime.memory import writeback
 
 _COPIES = "_xla_copies"
 _MAX_CHANNELS = 1 << 16
@@ -71,7 +71,7 @@ def refresh(model: Any) -> None:
     Needed only after a write that torch's version counter misses: through `.data` or NumPy, by
     peft's `merge_adapter()`, or to inference tensors. Takes a module or an optimizer.
     """
-    ahead.fetch_all()
+    writeback.fetch_all()
     if isinstance(model, nn.Module):
         tensors = [*model.parameters(), *model.buffers()]
     elif hasattr(model, "param_groups"):

@@ -3,8 +3,8 @@
 import time
 
 from dynamo_xla import devices
-from dynamo_xla.runtime import in_flight, late_errors
-from dynamo_xla.runtime.memory import ahead, card
+from dynamo_xla.runtime import async_errors, in_flight
+from dynamo_xla.runtime.memory import card, writeback
 
 
 def sync() -> None:
@@ -15,5 +15,5 @@ def sync() -> None:
         time.sleep(0.0005)
     for each in [*card.in_use.values()]:
         each.wait_for_all()
-    ahead.fetch_all()
-    late_errors.raise_unread()
+    writeback.fetch_all()
+    async_errors.raise_unread()

@@ -14,7 +14,7 @@ from typing import Any
 
 import uvicorn
 
-from dynamo_xla.collector import collecting_rarely
+from dynamo_xla.gc_tuning import collecting_rarely
 from dynamo_xla.model import Model, ModelError
 from dynamo_xla.serving.http.app import Front
 from dynamo_xla.serving.http.connections import close_stalled
@@ -72,7 +72,7 @@ def _load_and_compile(
 ) -> None:
     model = load()
     # Only now: these import JAX, which takes seconds.
-    from dynamo_xla.runtime.memory import scratch
+    from dynamo_xla.runtime.memory import allocator
     from dynamo_xla.serving.service import Service
 
     named = dataclasses.replace(settings, name=settings.name or model.name)
@@ -81,7 +81,7 @@ def _load_and_compile(
     # Or Python would let requests' garbage pile up, and then stall them all to walk the graphs.
     gc.collect()
     gc.freeze()
-    scratch.give_back_freed()
+    allocator.give_back_freed()
 
 
 def _started(name: str, function: Callable[..., None], *args: Any) -> threading.Thread:

@@ -12,7 +12,7 @@ from torch.amp import GradScaler
 
 from dynamo_xla.compat import modes, scalers
 from dynamo_xla.compat.scalers import READY, STEPPED, UNSCALED
-from dynamo_xla.training.stand_ins import Pairs, StockStandIn, shadowing
+from dynamo_xla.training.optimizer_proxy import Pairs, StockStandIn, shadowing
 
 
 class ScalerStandIn:

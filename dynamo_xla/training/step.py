@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import optim
 
-from dynamo_xla.collector import collecting_rarely
 from dynamo_xla.compat import dynamo
+from dynamo_xla.frontend.capture import Capture, NotCaptured, cannot_capture
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.frontend.sharding import STATE_SUFFIX
+from dynamo_xla.gc_tuning import collecting_rarely
 from dynamo_xla.graph import events
+from dynamo_xla.graph.fallback_reasons import Cause, Interruption
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.interruptions import Cause, Interruption
 from dynamo_xla.notices import warn_once
 from dynamo_xla.runtime import signals
-from dynamo_xla.runtime.memory import ahead
-from dynamo_xla.training import accelerate, loss_scale, obstacles, stand_ins
-from dynamo_xla.training.capture import Capture, NotCaptured, cannot_capture
+from dynamo_xla.runtime.memory import writeback
+from dynamo_xla.training import accelerate, capture_checks, loss_scale, optimizer_proxy
 from dynamo_xla.training.discovery import Reach
-from dynamo_xla.training.stand_ins import Pairs, StockStandIn
+from dynamo_xla.training.optimizer_proxy import Pairs, StockStandIn
 
 
 class TrainingStep:
@@ -37,7 +37,9 @@ class TrainingStep:
 
     def __call__(self, reach: Reach, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         # One order for all steps, so that two which share optimizers cannot deadlock.
-        pairs = [(each, stand_ins.stand_in_for(each)) for each in sorted(reach.optimizers, key=id)]
+        pairs = [
+            (each, optimizer_proxy.stand_in_for(each)) for each in sorted(reach.optimizers, key=id)
+        ]
         with contextlib.ExitStack() as turns:
             for _, stand_in in pairs:
                 turns.enter_context(stand_in.lock)
@@ -51,7 +53,7 @@ class TrainingStep:
                         raise
                     failure = NotCaptured(error.interruption)
                     self._given_up = failure if error.lasting else None
-            ahead.fetch_all()
+            writeback.fetch_all()
             self._explain(failure)
             return self._in_pieces(pairs, args, kwargs)
 
@@ -59,26 +61,30 @@ class TrainingStep:
         call = self.whole.backend.call
         vars(call).clear()
         for pair in pairs:
-            if obstacle := obstacles.before_call(*pair) or obstacles.in_gradients(pair[0]):
+            if obstacle := capture_checks.before_call(*pair) or capture_checks.in_gradients(
+                pair[0]
+            ):
                 raise cannot_capture(obstacle, "Call optimizer.step() outside the function.")
         # Each updated tensor gets a new array. Those alone would bring on full collections.
         with signals.held(), collecting_rarely(), contextlib.ExitStack() as stack:
             call.weight_names = functools.partial(_weight_names, reach, pairs)
-            call.obstacle = lambda: next(filter(None, starmap(obstacles.in_trace, pairs)), None)
+            call.obstacle = lambda: next(
+                filter(None, starmap(capture_checks.in_trace, pairs)), None
+            )
             stack.callback(call.forget_optimizers)
             for optimizer, stand_in in pairs:
                 stand_in.prepare(optimizer)
                 stack.callback(stand_in.finish, optimizer)
                 methods = {"step": stand_in.step, "zero_grad": stand_in.zero_grad}
-                stack.enter_context(stand_ins.shadowing(optimizer, **methods))
+                stack.enter_context(optimizer_proxy.shadowing(optimizer, **methods))
             for wrapper in reach.wrappers:
                 stack.enter_context(
-                    stand_ins.shadowing(wrapper, **accelerate.traceable_methods(wrapper))
+                    optimizer_proxy.shadowing(wrapper, **accelerate.traceable_methods(wrapper))
                 )
             for scaler in reach.scalers:
                 stack.enter_context(loss_scale.standing_in(scaler, pairs))
             if self.options.resident:
-                stack.enter_context(ahead.leaving_state(reach.modules, reach.optimizers))
+                stack.enter_context(writeback.leaving_state(reach.modules, reach.optimizers))
             return self.whole(args, kwargs)
 
     def _explain(self, failure: NotCaptured) -> None:
@@ -94,7 +100,7 @@ class TrainingStep:
     def _in_pieces(self, pairs: Pairs, args: Any, kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
             for optimizer, stand_in in pairs:
-                if isinstance(stand_in, StockStandIn) and not obstacles.before_call(
+                if isinstance(stand_in, StockStandIn) and not capture_checks.before_call(
                     optimizer, stand_in
                 ):
                     step = functools.partial(self._step_alone, optimizer, stand_in, optimizer.step)
@@ -102,7 +108,7 @@ class TrainingStep:
                     step = functools.partial(optimizer.step)
                 else:
                     continue
-                stack.enter_context(stand_ins.shadowing(optimizer, step=self._untraced(step)))
+                stack.enter_context(optimizer_proxy.shadowing(optimizer, step=self._untraced(step)))
             return self.in_pieces(args, kwargs)
 
     def _step_alone(
@@ -115,7 +121,9 @@ class TrainingStep:
         """The update as a graph of its own, with hyperparameters still run-time inputs."""
         with torch.enable_grad():
             loss = closure() if closure is not None else None
-        if obstacle := obstacles.at_step(optimizer, stand_in) or obstacles.in_gradients(optimizer):
+        if obstacle := capture_checks.at_step(optimizer, stand_in) or capture_checks.in_gradients(
+            optimizer
+        ):
             op = f"{type(optimizer).__name__}.step"
             reason = f"{op} runs in eager, because {obstacle}"
             events.hand_to_eager(

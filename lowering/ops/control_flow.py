@@ -10,7 +10,7 @@ import torch
 from jax import Array, lax
 from torch.fx import GraphModule, Node
 
-from dynamo_xla.compat import meta
+from dynamo_xla.compat import node_meta
 from dynamo_xla.lowering import context, interpreter, nodes, support
 from dynamo_xla.lowering.promotion import cast
 from dynamo_xla.lowering.registry import lowers
@@ -19,9 +19,9 @@ higher_order = torch.ops.higher_order
 
 
 def _refuses_changing_shapes(node: Node) -> str | None:
-    if node.meta.get(meta.DATA_DEPENDENT_SIZES):
+    if node.meta.get(node_meta.DATA_DEPENDENT_SIZES):
         return support.SHAPE_FROM_DATA
-    if len(nodes.tensors_in(node.meta[meta.EXAMPLE])) != len(node.meta[meta.EXAMPLE]):
+    if len(nodes.tensors_in(node.meta[node_meta.EXAMPLE])) != len(node.meta[node_meta.EXAMPLE]):
         return "it returns Python values"
     return None
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dynamo_xla.compat import meta
+from dynamo_xla.compat import node_meta
 from dynamo_xla.lowering import context, nodes, size_arithmetic
 from dynamo_xla.lowering.ops.common import (
     along,
@@ -264,7 +264,7 @@ def select_backward_padding(
     *(aten.unsafe_split, aten.unsafe_split_with_sizes),
 )
 def split(x: Array, sizes: Any, dim: int = 0) -> list[Array]:
-    count = len(context.current().node.meta[meta.EXAMPLE])
+    count = len(context.current().node.meta[node_meta.EXAMPLE])
     ends = [0, *itertools.accumulate(context.result_shape(i)[dim] for i in range(count))]
     return [sliced(x, start, stop, 1, dim % x.ndim) for start, stop in itertools.pairwise(ends)]
 

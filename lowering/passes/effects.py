@@ -2,7 +2,7 @@
 
 from torch.fx import Graph
 
-from dynamo_xla.compat import meta, operators
+from dynamo_xla.compat import node_meta, operators
 from dynamo_xla.lowering import registry
 
 
@@ -17,6 +17,6 @@ def unwrap_checks(graph: Graph) -> None:
             graph.erase_node(user)
         with graph.inserting_before(node):
             graph.call_function(op, tuple(args), node.kwargs).meta = node.meta | {
-                meta.EXAMPLE: None
+                node_meta.EXAMPLE: None
             }
         graph.erase_node(node)

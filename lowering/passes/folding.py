@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from dynamo_xla.compat import meta, modes
+from dynamo_xla.compat import modes, node_meta
 from dynamo_xla.lowering import nodes
 
 aten = torch.ops.aten
@@ -30,7 +30,7 @@ def derived(before: Node, function: Callable[..., Tensor], *args: Any) -> Node:
         node = before.graph.call_function(function, args)
     examples = nodes.example(args)
     with modes.fake_mode_of(nodes.tensors_in(examples)[0]):
-        node.meta[meta.EXAMPLE] = function(*examples)
+        node.meta[node_meta.EXAMPLE] = function(*examples)
     node.meta[_DERIVED] = True
     return node
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from dynamo_xla.compat import meta, operators
+from dynamo_xla.compat import node_meta, operators
 from dynamo_xla.lowering import nodes
 
 aten = torch.ops.aten
@@ -27,7 +27,7 @@ def unroll_foreach(graph: Graph) -> None:
         for user, call in calls.items():
             with graph.inserting_before(node):
                 single = graph.call_function(*call)  # type: ignore[misc]
-            single.meta = node.meta | {meta.EXAMPLE: user.meta[meta.EXAMPLE]}
+            single.meta = node.meta | {node_meta.EXAMPLE: user.meta[node_meta.EXAMPLE]}
             user.replace_all_uses_with(single)
             graph.erase_node(user)
         graph.erase_node(node)

@@ -7,7 +7,7 @@ from jax import Array, lax
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from dynamo_xla.compat import meta
+from dynamo_xla.compat import node_meta
 from dynamo_xla.lowering import nodes, support
 from dynamo_xla.lowering.registry import lowers
 
@@ -16,10 +16,12 @@ _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
 
 def save_random_results(joint: Graph) -> list[Node]:
     """Keep the backward graph from drawing the forward pass's numbers again. Returns the draws."""
-    draws = [node for node in support.random_ops(joint) if not meta.is_of_the_backward_graph(node)]
+    draws = [
+        node for node in support.random_ops(joint) if not node_meta.is_of_the_backward_graph(node)
+    ]
     for node in draws:
         for each in (node, *filter(nodes.is_getitem, node.users)):
-            each.meta[meta.CHECKPOINT_POLICY] = CheckpointPolicy.MUST_SAVE
+            each.meta[node_meta.CHECKPOINT_POLICY] = CheckpointPolicy.MUST_SAVE
     return draws
 
 
@@ -50,7 +52,7 @@ def duplicate_checkpointed(graph: Graph) -> None:
         node.meta[nodes.RANDOM_SITE] = index
     copies: dict[Node, Node] = {}
     for node in order:
-        if not meta.in_backward(node):
+        if not node_meta.in_backward(node):
             continue
         gradient = next(filter(_is_backward_tensor, node.all_input_nodes), None)
         missing = _ancestors(node, checkpointed, copies)
@@ -69,14 +71,15 @@ def duplicate_checkpointed(graph: Graph) -> None:
 
 
 def _is_checkpointed(node: Node) -> bool:
-    if node.meta.get(meta.CHECKPOINT_POLICY) not in _RECOMPUTE or meta.in_backward(node):
+    if node.meta.get(node_meta.CHECKPOINT_POLICY) not in _RECOMPUTE or node_meta.in_backward(node):
         return False
     if nodes.is_getitem(node) and not _is_checkpointed(nodes.source_of(node)):
         return False
     # What passes from one checkpointed block to the next is kept; the rest is recomputed from it.
-    block = node.meta.get(meta.CHECKPOINT_BLOCK)
+    block = node.meta.get(node_meta.CHECKPOINT_BLOCK)
     feeds_later_block = any(
-        not meta.in_backward(user) and user.meta.get(meta.CHECKPOINT_BLOCK, block) != block
+        not node_meta.in_backward(user)
+        and user.meta.get(node_meta.CHECKPOINT_BLOCK, block) != block
         for user in node.users
     )
     runs_in_xla = not support.is_tensor_op(node) or support.refusal(node) is None
@@ -85,7 +88,7 @@ def _is_checkpointed(node: Node) -> bool:
 
 def _is_backward_tensor(node: Node) -> bool:
     is_tensor = isinstance(nodes.example(node), torch.Tensor)
-    return (is_tensor and meta.in_backward(node) and not nodes.is_view(node)) or (
+    return (is_tensor and node_meta.in_backward(node) and not nodes.is_view(node)) or (
         is_tensor and nodes.is_view(node) and _is_backward_tensor(nodes.view_root(node))
     )
 
@@ -119,7 +122,7 @@ def _copy(
             hidden[arg] = graph.call_function(
                 torch.ops.dynamo_xla.not_before.default, (arg, gradient)
             )
-            hidden[arg].meta[meta.EXAMPLE] = arg.meta[meta.EXAMPLE]
+            hidden[arg].meta[node_meta.EXAMPLE] = arg.meta[node_meta.EXAMPLE]
         return hidden[arg]
 
     return graph.node_copy(original, operand)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from dynamo_xla.compat import meta
+from dynamo_xla.compat import node_meta
 from dynamo_xla.lowering import nodes
 from dynamo_xla.lowering.ops.slots import attend_to_slots
 
@@ -33,7 +33,7 @@ def read_slots_in_place(graph: Graph, slots: Node, ends: Node) -> None:
             arguments = keys, values, slots, ends, given["attn_mask"], given.get("scale")
             with graph.inserting_after(attention):
                 result = graph.call_function(attend_to_slots, (given["query"], *arguments))
-            result.meta[meta.EXAMPLE] = nodes.example(used[0])
+            result.meta[node_meta.EXAMPLE] = nodes.example(used[0])
             used[0].replace_all_uses_with(result)
     reads = target, *_SAME_BITS, aten.index_select.default
     nodes.remove_unused(graph, lambda node: nodes.is_getitem(node) or node.target in reads)

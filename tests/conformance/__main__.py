@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from tests import hardware, junk, workers
+from tests import hardware, padding_helpers, workers
 from tests.conformance import cases, errors, judge, optimizers, report, verdicts
 from tests.helpers import ROOT
 
@@ -35,7 +35,12 @@ def _arguments():
         "--table", choices=["own", "portable", "xla2"], default="own", help="whose rules"
     )
     parser.add_argument("--warm", action="store_true", help="judge again from the disk cache")
-    parser.add_argument("--route", choices=junk.ROUTES, default=junk.STATIC, help="of the sizes")
+    parser.add_argument(
+        "--route",
+        choices=padding_helpers.ROUTES,
+        default=padding_helpers.STATIC,
+        help="of the sizes",
+    )
     parser.add_argument("--page", type=Path, help="write the op-support page here")
     parser.add_argument("--device", default="cpu", help="of the tensors, such as cuda")
     arguments = parser.parse_args()
@@ -58,7 +63,7 @@ def _choose_table(table):
 
 def _verdict(arguments, case):
     samples = arguments.samples or (12 if case[1] == "float32" else 3)
-    if arguments.route != junk.STATIC:
+    if arguments.route != padding_helpers.STATIC:
         return judge.judge(*case, arguments.samples or 3, arguments.route)
     return (_judge_twice if arguments.warm else _judge)(*case, samples)
 
@@ -86,7 +91,7 @@ def main():
     recorded = verdicts.recorded()
     usual = [kind for kind in report.KINDS if arguments.op or kind not in cases.GENERATED]
     kinds = arguments.kind or (
-        usual if arguments.op or arguments.route == junk.STATIC else ["op", "module"]
+        usual if arguments.op or arguments.route == padding_helpers.STATIC else ["op", "module"]
     )
     selected = [
         (name, dtype)
@@ -121,7 +126,9 @@ def main():
     failed = {case for case, (verdict, _) in results.items() if verdict == judge.WRONG}
     # Another torch traces and decomposes other ops, and another table has other rules.
     is_usual = (
-        arguments.table == "own" and arguments.route == junk.STATIC and arguments.device == "cpu"
+        arguments.table == "own"
+        and arguments.route == padding_helpers.STATIC
+        and arguments.device == "cpu"
     )
     if is_usual and not arguments.record and _is_the_pinned_torch():
         for case in results.keys() & recorded.keys() - failed:

@@ -10,7 +10,7 @@ from scipy.stats import ks_2samp
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from dynamo_xla import GraphBreakError, metrics
-from tests import hardware, junk
+from tests import hardware, padding_helpers
 from tests.conformance import cases, exceptions
 
 LOWERED, VIEW, FELL_BACK, WRONG = "lowered", "view", "fell back", "wrong"
@@ -157,10 +157,10 @@ def _compare_distributions(compiled, calls):
 def _check(name, dtype, backend, fixed, drawing, route):
     """Raises if the backend differs from eager. Returns the outputs and their calls."""
     torch._dynamo.reset()
-    if route == junk.EXPORTED:
+    if route == padding_helpers.EXPORTED:
         return _check_exported(name, dtype, backend, fixed)
-    compile = functools.partial(junk.compile_padded, route=route)
-    if route == junk.STATIC:
+    compile = functools.partial(padding_helpers.compile_padded, route=route)
+    if route == padding_helpers.STATIC:
         compile = functools.partial(torch.compile, dynamic=False)
     compiled, seen = compile(_run_all, backend=backend), []
     for calls in filter(None, (fixed, drawing)):
@@ -199,7 +199,9 @@ def _check_exported(name, dtype, backend, calls):
     function, tensors = run([call.fresh() for call in calls])
     expected = [{"results": each} for each in function(*tensors)]
     function, tensors = run([call.fresh() for call in calls])
-    actual = [{"results": each} for each in junk.through_a_bundle(function, backend)(*tensors)]
+    actual = [
+        {"results": each} for each in padding_helpers.through_a_bundle(function, backend)(*tensors)
+    ]
     _compare(name, dtype, actual, expected, name not in exceptions.UNINITIALISED)
     return []
 
@@ -216,7 +218,7 @@ def first_line(error):
     return " ".join(f"{type(error).__name__}: {error}".split())[:400]
 
 
-def judge(name, dtype, samples, route=junk.STATIC):
+def judge(name, dtype, samples, route=padding_helpers.STATIC):
     """The verdict on one entry in one dtype, and a detail."""
     entry, name = (
         name,
@@ -233,12 +235,12 @@ def judge(name, dtype, samples, route=junk.STATIC):
         counters.clear()
         metrics.reset()
         try:
-            with junk.poisoned() as sizes:
+            with padding_helpers.poisoned() as sizes:
                 seen = _check(name, dtype, "xla", fixed, drawing, route)
         except AssertionError as error:
             return WRONG, first_line(error) + _also(name, dtype, fixed, drawing, route)
         except Exception as error:
-            if route == junk.EXPORTED and isinstance(error, GraphBreakError):
+            if route == padding_helpers.EXPORTED and isinstance(error, GraphBreakError):
                 return FELL_BACK, first_line(error)  # refused, with its reason
             same = _failure(name, dtype, fixed, drawing, route) is type(error)
             return TORCH_FAILS if same else WRONG, first_line(error)
@@ -247,7 +249,7 @@ def judge(name, dtype, samples, route=junk.STATIC):
     if counts.fallbacks or breaks:
         return FELL_BACK, ", ".join(counts.fallbacks) or breaks[0].partition("\n")[0]
     if counts.executions:
-        return LOWERED, "; ".join(junk.static_reasons(sizes))
+        return LOWERED, "; ".join(padding_helpers.static_reasons(sizes))
     return (VIEW, "") if _only_views(seen) else (FELL_BACK, "nothing reached the backend")
 
 

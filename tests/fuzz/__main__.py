@@ -11,7 +11,7 @@ from collections import Counter
 import torch._dynamo  # noqa: F401  # imported once, ahead of the forks
 
 import dynamo_xla.backend  # noqa: F401
-from tests import hardware, junk, workers
+from tests import hardware, padding_helpers, workers
 from tests.fuzz import judge, programs
 
 
@@ -33,7 +33,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--verbose", action="store_true", help="show all that do not simply agree")
     parser.add_argument(
-        "--route", action="append", choices=junk.ROUTES, help="default: all in turn"
+        "--route", action="append", choices=padding_helpers.ROUTES, help="default: all in turn"
     )
     parser.add_argument("--device", default="cpu", help="of the tensors, such as cuda")
     arguments = parser.parse_args()
@@ -42,7 +42,7 @@ def main():
     logging.disable(logging.ERROR)
     counts, started = Counter(), time.monotonic()
     seeds = range(arguments.first, arguments.first + arguments.count)
-    verdict_on = functools.partial(_verdict, arguments.route or junk.ROUTES)
+    verdict_on = functools.partial(_verdict, arguments.route or padding_helpers.ROUTES)
     for seed, result in workers.in_forks(verdict_on, seeds, arguments.jobs, cases_per_worker=500):
         verdict, detail = result or (judge.WRONG, "the process crashed or hung")
         counts[verdict] += 1

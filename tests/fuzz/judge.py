@@ -8,7 +8,7 @@ import torch
 
 import dynamo_xla
 from dynamo_xla import metrics
-from tests import hardware, junk
+from tests import hardware, padding_helpers
 from tests.fuzz.programs import GRADIENTS, INFERENCE, STEP
 
 AGREES, FELL_BACK, WRONG = "agrees", "agrees, but fell back", "wrong"
@@ -97,24 +97,24 @@ def _problem(program, expected, compile, compile_step):
 
 def _step_compiler(route):
     def compile_step(step):
-        compiled = dynamo_xla.compile(step, buckets=junk.BUCKETS[route])
-        return lambda *inputs: compiled(*junk.symbolic(inputs))
+        compiled = dynamo_xla.compile(step, buckets=padding_helpers.BUCKETS[route])
+        return lambda *inputs: compiled(*padding_helpers.symbolic(inputs))
 
-    return dynamo_xla.compile if route == junk.STATIC else compile_step
+    return dynamo_xla.compile if route == padding_helpers.STATIC else compile_step
 
 
 def _compiler(route, backend, fullgraph=True):
-    if route == junk.EXPORTED:
-        return functools.partial(junk.through_a_bundle, backend=backend)
+    if route == padding_helpers.EXPORTED:
+        return functools.partial(padding_helpers.through_a_bundle, backend=backend)
     compile = (
         torch.compile
-        if route == junk.STATIC
-        else functools.partial(junk.compile_padded, route=route)
+        if route == padding_helpers.STATIC
+        else functools.partial(padding_helpers.compile_padded, route=route)
     )
     return functools.partial(compile, backend=backend, fullgraph=fullgraph)
 
 
-def judge(program, route=junk.STATIC):
+def judge(program, route=padding_helpers.STATIC):
     """The verdict, and a detail."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -131,12 +131,14 @@ def judge(program, route=junk.STATIC):
         ) as error:
             return EAGER_REFUSES, type(error).__name__
         metrics.reset()
-        if route == junk.EXPORTED:  # a bundle has no gradients, and its results share no memory
-            route = route if program.mode == INFERENCE else junk.PADDED
+        if (
+            route == padding_helpers.EXPORTED
+        ):  # a bundle has no gradients, and its results share no memory
+            route = route if program.mode == INFERENCE else padding_helpers.PADDED
             expected = expected[0], None
-        with junk.poisoned():
+        with padding_helpers.poisoned():
             problem = _problem(program, expected, _compiler(route, "xla"), _step_compiler(route))
-        if route == junk.EXPORTED and (problem or "").startswith("GraphBreakError"):
+        if route == padding_helpers.EXPORTED and (problem or "").startswith("GraphBreakError"):
             return REFUSED, problem
         counts = metrics.snapshot()
         if problem is None:

@@ -19,7 +19,7 @@ from dynamo_xla.executable import SCALAR_DTYPES, Executable, Signature
 from dynamo_xla.layout import Layout
 from dynamo_xla.runtime.memory import card as cards
 from dynamo_xla.runtime.memory.card import Place
-from dynamo_xla.runtime.memory.resident import stored_values, write_stored
+from dynamo_xla.runtime.memory.other_device import stored_values, write_stored
 from dynamo_xla.runtime.memory.strategy import Strategy, sharing_storage, with_strides
 
 #: What XLA asks of an argument, and of a result.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dynamo_xla import counters
 from dynamo_xla.layout import Layout
-from dynamo_xla.runtime.memory import ahead
+from dynamo_xla.runtime.memory import writeback
 from dynamo_xla.runtime.memory.aliases import ANY_MEMORY
 
 #: Makes the memory around a padded input.
@@ -36,7 +36,7 @@ def _allocated(like: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Te
 
 
 def copy_corner(target: Tensor, source: Tensor, shape: Sequence[int]) -> None:
-    ahead.fetch(source)
+    writeback.fetch(source)
     if 0 in target.stride():
         shape = [
             n if stride else min(n, 1) for n, stride in zip(shape, target.stride(), strict=True)

@@ -14,7 +14,7 @@ from dynamo_xla.compat import pjrt
 from dynamo_xla.devices import Device
 from dynamo_xla.executable import Executable, Output, Signature
 from dynamo_xla.layout import Layout
-from dynamo_xla.runtime.memory import scratch
+from dynamo_xla.runtime.memory import allocator
 
 
 class Strategy(abc.ABC):
@@ -43,7 +43,7 @@ class Strategy(abc.ABC):
         XLA:CPU takes its donated inputs first, and frees them if it then cannot allocate.
         """
         if self._bytes_to_allocate:
-            scratch.try_allocating(self._bytes_to_allocate)
+            allocator.try_allocating(self._bytes_to_allocate)
 
     @functools.cached_property
     def _bytes_to_allocate(self) -> int:

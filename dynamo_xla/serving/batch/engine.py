@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dynamo_xla.api import compile, expecting_many_shapes
 from dynamo_xla.compat import capturing, dynamo
 from dynamo_xla.model import Model, ModelError
-from dynamo_xla.serving.batch import proof, specs
+from dynamo_xla.serving.batch import batchability, specs
 from dynamo_xla.serving.batch.sizes import ServedSizes, out_of_range
 from dynamo_xla.serving.batch.specs import BATCH, LENGTH, Spec, Tensors
 from dynamo_xla.serving.settings import Settings, side_by_side
-from dynamo_xla.training.compiled import compile, expecting_many_shapes
 
 log = logging.getLogger("dynamo_xla.serving")
 
@@ -55,7 +55,7 @@ class Engine:
             if self.is_prepared:
                 return
             self._learn_outputs()
-            doubt = proof.doubt(self._model, self.inputs, self.sizes.shapes())
+            doubt = batchability.doubt(self._model, self.inputs, self.sizes.shapes())
             # Only a module's graph can be padded from within.
             may_fill = doubt is None or self._model.manifest is not None
             self._fills = may_fill and self._filling_is_harmless()

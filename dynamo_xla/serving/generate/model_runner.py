@@ -18,7 +18,7 @@ from dynamo_xla.integrations.decoders import Decoder, Rows, obstacle
 from dynamo_xla.lowering.expansion import TensorSpec
 from dynamo_xla.lowering.passes.slot_attention import read_slots_in_place
 from dynamo_xla.model import ModelError
-from dynamo_xla.runtime.memory import ahead, moves
+from dynamo_xla.runtime.memory import cpu_storage, writeback
 from dynamo_xla.serving.settings import Settings, side_by_side
 
 log = logging.getLogger("dynamo_xla.serving")
@@ -119,7 +119,7 @@ class ModelRunner:
         A mask is not enough to hide an earlier sequence: a weight of 0 times NaN is NaN.
         """
         if self._settings.device is not None:
-            with ahead.leaving_state([], []):
+            with writeback.leaving_state([], []):
                 self._reset_on_device(*self._caches, *map(torch.tensor, ([slot], [source], count)))
         else:
             for cache in self._caches:
@@ -141,7 +141,10 @@ class ModelRunner:
 
     def _run(self, shape: tuple[int, int], chunks: Sequence[TokenChunk]) -> Tensor:
         on_host = self._settings.device is None
-        with torch.no_grad(), contextlib.nullcontext() if on_host else ahead.leaving_state([], []):
+        with (
+            torch.no_grad(),
+            contextlib.nullcontext() if on_host else writeback.leaving_state([], []),
+        ):
             return self._runs[shape](*self._caches, *self._rows(shape, chunks))[0]
 
     def _rows(self, shape: tuple[int, int], chunks: Sequence[TokenChunk]) -> Rows:
@@ -194,7 +197,7 @@ def _blamed_on_the_model() -> Iterator[None]:
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, settings: Settings) -> Tensor:
     if settings.device is None and storages.can_move_memory():
-        return moves.zeros_in_xla(shape, dtype, devices.own_cpu())
+        return cpu_storage.zeros_in_xla(shape, dtype, devices.own_cpu())
     return torch.zeros(shape, dtype=dtype)
 
 

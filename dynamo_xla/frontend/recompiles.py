@@ -5,11 +5,11 @@ import weakref
 from typing import Any
 
 from dynamo_xla import progress
-from dynamo_xla.collector import collecting_rarely
 from dynamo_xla.compat import assertions, dynamo, frames
-from dynamo_xla.compat.wording import original_name
+from dynamo_xla.compat.dynamo_messages import original_name
+from dynamo_xla.gc_tuning import collecting_rarely
 from dynamo_xla.graph import events
-from dynamo_xla.graph.interruptions import Cause, Interruption
+from dynamo_xla.graph.fallback_reasons import Cause, Interruption
 from dynamo_xla.user_code import SourceLine
 
 LIMIT_FIX = "Keep what changes in a tensor, or raise torch._dynamo.config.recompile_limit."

@@ -7,11 +7,11 @@ import threading
 import weakref
 from typing import Any, NamedTuple
 
-from dynamo_xla.compat import capturing, dynamo, frames, wording
+from dynamo_xla.compat import capturing, dynamo, dynamo_messages, frames
 from dynamo_xla.frontend import graph_breaks
-from dynamo_xla.frontend.misses import MissHandler
+from dynamo_xla.frontend.recompiles import MissHandler
+from dynamo_xla.graph.fallback_reasons import Interruption
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.interruptions import Interruption
 from dynamo_xla.lowering.passes import recurrent
 
 
@@ -56,7 +56,9 @@ class Tracer(MissHandler):
             contextlib.ExitStack() as stack,
         ):
             if self._whole_step:
-                symbolic += [re.escape(wording.argument_expression(k)) for k in self._call.ints]
+                symbolic += [
+                    re.escape(dynamo_messages.argument_expression(k)) for k in self._call.ints
+                ]
                 stack.enter_context(capturing.tracing_a_whole_step())
             if symbolic:
                 stack.enter_context(capturing.symbolic_from_the_start(symbolic))
@@ -80,7 +82,7 @@ class Tracer(MissHandler):
             except Exception as error:
                 if self._whole_step or self._full_graph or not self.has_raised(error):
                     raise
-                name = f"untraced: {wording.original_name(miss.code.co_name)}"
+                name = f"untraced: {dynamo_messages.original_name(miss.code.co_name)}"
                 self._crashes[miss.code] = dataclasses.replace(
                     graph_breaks.from_crash(error), op=name
                 )

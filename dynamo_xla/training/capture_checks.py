@@ -8,7 +8,7 @@ from torch import Tensor, optim
 
 from dynamo_xla.compat import capturing, modes, optimizers
 from dynamo_xla.training import stock
-from dynamo_xla.training.stand_ins import StandIn, StockStandIn
+from dynamo_xla.training.optimizer_proxy import StandIn, StockStandIn
 
 #: Arguments that only choose torch's kernels, or that are covered elsewhere.
 _HARMLESS = {"params", "foreach", "fused", "capturable", "differentiable"}

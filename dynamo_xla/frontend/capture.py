@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from dynamo_xla.compat import capturing, dynamo, frames, pytree, wording
-from dynamo_xla.frontend import entry, graph_breaks, misses
+from dynamo_xla.compat import capturing, dynamo, dynamo_messages, frames, pytree
+from dynamo_xla.frontend import entry, graph_breaks, recompiles
 from dynamo_xla.frontend.options import Options
+from dynamo_xla.frontend.tracer import Tracer, Variety
+from dynamo_xla.graph.fallback_reasons import Cause, Interruption
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.interruptions import Cause, Interruption
 from dynamo_xla.runtime import signals
-from dynamo_xla.training.tracer import Tracer, Variety
 from dynamo_xla.user_code import positional_names
 
 _serial_numbers = itertools.count()
@@ -91,7 +91,7 @@ class Capture:
         reason = "Dynamo has recompiled it as often as it will" + (
             f", because {why}" if why else ""
         )
-        return Interruption(Cause.BREAK, reason, misses.LIMIT_FIX, None)
+        return Interruption(Cause.BREAK, reason, recompiles.LIMIT_FIX, None)
 
 
 class _Call(threading.local):
@@ -153,7 +153,7 @@ class _Backend:
 
     def _renamed(self, source: str) -> str:
         """Dynamo's name for something that it reached through a wrapper, as the user wrote it."""
-        return wording.with_argument_names(source, self.parameter_names)
+        return dynamo_messages.with_argument_names(source, self.parameter_names)
 
 
 @dynamo.untraced

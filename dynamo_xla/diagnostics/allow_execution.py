@@ -9,7 +9,7 @@ from dynamo_xla.diagnostics.analysis import analysis, facts_of
 from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.executable import Executable
 from dynamo_xla.graph import events
-from dynamo_xla.graph.interruptions import Cause, Interruption
+from dynamo_xla.graph.fallback_reasons import Cause, Interruption
 from dynamo_xla.graph.segment import Segment
 
 _allowed = ContextVar("dynamo_xla_allows_execution", default=True)

@@ -17,7 +17,7 @@ from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.executable import Executable, Output, Signature
 from dynamo_xla.layout import Layout, dense_strides
 from dynamo_xla.notices import warn_once
-from dynamo_xla.runtime.memory import aliases, moves, ownership, scratch, shared
+from dynamo_xla.runtime.memory import aliases, allocator, cpu_storage, ownership, shared
 from dynamo_xla.runtime.memory.aliases import NeedsCopy
 from dynamo_xla.runtime.memory.strategy import (
     Strategy,
@@ -36,11 +36,11 @@ class Host(Strategy):
     def __init__(self, device: Device, executable: Executable, signature: Signature) -> None:
         super().__init__(device, executable, signature)
         results = sum(output.layout.nbytes for output in executable.description.outputs)
-        scratch.keep_for_reuse(pjrt.scratch_bytes(executable.loaded), results)
+        allocator.keep_for_reuse(pjrt.scratch_bytes(executable.loaded), results)
         updated = sum(signature.inputs[index].nbytes for index in signature.updated)
         self._is_first_large_update = updated >= _LARGE_UPDATE_BYTES
         if self._is_first_large_update:  # before the weights move, and again after
-            scratch.give_back_freed()
+            allocator.give_back_freed()
         self._data = aliases.data_on(device)
         self._aliases = [
             self._data.aliases(layout.stored_shape, TO_NUMPY[layout.dtype])
@@ -70,7 +70,7 @@ class Host(Strategy):
             self._bind_updated(tensors, arrays)
             if self._is_first_large_update:
                 self._is_first_large_update = False
-                scratch.give_back_freed()
+                allocator.give_back_freed()
         if scalars:
             arrays += map(self._data.scalar, scalars)
         if seeds is not None:
@@ -79,7 +79,7 @@ class Host(Strategy):
 
     def _bind_with_copies(self, tensors: Sequence[Tensor]) -> list[Any]:
         with self.device.state_lock:
-            obstacles = moves.realign(tensors, self.signature.weights)
+            obstacles = cpu_storage.realign(tensors, self.signature.weights)
             arrays = []
             for index, tensor in enumerate(tensors):
                 try:
@@ -93,7 +93,7 @@ class Host(Strategy):
         overlapping, self._before = sharing_storage(tensors, self.signature.updated), {}
         for index in self.signature.updated:
             tensor, layout = tensors[index], self.signature.inputs[index]
-            array = moves.owner_of(tensor, layout.stored_shape, layout.dtype)
+            array = cpu_storage.owner_of(tensor, layout.stored_shape, layout.dtype)
             if array is not None and index not in overlapping:
                 arrays[index] = array
                 continue
@@ -102,7 +102,7 @@ class Host(Strategy):
                 obstacle = ownership.obstacle([tensor], is_weight=index in self.signature.weights)
                 if obstacle is None:
                     counters.total.bytes_copied += layout.nbytes
-                    arrays[index] = moves.hand_to_xla(tensor, self._aliases[index])
+                    arrays[index] = cpu_storage.hand_to_xla(tensor, self._aliases[index])
                     continue
                 obstacles[index] = obstacle
             arrays[index] = self._copy_in(index, tensor, obstacles)
@@ -134,7 +134,7 @@ class Host(Strategy):
                 layout = self.signature.inputs[index]
                 counters.total.bytes_copied += layout.nbytes
                 shared.merge(layout.stored_view(tensors[index].data), before, _to_tensor(result))
-            elif not moves.follow(tensors[index], arrays[index], result):
+            elif not cpu_storage.follow(tensors[index], arrays[index], result):
                 self._copy_back(self.signature.inputs[index], tensors[index], result)
 
     def _copy_back(self, layout: Layout, tensor: Tensor, array: jax.Array) -> None:
@@ -147,7 +147,9 @@ class Host(Strategy):
     def abandon(
         self, tensors: Sequence[Tensor], arrays: Sequence[jax.Array], error: Exception
     ) -> bool:
-        lost = [i for i in self.signature.updated if moves.blank_if_freed(tensors[i], arrays[i])]
+        lost = [
+            i for i in self.signature.updated if cpu_storage.blank_if_freed(tensors[i], arrays[i])
+        ]
         if lost:
             error.add_note(
                 f"{len(lost)} tensors were being updated in place and now hold NaN or -1. "

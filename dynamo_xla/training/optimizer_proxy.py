@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, optim
 
 from dynamo_xla.compat import capturing, modes, optimizers, scalers
-from dynamo_xla.runtime import late_errors
+from dynamo_xla.runtime import async_errors
 from dynamo_xla.training import stock
 from dynamo_xla.training.update import update_in_place
 
@@ -134,7 +134,7 @@ class StockStandIn(StandIn):
         super().finish(optimizer)
         if counts := [self.slots[i][2][self._host_counts[i]] for i in self._counted]:
             optimizers.add_to_each(counts, 1)
-            late_errors.if_it_has_failed(functools.partial(optimizers.add_to_each, counts, -1))
+            async_errors.if_it_has_failed(functools.partial(optimizers.add_to_each, counts, -1))
         for index in self.stepped if self._made and self._keeps_state(optimizer) else ():
             p, *used = self.slots[index][2]
             prepared = self._made.pop(id(p), {}).items()

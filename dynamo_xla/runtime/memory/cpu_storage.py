@@ -14,7 +14,7 @@ import torch
 from dynamo_xla.compat import pjrt, storages
 from dynamo_xla.devices import Device
 from dynamo_xla.dtypes import TO_NUMPY
-from dynamo_xla.runtime.memory import ownership, retirement
+from dynamo_xla.runtime.memory import deferred_free, ownership
 from dynamo_xla.runtime.memory.aliases import ALIGNMENT, Aliases
 
 #: On a storage: the XLA array that owns its memory. It lives exactly as long as the storage.
@@ -63,7 +63,7 @@ def _move(holders: Sequence[torch.Tensor], to: torch.UntypedStorage, own_executi
     left = to, vars(storage).pop(_OWNER, None)
     ownership.forget_origin(storage)
     if ownership.are_sole_holders(holders) and (is_mapped or to.resizable()):
-        retirement.retire(left, own_executions=own_executions, then=drop if is_mapped else None)
+        deferred_free.retire(left, own_executions=own_executions, then=drop if is_mapped else None)
     else:  # another thread took hold of it during the copy
         setattr(storage, _LEFT, left)
 
@@ -115,7 +115,7 @@ def follow(tensor: torch.Tensor, donated: jax.Array, result: jax.Array) -> bool:
         return False
     if result.unsafe_buffer_pointer() != tensor.data_ptr():  # XLA did not update it in place
         storages.swap_memory(tensor.untyped_storage(), _storage_over(result))
-        retirement.retire(donated, own_executions=1)
+        deferred_free.retire(donated, own_executions=1)
     _set_owner(tensor, result)
     return True
 

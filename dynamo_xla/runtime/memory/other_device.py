@@ -19,7 +19,7 @@ from dynamo_xla.dtypes import TO_NUMPY, numpy_copy, tensor_copy
 from dynamo_xla.executable import SCALAR_DTYPES, Executable, Signature
 from dynamo_xla.layout import Layout
 from dynamo_xla.runtime import staleness
-from dynamo_xla.runtime.memory import ahead, shared
+from dynamo_xla.runtime.memory import shared, writeback
 from dynamo_xla.runtime.memory.strategy import Strategy, fills_storage, with_strides
 
 _FEW_NUMBERS = 16
@@ -60,7 +60,7 @@ class Resident(Strategy):
     def bind(
         self, tensors: Sequence[Tensor], scalars: Sequence[Any], seeds: Any
     ) -> list[jax.Array]:
-        ahead.refuse_overwritten(tensors, self.signature.updated)
+        writeback.refuse_overwritten(tensors, self.signature.updated)
         self._before = {}
         numbers = [np.array(value, TO_NUMPY[SCALAR_DTYPES[type(value)]]) for value in scalars]
         numbers += [seeds] * (seeds is not None)
@@ -80,16 +80,18 @@ class Resident(Strategy):
                 continue
             if self._is_leaving() and is_whole and index in self.signature.weights:
                 version = storages.version(tensor)
-                ahead.leave(tensor, ahead.Value(key, result, _fill, weakref.ref(tensor), version))
+                writeback.leave(
+                    tensor, writeback.Value(key, result, _fill, weakref.ref(tensor), version)
+                )
             else:
                 write_stored(tensor, layout, _to_torch(result))
-                ahead.values.pop(tensor.untyped_storage(), None)
+                writeback.values.pop(tensor.untyped_storage(), None)
             staleness.copies_of(tensor)[key] = staleness.stamp(tensor), result
 
     def abandon(
         self, tensors: Sequence[Tensor], arrays: Sequence[jax.Array], error: Exception
     ) -> bool:
-        left = [index for index in self.signature.updated if ahead.value_of(tensors[index])]
+        left = [index for index in self.signature.updated if writeback.value_of(tensors[index])]
         return not any(arrays[index].is_deleted() for index in left)
 
     def wrap(self, results: Sequence[jax.Array]) -> list[Tensor]:
@@ -99,7 +101,7 @@ class Resident(Strategy):
         ]
 
     def _is_leaving(self) -> bool:
-        return self._may_leave and ahead.step.results is not None
+        return self._may_leave and writeback.step.results is not None
 
     def _result(self, array: jax.Array, layout: Layout) -> Tensor:
         """One that may be a gradient stays, behind zeros that take no memory until touched."""
@@ -108,17 +110,17 @@ class Resident(Strategy):
             return _to_torch(array)
         zeros = torch.from_numpy(np.zeros(layout.nbytes, np.uint8)).untyped_storage()
         tensor = torch.empty(0, dtype=layout.dtype, device="cpu").set_(zeros, 0, array.shape)  # type: ignore[call-overload]
-        ahead.leave(tensor, ahead.Value(None, array, _fill))
-        ahead.step.results.append(tensor)  # type: ignore[union-attr]
+        writeback.leave(tensor, writeback.Value(None, array, _fill))
+        writeback.step.results.append(tensor)  # type: ignore[union-attr]
         return tensor
 
     def _to_device(self, index: int, tensor: Tensor) -> jax.Array:
         layout, is_updated = self.signature.inputs[index], index in self.signature.updated
         key = self._key(index, tensor)
-        if (value := ahead.value_of(tensor)) is not None:
+        if (value := writeback.value_of(tensor)) is not None:
             if value.key == key:
                 return value.array
-            ahead.fetch(tensor, [tensor] * is_updated)
+            writeback.fetch(tensor, [tensor] * is_updated)
         # A short vector's stamp holds its values. An optimizer's hyperparameters come as one.
         is_short = len(layout.shape) == 1 and layout.shape[0] <= _FEW_NUMBERS
         # No version counts another process's writes, so shared memory is read on every call.

@@ -11,14 +11,14 @@ from torch import nn
 
 from dynamo_xla.compat import capturing, modes
 from dynamo_xla.errors import GraphBreakError
+from dynamo_xla.frontend.capture import Capture, NotCaptured
 from dynamo_xla.frontend.options import Options
+from dynamo_xla.frontend.tracer import Variety
 from dynamo_xla.graph import events
+from dynamo_xla.graph.fallback_reasons import Cause, Interruption
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.interruptions import Cause, Interruption
 from dynamo_xla.training import discovery
-from dynamo_xla.training.capture import Capture, NotCaptured
 from dynamo_xla.training.step import TrainingStep
-from dynamo_xla.training.tracer import Variety
 from dynamo_xla.user_code import SourceLine
 
 
