@@ -7,7 +7,7 @@ from torch import nn
 
 import dynamo_xla
 from bench.processes import isolated, memory_mb
-from dynamo_xla.compiling import memory_cache, room
+from dynamo_xla.compiling import memory_cache
 
 _SHAPES, _READINGS = 2000, 8
 
@@ -34,7 +34,7 @@ def measure() -> list[dict[str, float]]:
                 {
                     "shapes": count,
                     "executables": memory_cache.count(),
-                    "mappings": room.mappings_in_use(),
+                    "mappings": memory_cache.mappings_in_use(),
                     "resident MB": round(memory_mb()["resident"]),
                 }
             )

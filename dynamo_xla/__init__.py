@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from dynamo_xla.integrations.buckets import bucketed
     from dynamo_xla.integrations.generation import compile_generation
     from dynamo_xla.lowering.external import register_lowering, use_torch_xla2
+    from dynamo_xla.runtime.launcher import sync
     from dynamo_xla.runtime.staleness import refresh
-    from dynamo_xla.runtime.syncing import sync
 
 __all__ = [
     "GraphBreakError",

@@ -1,4 +1,7 @@
-"""The errors and the warning that users see."""
+"""The errors that users see, and warnings that are given once per cause."""
+
+import warnings
+from collections.abc import Hashable
 
 
 class GraphBreakError(RuntimeError):
@@ -15,3 +18,17 @@ class OutOfBounds(IndexError, RuntimeError):
 
 class XlaWarning(UserWarning):
     """Something runs correctly, but in eager or more slowly than it could."""
+
+
+_MAX_REMEMBERED = 4096
+_given: set[Hashable] = set()
+
+
+def warn_once(cause: Hashable, message: str) -> None:
+    if cause not in _given and len(_given) < _MAX_REMEMBERED:
+        _given.add(cause)
+        warnings.warn(f"dynamo-xla: {message}", XlaWarning, stacklevel=2)
+
+
+def forget_warnings() -> None:
+    _given.clear()

@@ -1,22 +1,44 @@
 """What ran where, summed over all devices."""
 
-import copy as _copy
-import dataclasses as _dataclasses
+import copy
+import dataclasses
+from collections import Counter
+from dataclasses import dataclass, field
 
-from dynamo_xla import counters as _counters
+
+@dataclass(slots=True)
+class Counters:
+    """Counts and timings since the last `reset()`."""
+
+    #: Programs compiled by XLA.
+    compiles: int = 0
+    executions: int = 0
+    #: Executables loaded from the disk cache instead of being compiled.
+    disk_hits: int = 0
+    #: Bytes of tensors that could not cross between torch and XLA without a copy.
+    bytes_copied: int = 0
+    #: Calls that ran in eager, by op name.
+    fallbacks: Counter[str] = field(default_factory=Counter)
+    lowering_seconds: float = 0.0
+    compile_seconds: float = 0.0
+    execute_seconds: float = 0.0
+
+
+total = Counters()
+
 
 __all__ = ["report", "reset", "snapshot"]
 
 
-def snapshot() -> _counters.Counters:
+def snapshot() -> Counters:
     """A copy of the counts since the last `reset()`."""
-    return _dataclasses.replace(_counters.total, fallbacks=_copy.copy(_counters.total.fallbacks))
+    return dataclasses.replace(total, fallbacks=copy.copy(total.fallbacks))
 
 
 def reset() -> None:
-    fresh = _counters.Counters()
-    for field in _dataclasses.fields(fresh):
-        setattr(_counters.total, field.name, getattr(fresh, field.name))
+    fresh = Counters()
+    for field in dataclasses.fields(fresh):
+        setattr(total, field.name, getattr(fresh, field.name))
 
 
 def report() -> str:

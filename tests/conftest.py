@@ -4,7 +4,7 @@ import zlib
 import pytest
 import torch
 
-from dynamo_xla import metrics, notices
+from dynamo_xla import errors, metrics
 from tests import padding_helpers
 
 
@@ -28,7 +28,7 @@ def fresh_compiler(monkeypatch, tmp_path):
     torch._dynamo.reset()
     torch.manual_seed(0)
     metrics.reset()
-    notices.forget()
+    errors.forget_warnings()
     settings = torch._dynamo.config, torch.compiler.config
     before = [each.get_config_copy() for each in settings]
     with padding_helpers.padding_must_work():

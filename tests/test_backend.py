@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import dynamo_xla
 from dynamo_xla import metrics
 from dynamo_xla.compat import pjrt
-from dynamo_xla.compiling import memory_cache, room
+from dynamo_xla.compiling import memory_cache
 from tests.helpers import assert_close, check, gradients, on_xla, run_python, xla
 
 
@@ -224,13 +224,15 @@ def test_the_cache_is_bounded_by_what_runs_out(resource, monkeypatch):
         shelf.clear()
     compiled(torch.ones(20, 2))
     gc.collect()
-    mappings = room.mappings_in_use()
-    monkeypatch.setattr(room, f"{resource}_allowed", lambda: mappings * (resource == "mappings"))
+    mappings = memory_cache.mappings_in_use()
+    monkeypatch.setattr(
+        memory_cache, f"{resource}_allowed", lambda: mappings * (resource == "mappings")
+    )
     for width in range(3, 28):
         with on_xla(executions=1):
             assert compiled(torch.ones(20, width))[-1].sum() == 121 * width
     assert memory_cache.count() == 8
-    assert room.mappings_in_use() - mappings < 12 * 30  # three for each of ten kernels
+    assert memory_cache.mappings_in_use() - mappings < 12 * 30  # three for each of ten kernels
 
 
 @pytest.mark.parametrize("needs_gradients", [False, True])

@@ -21,14 +21,14 @@ from dynamo_xla.dtypes import TO_NUMPY, TO_TORCH
 from dynamo_xla.frontend import select_placement
 from dynamo_xla.graph import partition, placement
 from dynamo_xla.runtime import seeds
-from dynamo_xla.runtime.memory import aliases, card, cuda
+from dynamo_xla.runtime.memory import aliases, cuda
 from dynamo_xla.training import optimizer_proxy
 from tests.helpers import assert_close, on_xla, xla
 
 STEP = ["upload", "import", "launch", "export"]
 
 
-class Pretended(card.Card):
+class Pretended(cuda.Card):
     """It logs what would touch CUDA. Float64 tensors and single numbers count as the host's."""
 
     def __init__(self, device):
@@ -93,8 +93,8 @@ class Pretended(card.Card):
 def gpu(monkeypatch):
     device, run = devices.own_cpu(), pjrt.Runner.run
     gpu = Pretended(device)
-    monkeypatch.setitem(card.in_use, device, gpu)
-    monkeypatch.setattr(card, "_PROBE_TURNS", 2)
+    monkeypatch.setitem(cuda.in_use, device, gpu)
+    monkeypatch.setattr(cuda, "_PROBE_TURNS", 2)
     monkeypatch.setattr(cuda, "_WRITE_ALIGNMENT", 64)  # that of torch's CPU allocator
     monkeypatch.setattr(
         select_placement, "for_cpu_tensors", lambda options: placement.OnCard(device)

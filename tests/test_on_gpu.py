@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import dynamo_xla
 from dynamo_xla import devices, metrics
 from dynamo_xla.models.builtin import SmallGpt
-from dynamo_xla.runtime.memory import card
+from dynamo_xla.runtime.memory import cuda
 from tests.helpers import ROOT, assert_close, on_xla, xla
 
 _HAS_PLUGIN = any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13))
@@ -35,7 +35,7 @@ def training_step(model):
 
 
 def test_the_card_donates_in_place_and_keeps_order():
-    assert card.card_of(devices.named("cuda")).trust == (True, True)
+    assert cuda.card_of(devices.named("cuda")).trust == (True, True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -10,7 +10,7 @@ from torch import nn
 
 import dynamo_xla
 from dynamo_xla import metrics
-from dynamo_xla.graph.ladders import Ladders
+from dynamo_xla.graph.bucketing import Ladders
 from tests import padding_helpers
 from tests.fuzz import judge, programs
 from tests.helpers import assert_close, gradients, on_xla, xla

@@ -14,7 +14,7 @@ from flatbuffers import number_types
 from flatbuffers.table import Table
 from torch import Tensor
 
-from dynamo_xla.compat import pjrt, stablehlo
+from dynamo_xla.compat import jaxprs, pjrt
 from dynamo_xla.dtypes import TO_NUMPY
 
 #: Where the FlatBuffers table of a `jax.export.Exported` has two fields. Slots never move.
@@ -28,7 +28,7 @@ def read(data: bytes, manifest: Mapping[str, Any], weights: Sequence[Tensor]) ->
     start = table.Vector(artifact)
     convention = table.GetSlot(_CALLING_CONVENTION_SLOT, 0, number_types.Uint16Flags)
     with pjrt.own_jax_settings():
-        return stablehlo.as_function(
+        return jaxprs.artifact_as_function(
             data[start : start + table.VectorLen(artifact)],
             convention,
             manifest["platforms"],

@@ -17,7 +17,7 @@ from torch import nn
 from dynamo_xla.api import uncompiled
 from dynamo_xla.bundle import manifest as format_
 from dynamo_xla.bundle.tracing import Traced, trace
-from dynamo_xla.compat import stablehlo
+from dynamo_xla.compat import jaxprs
 
 _FILES = {"program": ".stablehlo", "weights": ".safetensors", "task": ".zip"}
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -74,7 +74,7 @@ def export_with_task(
 def _write(traced: Traced, task: bytes | None, folder: Path) -> None:
     if task is not None:
         (folder / "task").write_bytes(task)
-    (folder / "program").write_bytes(stablehlo.widely_readable(traced.exported).serialize())
+    (folder / "program").write_bytes(jaxprs.widely_readable(traced.exported).serialize())
     dense = torch.contiguous_format
     weights = {
         k: w.detach().to("cpu", copy=True, memory_format=dense) for k, w in traced.weights.items()

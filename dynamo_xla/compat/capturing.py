@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch._dynamo.symbolic_convert import tls as _translation
 from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._dynamo.variables import builder as _builder
 from torch._dynamo.variables import optimizer as _optimizer
+from torch.nn.modules import module as _module
 
 from dynamo_xla.compat.frames import compile_lock
 from dynamo_xla.compat.patching import do_nothing, replaced
@@ -159,3 +160,14 @@ def tracing_a_whole_step() -> Iterator[None]:
 def can_patch_dynamo() -> bool:
     with compile_lock, tracing_a_whole_step():
         return True
+
+
+#: The public function would give it a new key each time, and Dynamo guards on keys.
+_KEY = -1
+
+
+def before_any_forward(hook: Callable[..., None] | None) -> None:
+    if hook is None:
+        _module._global_forward_pre_hooks.pop(_KEY, None)
+    else:
+        _module._global_forward_pre_hooks[_KEY] = hook

@@ -1,8 +1,13 @@
-"""What the CUDA launcher needs of torch beyond its public names."""
+"""Private names for CUDA: torch's memory and streams, and JAX's cuDNN attention."""
 
+import contextlib
+import functools
 from collections.abc import Sequence
 
+import jax
 import torch
+from jax import Array
+from jax._src.cudnn import fused_attention_stablehlo as _cudnn
 
 
 def unowned(
@@ -16,3 +21,28 @@ def unowned(
 
 def keep_busy(cycles: int) -> None:
     torch.cuda._sleep(cycles)
+
+
+_OLDEST_CARD = 8.0
+
+
+@functools.cache
+def has_cudnn_attention() -> bool:
+    """With no GPU in the machine, the program is being compiled for one elsewhere."""
+    if _cudnn.cuda_versions is None:
+        return False
+    with contextlib.suppress(RuntimeError):
+        return all(float(d.compute_capability) >= _OLDEST_CARD for d in jax.devices("cuda"))
+    return True
+
+
+def cudnn_attention(
+    query: Array, key: Array, value: Array, bias: Array | None, scale: float, is_causal: bool
+) -> tuple[Array, Array]:
+    """From and to [batch, position, head, feature]; the logarithm is [batch, head, position].
+
+    JAX's public form would round the logsumexp to 16 bits.
+    """
+    mask = _cudnn.MaskType.CAUSAL if is_causal else _cudnn.MaskType.NO_MASK
+    options = {"scale": scale, "mask_type": mask, "return_residual": True}
+    return _cudnn.dot_product_attention(query, key, value, bias, **options)  # type: ignore[arg-type]

@@ -21,7 +21,7 @@ from torch.autograd import profiler as _profiler
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
 
-from dynamo_xla.compat import lost_checks, patching, upsampling
+from dynamo_xla.compat import graphs, patching
 from dynamo_xla.compat.frames import TWIN
 
 Unsupported = _exc.Unsupported
@@ -60,13 +60,13 @@ def aot_compile(
         partition_fn=once_traced(partition),
         keep_inference_input_mutations=True,
     )
-    upsampling.keep_whole(module)
+    graphs.keep_interpolation_whole(module)
     # torch's own recomputation pass refuses random ops; `passes/recompute.py` does its job.
     with (
         torch._functorch.config.patch(remat_using_tags_for_fwd_loss_bwd_graph=False),
         # No saved activation is written over here, so torch need not refuse `retain_graph`.
         patching.replaced(_graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []),
-        lost_checks.kept(module),
+        graphs.keeping_checks(module),
         marked_as_compiling(),
         tracing,
     ):

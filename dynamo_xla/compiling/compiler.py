@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from dynamo_xla import counters, devices
+from dynamo_xla import devices, metrics
 from dynamo_xla.compat import jaxprs, pjrt
 from dynamo_xla.compat.precision import Precision
 from dynamo_xla.compiling import disk_cache, xla_options
@@ -81,13 +81,13 @@ def compile_source(source: Source, device: Device) -> Executable:
     machine = in_jax.device_kind, in_jax.id, _precision(device), devices.cpu_threads
     key = disk_cache.key_for(identity, source.signature, options, machine, source.shardings)
     if source.shardings is None and (stored := _load(key, device)):
-        counters.total.disk_hits += 1
+        metrics.total.disk_hits += 1
         return source.siblings.setdefault(stored.description.program, stored)
     if lowered is None:
         lowered, description = lower(source, device)
     program = disk_cache.key_for(lowered.as_text(), description, options, in_jax.id)
     description = dataclasses.replace(description, program=program)
-    counters.total.lowering_seconds += time.perf_counter() - started
+    metrics.total.lowering_seconds += time.perf_counter() - started
     # Once Dynamo has made a size symbolic, the first shape comes back through a new graph.
     executable = source.siblings.get(program)
     is_serialisable = not (source.shardings or pjrt.calls_python(lowered))
@@ -117,8 +117,8 @@ def _run_xla(lowered: jax.stages.Lowered, device: Device) -> jax.stages.Compiled
             if changes := review(compiled.as_text() or ""):
                 options = options | changes
                 compiled = lowered.compile(options)
-    counters.total.compiles += 1
-    counters.total.compile_seconds += time.perf_counter() - started
+    metrics.total.compiles += 1
+    metrics.total.compile_seconds += time.perf_counter() - started
     return compiled
 
 

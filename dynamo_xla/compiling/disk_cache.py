@@ -18,7 +18,7 @@ import platformdirs
 import torch
 
 from dynamo_xla import environment
-from dynamo_xla.notices import warn_once
+from dynamo_xla.errors import warn_once
 
 _MAGIC = b"dynamo-xla executable 1\n"
 #: The kinds of file, by suffix. Release 0.1 wrote traces, which are only ever removed.

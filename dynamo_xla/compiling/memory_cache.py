@@ -1,14 +1,53 @@
-"""What has been compiled, kept in memory within bounds. The least recently used goes first."""
+"""The in-memory cache of executables, within limits on their count, memory and mappings."""
 
+import functools
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from dynamo_xla import environment
-from dynamo_xla.compiling import room
 from dynamo_xla.executable import Executable
+
+#: A loaded executable takes about this many times its serialised size: XLA keeps its HLO.
+BYTES_PER_SERIALISED_BYTE = 20
+#: Each kernel takes three mappings, and the process crashes when it can get no more.
+_SHARE_OF_MAPPINGS = 3 / 4
+_SHARE_OF_MEMORY = 1 / 4
+
+
+def _number_in(path: str) -> float:
+    """Infinity where the system has no such limit."""
+    try:
+        return int(Path(path).read_text())
+    except (OSError, ValueError):
+        return float("inf")
+
+
+@functools.cache
+def mappings_allowed() -> float:
+    return _number_in("/proc/sys/vm/max_map_count") * _SHARE_OF_MAPPINGS
+
+
+def mappings_in_use() -> int:
+    """By the whole process. Without Linux's `/proc` there is no such limit either."""
+    try:
+        return Path("/proc/self/maps").read_bytes().count(b"\n")
+    except OSError:
+        return 0
+
+
+@functools.cache
+def bytes_allowed() -> float:
+    cgroups = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+    limits = [*map(_number_in, cgroups)]
+    if hasattr(os, "sysconf"):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return min(limits) * _SHARE_OF_MEMORY
+
 
 _DEFAULT_MAX_EXECUTABLES = 512
 #: However short of room, a function in several pieces must not compile at every call.
@@ -70,13 +109,13 @@ def _evict(device: Any) -> None:
     kept = [(shelf, key) for shelf, key in oldest_first if key in shelf]
     size = sum(_bytes_of(shelf[key]) for shelf, key in kept)
     for shelf, key in kept[:-_ALWAYS_ROOM_FOR]:
-        if size <= room.bytes_allowed() and room.mappings_in_use() <= room.mappings_allowed():
+        if size <= bytes_allowed() and mappings_in_use() <= mappings_allowed():
             break
         size -= _bytes_of(shelf.pop(key))
 
 
 def _bytes_of(entry: Cached) -> int:
-    return entry.executable.serialised_bytes * room.BYTES_PER_SERIALISED_BYTE
+    return entry.executable.serialised_bytes * BYTES_PER_SERIALISED_BYTE
 
 
 def count() -> int:

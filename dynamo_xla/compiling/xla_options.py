@@ -9,8 +9,8 @@ import numpy as np
 
 from dynamo_xla.compat import versions
 from dynamo_xla.devices import Device
+from dynamo_xla.errors import warn_once
 from dynamo_xla.lowering.targets import target_for
-from dynamo_xla.notices import warn_once
 
 _collective_timeout: dict[str, int] = {}
 

@@ -23,7 +23,7 @@ from dynamo_xla.graph import events
 from dynamo_xla.graph.fallback_reasons import Interruption
 from dynamo_xla.graph.segment import Call, Segment
 from dynamo_xla.lowering import nodes, support
-from dynamo_xla.runtime.syncing import sync
+from dynamo_xla.runtime.launcher import sync
 from dynamo_xla.training import discovery
 
 

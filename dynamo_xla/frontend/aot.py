@@ -11,14 +11,14 @@ from torch.fx import GraphModule
 
 from dynamo_xla.compat import dynamo, modes
 from dynamo_xla.errors import GraphBreakError
-from dynamo_xla.frontend import input_views, select_placement
+from dynamo_xla.frontend import select_placement, view_writes
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.graph import freezing
+from dynamo_xla.graph.bucketing import Ladders
 from dynamo_xla.graph.fallback_reasons import Cause, Interruption
 from dynamo_xla.graph.freezing import Boxed
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.inputs import Input
-from dynamo_xla.graph.ladders import Ladders
 from dynamo_xla.graph.partition import Piece, partition
 from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering import nodes
@@ -61,7 +61,7 @@ class AotCompiler:
 
     def _inference(self, module: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
         self._name_inputs(module)
-        input_views.take_from_inputs(module.graph)
+        view_writes.take_from_inputs(module.graph)
         recompute.duplicate_checkpointed(module.graph)
         if dynamo.writes_after_the_graph():  # from results, which must then be on the host
             self.options = dataclasses.replace(self.options, resident=False)
@@ -85,7 +85,7 @@ class AotCompiler:
                 "Call the model under torch.no_grad(), or leave the option out."
             )
         self._name_inputs(module)
-        input_views.take_from_inputs(module.graph)
+        view_writes.take_from_inputs(module.graph)
         dynamo.mend_detached_results()
         self._checks_late = select_placement.placement_for(module.graph, self.options).checks_late
         return self._compile(module)

@@ -11,10 +11,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from dynamo_xla import devices, progress
-from dynamo_xla.compat import assertions, dynamo, frames, node_meta
+from dynamo_xla.compat import dynamo, frames, graphs, node_meta
 from dynamo_xla.compat.dynamo_messages import original_name, resumed_line
 from dynamo_xla.errors import GraphBreakError
-from dynamo_xla.frontend import aliasing, graph_breaks, sharding, written_windows
+from dynamo_xla.frontend import aliasing, graph_breaks, sharding, view_writes
 from dynamo_xla.frontend.aot import AotCompiler, refuse
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.frontend.recompiles import MissHandler
@@ -69,7 +69,7 @@ def compile_graph(
     events.starting()
     code = dynamo.traced_code()
     found = graph_breaks.around(module, code)
-    assertions.keep_on_the_device(module)
+    graphs.assert_on_tensors(module)
     if options.full_graph and (reads := dynamo.value_reads(module)):
         read = fallback_reasons.from_op("item", support.READS_VALUE, nodes.line_of(reads[0]))
         return lambda *args: refuse(read, history.name, [*args])
@@ -92,7 +92,7 @@ def compile_graph(
         options, history, inputs, code, found.after, graph_breaks.why_recompiled(code, rename)
     )
     try:
-        written_windows.take_as_other_views(module)
+        view_writes.take_as_other_views(module)
         with progress.stage(f"tracing {history.name}"), collecting_rarely():
             run = compiler.compile(module, example_inputs)
         if compiler.written:
@@ -104,7 +104,7 @@ def compile_graph(
         run = _in_eager(
             module, _untraceable(op, _UNTRACEABLE_FIX), history.name, options.full_graph
         )
-    except written_windows.NoOtherView:
+    except view_writes.NoOtherView:
         op, fix = "a write to the windows of aten.unfold", "Write to a slice of the tensor itself."
         run = _in_eager(module, _untraceable(op, fix), history.name, options.full_graph)
     if refused is not None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from dynamo_xla.graph.ladders import Ladders
+from dynamo_xla.graph.bucketing import Ladders
 
 #: torch's own modes. They tune Inductor; here the default path is already the tuned one.
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")

@@ -5,7 +5,7 @@ import weakref
 from typing import Any
 
 from dynamo_xla import progress
-from dynamo_xla.compat import assertions, dynamo, frames
+from dynamo_xla.compat import dynamo, frames, graphs
 from dynamo_xla.compat.dynamo_messages import original_name
 from dynamo_xla.gc_tuning import collecting_rarely
 from dynamo_xla.graph import events
@@ -50,5 +50,5 @@ class MissHandler:
         # the latter, but it is one switch for all threads, and older versions lack it.
         others, limits = miss.graph_counts()[1], ("recompile_limit", "accumulated_recompile_limit")
         raised = {name: getattr(dynamo.config, name) + others for name in limits}
-        with dynamo.config.patch(raised), assertions.traceable():
+        with dynamo.config.patch(raised), graphs.traceable_tensor_checks():
             return miss.trace()

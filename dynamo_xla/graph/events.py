@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dynamo_xla import counters
+from dynamo_xla import metrics
+from dynamo_xla.errors import warn_once
 from dynamo_xla.graph.fallback_reasons import Interruption
-from dynamo_xla.notices import warn_once
 from dynamo_xla.runtime.memory import writeback
 
 
@@ -55,5 +55,5 @@ def hand_to_eager(interruption: Interruption, *, counted: bool = True) -> None:
     if about_to_interrupt:
         about_to_interrupt(interruption)
     if not (interrupted and interrupted(interruption)) and interruption.op is not None:
-        counters.total.fallbacks[interruption.op] += counted
+        metrics.total.fallbacks[interruption.op] += counted
         warn_once(("fallback", interruption.op), f"{interruption}. {interruption.fix}")

@@ -6,9 +6,8 @@ import weakref
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from dynamo_xla.errors import GraphBreakError
+from dynamo_xla.errors import GraphBreakError, warn_once
 from dynamo_xla.layout import Layout
-from dynamo_xla.notices import warn_once
 
 _MANY_COMPILES = 8
 _MAX_DIFFERENCES = 4

@@ -16,22 +16,20 @@ from dynamo_xla.compat import dynamo, dynamo_messages, symints
 from dynamo_xla.compiling.memory_cache import Shelf
 from dynamo_xla.compiling.source import Source
 from dynamo_xla.dtypes import name_of
-from dynamo_xla.errors import LoweringError
+from dynamo_xla.errors import LoweringError, warn_once
 from dynamo_xla.executable import DataError, Description, Output, Signature
 from dynamo_xla.graph import events
-from dynamo_xla.graph.bucketing import Bucketing, PaddedSize
+from dynamo_xla.graph.bucketing import Bucketing, Ladders, PaddedSize
 from dynamo_xla.graph.fallback_reasons import Cause, Interruption
 from dynamo_xla.graph.fingerprint import fingerprint
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.inputs import Input
-from dynamo_xla.graph.ladders import Ladders
 from dynamo_xla.graph.padded_call import PaddedCall, Shapes
 from dynamo_xla.graph.placement import Placement
 from dynamo_xla.layout import Layout, dense_strides, memory_order
 from dynamo_xla.lowering import nodes, registry, support, symbolic
 from dynamo_xla.lowering.padding.analysis import StaticReason
 from dynamo_xla.lowering.program import Program
-from dynamo_xla.notices import warn_once
 from dynamo_xla.runtime.launcher import Launcher
 
 _FORKED = Interruption(

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dynamo_xla import counters
+from dynamo_xla import devices, metrics
 from dynamo_xla.compat import pjrt
 from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.executable import DataError
-from dynamo_xla.runtime import async_errors, in_flight, signals
-from dynamo_xla.runtime.memory import deferred_free, writeback
+from dynamo_xla.runtime import async_errors, signals
+from dynamo_xla.runtime.memory import cuda, deferred_free, writeback
 from dynamo_xla.runtime.memory.strategy import Strategy
 
 
@@ -45,15 +45,15 @@ class Launcher:
             writeback.fetch_all([tensors[index] for index in self._signature.updated])
         started = time.perf_counter()
         try:
-            in_flight.executions.append(None)
+            deferred_free.executions.append(None)
             if self._memory.takes_turns:
                 with self.device.state_lock, signals.held():
                     results = self._run(tensors, scalars, seeds)
             else:
                 results = self._run(tensors, scalars, seeds)
         finally:
-            in_flight.executions.pop()
-            counters.total.execute_seconds += time.perf_counter() - started
+            deferred_free.executions.pop()
+            metrics.total.execute_seconds += time.perf_counter() - started
             if deferred_free.waiting:
                 deferred_free.release()
         if self._checks and self._memory.checks_late:
@@ -80,7 +80,7 @@ class Launcher:
             if _is_out_of_memory(error):
                 raise self._out_of_memory() from error
             raise
-        counters.total.executions += 1
+        metrics.total.executions += 1
         try:
             results = self._runner.run(arrays)
             memory.wait_for(results, arrays)
@@ -109,3 +109,15 @@ def _is_out_of_memory(error: Exception) -> bool:
     """XLA:CPU reports a failed allocation under the code INTERNAL."""
     words = "RESOURCE_EXHAUSTED", "Out of memory"
     return isinstance(error, MemoryError) or any(each in str(error) for each in words)
+
+
+def sync() -> None:
+    """Wait for every device, bring back state that has stayed there, and raise a late error."""
+    if devices.forked:
+        return
+    while deferred_free.executions:  # those of other threads
+        time.sleep(0.0005)
+    for each in [*cuda.in_use.values()]:
+        each.wait_for_all()
+    writeback.fetch_all()
+    async_errors.raise_unread()

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, optim
 from torch.amp import GradScaler
 
-from dynamo_xla.compat import modes, scalers
-from dynamo_xla.compat.scalers import READY, STEPPED, UNSCALED
+from dynamo_xla.compat import modes, optimizers
+from dynamo_xla.compat.optimizers import READY, STEPPED, UNSCALED
 from dynamo_xla.training.optimizer_proxy import Pairs, StockStandIn, shadowing
 
 
@@ -23,17 +23,17 @@ class ScalerStandIn:
 
     def prepare(self, scaler: GradScaler, pairs: Pairs) -> None:
         with modes.plain_torch():
-            self.factor, self.streak = scalers.scale_and_streak(scaler)
+            self.factor, self.streak = optimizers.scale_and_streak(scaler)
         self.growth, self.backoff = scaler.get_growth_factor(), scaler.get_backoff_factor()
         self.interval = scaler.get_growth_interval()
         self.stand_ins = [stand_in for _, stand_in in pairs]
-        self.is_fused = [scalers.unscales_by_itself(optimizer) for optimizer, _ in pairs]
+        self.is_fused = [optimizers.unscales_by_itself(optimizer) for optimizer, _ in pairs]
         reached = [id(optimizer) for optimizer, _ in pairs]
-        self._ids = [*dict.fromkeys([*reached, *scalers.optimizers_under_way(scaler)])]
-        self.progress = tuple(scalers.progress_of(scaler, self._ids))
+        self._ids = [*dict.fromkeys([*reached, *optimizers.optimizers_under_way(scaler)])]
+        self.progress = tuple(optimizers.progress_of(scaler, self._ids))
 
     def finish(self, scaler: GradScaler) -> None:
-        scalers.set_progress(scaler, dict(zip(self._ids, self.progress, strict=True)))
+        optimizers.set_progress(scaler, dict(zip(self._ids, self.progress, strict=True)))
         self.stand_ins = []
 
     def scale(self, outputs: Any) -> Any:
@@ -105,9 +105,9 @@ def standing_in(scaler: GradScaler, pairs: Pairs) -> Iterator[None]:
     """A scaler that is off, or that has methods of its own, is traced as it is."""
     stand_in = _stand_ins.setdefault(scaler, ScalerStandIn())
     with stand_in.lock, contextlib.ExitStack() as stack:
-        if scaler.is_enabled() and scalers.is_stock(scaler):
+        if scaler.is_enabled() and optimizers.is_stock(scaler):
             stand_in.prepare(scaler, pairs)
             stack.callback(stand_in.finish, scaler)
-            methods = {name: getattr(stand_in, name) for name in scalers.METHODS}
+            methods = {name: getattr(stand_in, name) for name in optimizers.METHODS}
             stack.enter_context(shadowing(scaler, **methods))
         yield

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from dynamo_xla.compat import capturing, modes, optimizers, scalers
+from dynamo_xla.compat import capturing, modes, optimizers
 from dynamo_xla.runtime import async_errors
 from dynamo_xla.training import stock
 from dynamo_xla.training.update import update_in_place
@@ -147,7 +147,7 @@ class StockStandIn(StandIn):
 
     def _keeps_state(self, optimizer: optim.Optimizer) -> bool:
         """A fused Adam makes its state even for a step that it skips."""
-        is_fused = scalers.unscales_by_itself(optimizer) and self.kind != "SGD"
+        is_fused = optimizers.unscales_by_itself(optimizer) and self.kind != "SGD"
         return is_fused or not all(self.skips)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -11,6 +11,7 @@ import torch
 from torch import optim
 
 from dynamo_xla.compat import dynamo
+from dynamo_xla.errors import warn_once
 from dynamo_xla.frontend.capture import Capture, NotCaptured, cannot_capture
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.frontend.sharding import STATE_SUFFIX
@@ -18,7 +19,6 @@ from dynamo_xla.gc_tuning import collecting_rarely
 from dynamo_xla.graph import events
 from dynamo_xla.graph.fallback_reasons import Cause, Interruption
 from dynamo_xla.graph.history import History
-from dynamo_xla.notices import warn_once
 from dynamo_xla.runtime import signals
 from dynamo_xla.runtime.memory import writeback
 from dynamo_xla.training import accelerate, capture_checks, loss_scale, optimizer_proxy

@@ -10,14 +10,14 @@ import jax
 import torch
 from torch import Tensor
 
-from dynamo_xla import counters
+from dynamo_xla import metrics
 from dynamo_xla.compat import pjrt, storages
 from dynamo_xla.devices import Device
 from dynamo_xla.dtypes import TO_NUMPY
+from dynamo_xla.errors import warn_once
 from dynamo_xla.executable import Executable, Output, Signature
 from dynamo_xla.layout import Layout, dense_strides
-from dynamo_xla.notices import warn_once
-from dynamo_xla.runtime.memory import aliases, allocator, cpu_storage, ownership, shared
+from dynamo_xla.runtime.memory import aliases, allocator, cpu_storage, shared
 from dynamo_xla.runtime.memory.aliases import NeedsCopy
 from dynamo_xla.runtime.memory.strategy import (
     Strategy,
@@ -99,9 +99,9 @@ class Host(Strategy):
                 continue
             obstacles: dict[int, str] = {}
             if index not in overlapping and fills_storage(tensor, layout):
-                obstacle = ownership.obstacle([tensor], is_weight=index in self.signature.weights)
+                obstacle = cpu_storage.obstacle([tensor], is_weight=index in self.signature.weights)
                 if obstacle is None:
-                    counters.total.bytes_copied += layout.nbytes
+                    metrics.total.bytes_copied += layout.nbytes
                     arrays[index] = cpu_storage.hand_to_xla(tensor, self._aliases[index])
                     continue
                 obstacles[index] = obstacle
@@ -111,7 +111,7 @@ class Host(Strategy):
 
     def _copy_in(self, index: int, tensor: Tensor, obstacles: Mapping[int, str]) -> jax.Array:
         layout = self.signature.inputs[index]
-        counters.total.bytes_copied += layout.nbytes
+        metrics.total.bytes_copied += layout.nbytes
         is_weight = index in self.signature.weights or isinstance(tensor, torch.nn.Parameter)
         is_large = layout.nbytes >= (_WARN_OF_WEIGHTS_FROM_BYTES if is_weight else _WARN_FROM_BYTES)
         if is_large and layout.dense and (obstacle := obstacles.get(index)):
@@ -132,13 +132,13 @@ class Host(Strategy):
         for index, result in zip(self.signature.updated, results, strict=False):
             if (before := self._before.pop(index, None)) is not None:
                 layout = self.signature.inputs[index]
-                counters.total.bytes_copied += layout.nbytes
+                metrics.total.bytes_copied += layout.nbytes
                 shared.merge(layout.stored_view(tensors[index].data), before, _to_tensor(result))
             elif not cpu_storage.follow(tensors[index], arrays[index], result):
                 self._copy_back(self.signature.inputs[index], tensors[index], result)
 
     def _copy_back(self, layout: Layout, tensor: Tensor, array: jax.Array) -> None:
-        counters.total.bytes_copied += layout.nbytes
+        metrics.total.bytes_copied += layout.nbytes
         if not layout.dense:
             layout.stored_view(tensor.data).copy_(_to_tensor(array))
         elif layout.nbytes:

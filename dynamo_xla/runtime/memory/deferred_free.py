@@ -13,8 +13,11 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from dynamo_xla.runtime import in_flight
 from dynamo_xla.user_code import TORCH_FOLDER
+
+#: One item for each. Appending is atomic, so a call takes no lock.
+executions: list[None] = []
+
 
 #: A running frame, and the instruction that it is at.
 _Position = tuple[int, int]
@@ -33,7 +36,7 @@ def retire(memory: Any, *, own_executions: int, then: Callable[[], None] | None 
     """Drop the reference to `memory` and call `then`, now if that is safe."""
     global _calls
     busy = set(_busy_positions())
-    if busy or len(in_flight.executions) > own_executions:
+    if busy or len(executions) > own_executions:
         with _lock:
             waiting.append((busy, memory, then))
             _calls = 0
@@ -44,7 +47,7 @@ def retire(memory: Any, *, own_executions: int, then: Callable[[], None] | None 
 def release() -> None:
     """Called after executions. It looks ever more rarely, since a thread may never move on."""
     global _calls
-    if in_flight.executions:
+    if executions:
         return
     with _lock:
         _calls += 1

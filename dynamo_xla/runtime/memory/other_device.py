@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dynamo_xla import counters
+from dynamo_xla import metrics
 from dynamo_xla.compat import storages
 from dynamo_xla.devices import Device
 from dynamo_xla.dtypes import TO_NUMPY, numpy_copy, tensor_copy
@@ -133,7 +133,7 @@ class Resident(Strategy):
             fresh = stamp == now._replace(version=now.version - (is_updated and now.version > 0))
             if fresh and not array.is_deleted():
                 return array
-        counters.total.bytes_copied += layout.nbytes
+        metrics.total.bytes_copied += layout.nbytes
         values = numpy_copy(stored_values(tensor, layout))
         if is_shared and is_updated:
             self._before[index] = tensor_copy(values)
@@ -147,7 +147,7 @@ class Resident(Strategy):
 
 
 def _to_torch(array: jax.Array) -> Tensor:
-    counters.total.bytes_copied += array.nbytes
+    metrics.total.bytes_copied += array.nbytes
     return tensor_copy(np.asarray(array))
 
 

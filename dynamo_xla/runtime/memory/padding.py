@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dynamo_xla import counters
+from dynamo_xla import metrics
 from dynamo_xla.layout import Layout
 from dynamo_xla.runtime.memory import writeback
 from dynamo_xla.runtime.memory.aliases import ANY_MEMORY
@@ -42,7 +42,7 @@ def copy_corner(target: Tensor, source: Tensor, shape: Sequence[int]) -> None:
             n if stride else min(n, 1) for n, stride in zip(shape, target.stride(), strict=True)
         ]
     size = math.prod(shape) * target.itemsize
-    counters.total.bytes_copied += size
+    metrics.total.bytes_copied += size
     is_plain = not (source.is_conj() or source.is_neg() or target.is_conj() or target.is_neg())
     if size and is_plain and source.is_cpu and source.data_ptr():
         # torch's threads would go on spinning while XLA's want the cores.

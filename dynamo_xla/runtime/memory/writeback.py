@@ -11,7 +11,7 @@ import jax
 import torch
 from torch import Tensor, nn
 
-from dynamo_xla.compat import modes, module_hooks, optimizers, storages
+from dynamo_xla.compat import capturing, modes, optimizers, storages
 
 
 @dataclass
@@ -71,7 +71,7 @@ def fetch(tensor: Tensor, updating: Sequence[Tensor] = ()) -> None:
 def fetch_all(updating: Sequence[Tensor] = ()) -> None:
     if values:
         _fetch([*values], updating)
-        module_hooks.before_any_forward(None)
+        capturing.before_any_forward(None)
 
 
 def _fetch(wanted: Sequence[torch.UntypedStorage], updating: Sequence[Tensor]) -> None:
@@ -109,7 +109,7 @@ def leaving_state(modules: Sequence[nn.Module], owners: Sequence[Any]) -> Iterat
                 holder.register_state_dict_pre_hook(fetch_first)
                 holder.register_load_state_dict_pre_hook(fetch_first)
     optimizers.before_every_eager_step(fetch_first)
-    module_hooks.before_any_forward(None)
+    capturing.before_any_forward(None)
     results: list[Tensor] = []
     step.results = results
     try:
@@ -121,4 +121,4 @@ def leaving_state(modules: Sequence[nn.Module], owners: Sequence[Any]) -> Iterat
         for result in results:
             if id(result.untyped_storage()) not in stay:
                 fetch(result)
-        module_hooks.before_any_forward(fetch_first if values else None)
+        capturing.before_any_forward(fetch_first if values else None)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dynamo_xla.compat import cudnn, precision
+from dynamo_xla.compat import cuda, precision
 from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops import attention, convolution, matmul, recurrent
 from dynamo_xla.lowering.ops.attention import Attending
@@ -22,7 +22,7 @@ _WIDEST_HEAD = 128
 def _suits_cudnn(given: Attending) -> bool:
     """Its dropout has a seed that is fixed at compile time, so it would never change."""
     trace, (_, _, queries, width) = context.current(), given.query.shape
-    if trace.exported or trace.partitioned or given.dropout or not cudnn.is_available():
+    if trace.exported or trace.partitioned or given.dropout or not cuda.has_cudnn_attention():
         return False
     keys, first = given.key.shape[2], given.first_query
     if given.bias is not None:
@@ -45,7 +45,7 @@ def attend(given: Attending) -> tuple[Array, Array]:
         bias = jnp.broadcast_to(jnp.where(is_blind, 0, bias), shape)
     query, key, value = (x.swapaxes(1, 2) for x in (given.query, given.key, given.value))
     is_causal = given.first_query is not None
-    out, logsumexp = cudnn.attention(query, key, value, bias, given.factor, is_causal)
+    out, logsumexp = cuda.cudnn_attention(query, key, value, bias, given.factor, is_causal)
     out = out.swapaxes(1, 2)
     return out if is_blind is None else jnp.where(is_blind, 0, out), logsumexp
 

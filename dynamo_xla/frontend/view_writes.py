@@ -1,13 +1,18 @@
-"""Writes through `unfold`. AOTAutograd would set all that its windows leave out to zero."""
+"""Two corrections to how AOTAutograd traces writes through views.
+
+A write through `unfold` would zero all that its windows leave out, and a returned view of a
+changed input would point into the wrong storage.
+"""
 
 import re
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
-from dynamo_xla.compat import graphs, node_meta, pytree
+from dynamo_xla.compat import dynamo, graphs, node_meta, pytree
+from dynamo_xla.lowering import nodes
 
 _UNFOLDS = "unfold", torch.Tensor.unfold, torch.ops.aten.unfold, torch.ops.aten.unfold.default
 _OPERATORS = "add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift"
@@ -63,3 +68,28 @@ def _windows(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     count = (x.shape[axis] - size) // step + 1
     steps = x.narrow(axis, 0, count * step).unflatten(axis, (count, step))
     return steps.narrow(axis + 1, 0, size).movedim(axis + 1, -1)
+
+
+def take_from_inputs(graph: Graph) -> None:
+    """AOTAutograd applies such a result's strides and offset to the input's own storage.
+
+    It traces a view of the new value, which starts a storage of its own. So view the input.
+    """
+    if not (positions := dynamo.input_views(graph)):
+        return
+    inputs, output = dynamo.new_values(graph), graph.output_node()
+
+    def on_the_input(node: Node) -> Node | None:
+        if node in inputs:
+            return inputs[node]
+        if not nodes.is_view(node):
+            return None
+        source = nodes.source_of(node)
+        base = on_the_input(source)
+        return base and graph.node_copy(node, lambda each: base if each is source else each)
+
+    results = list(output.args[0])  # type: ignore[arg-type]
+    with graph.inserting_before(output):
+        for position in positions:
+            results[position] = on_the_input(results[position]) or results[position]  # type: ignore[arg-type]
+    output.args = (tuple(results),)
