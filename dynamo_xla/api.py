@@ -13,9 +13,9 @@ from dynamo_xla.compat import capturing, modes
 from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.frontend.capture import Capture, NotCaptured
 from dynamo_xla.frontend.options import Options
-from dynamo_xla.frontend.tracer import Variety
+from dynamo_xla.frontend.tracer import DynamicHints
 from dynamo_xla.graph import events
-from dynamo_xla.graph.fallback_reasons import Cause, Interruption
+from dynamo_xla.graph.fallback_reasons import Cause, FallbackReason
 from dynamo_xla.graph.history import History
 from dynamo_xla.training import discovery
 from dynamo_xla.training.step import TrainingStep
@@ -109,9 +109,9 @@ class CompiledFunction:
         options: Options,
         name: str | None,
         limit: int | None,
-        variety: Variety | None = None,
+        hints: DynamicHints | None = None,
     ) -> None:
-        self.function, self.options, self._variety = function, options, variety
+        self.function, self.options, self._hints = function, options, hints
         name = name or getattr(function, "__name__", type(function).__name__)
         self.history = History(name, limit)
         self._plain: Capture | None = None
@@ -124,9 +124,9 @@ class CompiledFunction:
         try:
             results = self._dispatch(args, kwargs)
         except NotCaptured as failure:
-            raise GraphBreakError(failure.interruption.message(self.history.name)) from None
+            raise GraphBreakError(failure.fallback.message(self.history.name)) from None
         if self.history.calls == calls:
-            events.hand_to_eager(self._skipped())
+            events.record_fallback(self._skipped())
         return results
 
     def _dispatch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -135,15 +135,15 @@ class CompiledFunction:
         reach = discovery.reach_of(self.function, [*args, *kwargs.values()], self._names)
         self._names = reach.names
         if self._training is None and not reach.trains:
-            self._plain = Capture(self.function, self.options, self.history, variety=self._variety)
+            self._plain = Capture(self.function, self.options, self.history, hints=self._hints)
             return self._plain(args, kwargs)
         self._training = self._training or TrainingStep(self.function, self.options, self.history)
         return self._training(reach, args, kwargs)
 
-    def _skipped(self) -> Interruption:
+    def _skipped(self) -> FallbackReason:
         code = getattr(getattr(self.function, "forward", self.function), "__code__", None)
         name = self.history.name
-        return Interruption(
+        return FallbackReason(
             Cause.BREAK,
             f"{name} ran wholly in eager: Dynamo found no tensor op to compile, or gave up on it",
             "Compile it with full_graph=True to see why.",

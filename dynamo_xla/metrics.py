@@ -37,8 +37,8 @@ def snapshot() -> Counters:
 
 def reset() -> None:
     fresh = Counters()
-    for field in dataclasses.fields(fresh):
-        setattr(total, field.name, getattr(fresh, field.name))
+    for each in dataclasses.fields(fresh):
+        setattr(total, each.name, getattr(fresh, each.name))
 
 
 def report() -> str:

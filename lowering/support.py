@@ -16,7 +16,7 @@ SHAPE_FROM_DATA = "its output shape depends on the data"
 _MAX_EXPANSION_DEPTH = 24
 
 
-def refusal(node: Node, _expanding: tuple[Any, ...] = ()) -> str | None:
+def unsupported_reason(node: Node, _expanding: tuple[Any, ...] = ()) -> str | None:
     """Why XLA cannot run this node, or None if it can."""
     if reason := types_refusal(node):
         return reason
@@ -44,7 +44,7 @@ def refusal(node: Node, _expanding: tuple[Any, ...] = ()) -> str | None:
 
 def graph_refusal(graph: Graph, _expanding: tuple[Any, ...] = ()) -> str | None:
     for node in graph.nodes:
-        if is_tensor_op(node) and (reason := refusal(node, _expanding)):
+        if is_tensor_op(node) and (reason := unsupported_reason(node, _expanding)):
             return f"it needs {nodes.op_name(node)}, and {reason}"
     return None
 

@@ -16,7 +16,7 @@ from torch import nn
 
 from dynamo_xla.cli import serve as command
 from dynamo_xla.cli.arguments import parser
-from dynamo_xla.serving.http.app import Front
+from dynamo_xla.serving.http.app import App
 from dynamo_xla.serving.service import Service
 from dynamo_xla.serving.telemetry import Telemetry
 from tests.helpers import ROOT
@@ -138,16 +138,16 @@ def in_process(model, *flags):
     model = f"{__file__}:{model}" if model in globals() else str(model)
     arguments = parser().parse_args(["serve", model, "--name=m", *flags])
     settings, telemetry = command.settings_of(arguments), Telemetry()
-    front, threads = Front(settings, telemetry), torch.get_num_threads()
-    front.service = Service(command.load_model(arguments), settings, telemetry)
-    front.service.warm_up()
-    front.ready = True
-    for worker in front.service.workers:
+    app, threads = App(settings, telemetry), torch.get_num_threads()
+    app.service = Service(command.load_model(arguments), settings, telemetry)
+    app.service.warm_up()
+    app.ready = True
+    for worker in app.service.workers:
         threading.Thread(target=worker.work, daemon=True).start()
     try:
-        with TestClient(front.app()) as client:
+        with TestClient(app.app()) as client:
             yield client
     finally:
         torch.set_num_threads(threads)
-        for worker in front.service.workers:
+        for worker in app.service.workers:
             worker.stop()

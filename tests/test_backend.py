@@ -220,8 +220,8 @@ def test_the_cache_is_bounded_by_what_runs_out(resource, monkeypatch):
     compiled = torch.compile(
         lambda x: [x[:n] * n for n in range(2, 12)], backend="xla", dynamic=True
     )
-    for shelf in memory_cache._shelves:  # or evicting other tests' executables would make room
-        shelf.clear()
+    for cache in memory_cache._caches:  # or evicting other tests' executables would make room
+        cache.clear()
     compiled(torch.ones(20, 2))
     gc.collect()
     mappings = memory_cache.mappings_in_use()

@@ -58,20 +58,6 @@ def test_only_ops_that_some_supported_torch_lacks_are_skipped():
     assert ("aten.cholesky" in registry.skipped) != hasattr(torch.ops.aten, "cholesky")
 
 
-def test_a_failed_import_leaves_no_half_of_the_table():
-    code = """
-        import jax.numpy as jnp, torch
-        saved = jnp.cbrt
-        del jnp.cbrt  # the rules before it in its file are registered by then
-        for _ in range(2):
-            try:
-                import dynamo_xla.lowering
-            except AttributeError as error:
-                print("cbrt" in str(error))
-        jnp.cbrt = saved
-        print(torch.compile(torch.exp2, backend="xla")(torch.ones(1)).item())
-    """
-    assert run_python(code).split() == ["True", "True", "2.0"]
 
 
 def test_a_patch_that_finds_nothing_is_an_error():

@@ -28,7 +28,7 @@ from tests.helpers import assert_close, on_xla, xla
 STEP = ["upload", "import", "launch", "export"]
 
 
-class Pretended(cuda.Card):
+class Pretended(cuda.CudaDevice):
     """It logs what would touch CUDA. Float64 tensors and single numbers count as the host's."""
 
     def __init__(self, device):
@@ -71,7 +71,7 @@ class Pretended(cuda.Card):
 
     wait_for_all = wait_for_torch
 
-    def give_back_torchs_cache(self):
+    def empty_torch_cache(self):
         self.log.append("empty cache")
 
     def launch(self, run, arrays):
@@ -97,7 +97,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(cuda, "_PROBE_TURNS", 2)
     monkeypatch.setattr(cuda, "_WRITE_ALIGNMENT", 64)  # that of torch's CPU allocator
     monkeypatch.setattr(
-        select_placement, "for_cpu_tensors", lambda options: placement.OnCard(device)
+        select_placement, "for_cpu_tensors", lambda options: placement.OnCuda(device)
     )
     monkeypatch.setattr(optimizer_proxy, "is_on_the_host", lambda count, parameter: True)
     monkeypatch.setattr(pjrt.Runner, "run", lambda *a: gpu.launch(run.__get__(a[0]), a[1]))

@@ -20,7 +20,7 @@ def whole_numbers(*shape):
 @pytest.mark.parametrize("portable", [False, True])
 @pytest.mark.parametrize("shapes", ["2d 3d", "2d 3d turned", "2d 2d", "3d 2d"])
 def test_groups_of_any_sizes(shapes, portable, monkeypatch):
-    for block in (grouped.each_by_its_matrix, grouped.summed_over_each_group) * portable:
+    for block in (grouped.ragged_matmul, grouped.ragged_outer_matmul) * portable:
         monkeypatch.delitem(CPU.replacements, block)
     x, y = {
         "2d 3d": (whole_numbers(200, 8), whole_numbers(5, 8, 16)),

@@ -166,8 +166,8 @@ def by_expanded_index(pick):
     shape = -1, -1, pick([1, 2]), pick([4, 5])
 
     def function(x, index):
-        picked = x.gather(1, index.expand(shape))
-        return x.scatter_add(1, index.expand(shape), picked)
+        gather_in_bounds = x.gather(1, index.expand(shape))
+        return x.scatter_add(1, index.expand(shape), gather_in_bounds)
 
     return function, (whole_numbers(3, 4, 2, 5), index)
 

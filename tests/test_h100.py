@@ -28,7 +28,7 @@ class Compiled(Exception):
     """Ends the call: the executable cannot run here."""
 
 
-class CompilingOnly(placement.OnCard):
+class CompilingOnly(placement.OnCuda):
     def launcher(self, source):
         raise Compiled(compiler.lower(source, self.device)[0].compile(self.target.compiler_options))
 

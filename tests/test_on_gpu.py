@@ -35,7 +35,7 @@ def training_step(model):
 
 
 def test_the_card_donates_in_place_and_keeps_order():
-    assert cuda.card_of(devices.named("cuda")).trust == (True, True)
+    assert cuda.cuda_device_of(devices.named("cuda")).trust == (True, True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -131,8 +131,8 @@ def test_an_argument_from_a_newer_torch_keeps_a_step_from_capture(monkeypatch):
 
 def test_a_recipe_survives_its_encoding():
     group = {"amsgrad": True, "maximize": True}
-    recipe = stock.Recipe.of("Adam", nn.Parameter(torch.ones(1)), group)
-    assert stock.Recipe.decoded(recipe.encoded()) == recipe and recipe.flags == ("maximize",)
+    recipe = stock.UpdateSpec.of("Adam", nn.Parameter(torch.ones(1)), group)
+    assert stock.UpdateSpec.decoded(recipe.encoded()) == recipe and recipe.flags == ("maximize",)
 
 
 def test_a_step_in_a_script_that_cannot_be_imported_is_one_execution():

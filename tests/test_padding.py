@@ -10,7 +10,7 @@ from torch import nn
 
 import dynamo_xla
 from dynamo_xla import metrics
-from dynamo_xla.graph.bucketing import Ladders
+from dynamo_xla.graph.bucketing import BucketSizes
 from tests import padding_helpers
 from tests.fuzz import judge, programs
 from tests.helpers import assert_close, gradients, on_xla, xla
@@ -102,7 +102,7 @@ SEQUENCES = {
     "made": lambda x: [x + torch.linspace(0, x.shape[1], 4), torch.eye(x.shape[1]) @ x],
 }
 #: Modules for [rows, 4, height, width].
-IMAGES = {
+CONV3D_AS_2D = {
     "convolutions": lambda: nn.Sequential(nn.Conv2d(4, 8, 3, 2, 1), nn.Conv2d(8, 8, 3, groups=8)),
     "transposed": lambda: nn.ConvTranspose2d(4, 3, 3, 2, 1, 1),
     "batch norm": lambda: nn.Sequential(nn.Conv2d(4, 8, 1, bias=False), nn.BatchNorm2d(8)),
@@ -139,9 +139,9 @@ def test_sequences(name):
     assert_one_bucket_serves(xla(SEQUENCES[name], buckets=BUCKETS), SEQUENCES[name], inputs)
 
 
-@pytest.mark.parametrize("name", IMAGES)
+@pytest.mark.parametrize("name", CONV3D_AS_2D)
 def test_images(name):
-    eager = IMAGES[name]()
+    eager = CONV3D_AS_2D[name]()
     ours = copy.deepcopy(eager)
     inputs = [torch.randn(n, 4, side, 23 - side) for n, side in SHAPES]
     if torch.__version__ < "2.13" and name in ("max pool", "average pool"):
@@ -235,12 +235,12 @@ def test_a_seed_draws_the_same_numbers_in_every_bucket():
 
 
 def test_buckets_waste_less_than_a_third_and_are_few():
-    buckets = [Ladders().rounded_up(size, 0) for size in range(1, 5000)]
+    buckets = [BucketSizes().rounded_up(size, 0) for size in range(1, 5000)]
     assert all(size <= bucket < size * 1.5 for size, bucket in enumerate(buckets, 1))
     assert len(set(buckets)) == 24
-    assert [Ladders.parse({1: [20]}).rounded_up(*each) for each in ((3, 1), (3, 0), (21, 1))] == [
-        *(20, 4, 24)
-    ]
+    assert [
+        BucketSizes.parse({1: [20]}).rounded_up(*each) for each in ((3, 1), (3, 0), (21, 1))
+    ] == [*(20, 4, 24)]
 
 
 @pytest.mark.parametrize("buckets", [[], [0], 16, "16", {"length": [16]}, {1: 16}, [1.5]])

@@ -56,7 +56,7 @@ def texts_and_logits(model):
 @pytest.mark.parametrize("family", SERVED)
 def test_rows_at_different_positions_get_eagers_logits(family):
     model = tiny(family, **SERVED)
-    assert decoders.obstacle(model) is None
+    assert decoders.unsupported_reason(model) is None
     runner, (texts, expected) = runner_for(model), texts_and_logits(model)
     with on_xla(compiles=0):
         torch.testing.assert_close(logits_at(runner, texts), expected, rtol=1e-3, atol=1e-4)
@@ -115,6 +115,6 @@ def test_a_reset_slot_has_the_copied_prefix_and_no_earlier_nan(flags):
 
 
 def test_what_cannot_be_served_says_why():
-    assert "no static cache" in decoders.obstacle(tiny("falcon"))
+    assert "no static cache" in decoders.unsupported_reason(tiny("falcon"))
     with pytest.raises(ModelError, match=r"needs 0\.1 MB\. Raise --cache-mb"):
         runner_for(tiny("llama"), "--cache-mb=0.01")

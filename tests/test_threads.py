@@ -48,7 +48,7 @@ class Memory:
 
 def retired():
     memory = Memory()
-    deferred_free.retire(memory, own_executions=0)
+    deferred_free.free_when_safe(memory, own_executions=0)
     return weakref.ref(memory)
 
 

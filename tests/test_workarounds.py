@@ -90,9 +90,9 @@ def bits_change():
 
 RAMP = np.arange(5000, dtype=F32)
 SHOWS_FAULT = {
-    "extreme_that_keeps_nan": lambda: run(lambda x: x.max(1), with_nan())[0] == 1,
-    "larger_that_keeps_nan": lambda: run(lambda x: jnp.maximum(x, 0).sum(1), with_nan())[0] > 0,
-    "window_maximum_that_keeps_nan": lambda: (
+    "reduce_minmax_keeping_nan": lambda: run(lambda x: x.max(1), with_nan())[0] == 1,
+    "maximum_keeping_nan": lambda: run(lambda x: jnp.maximum(x, 0).sum(1), with_nan())[0] > 0,
+    "max_pool_keeping_nan": lambda: (
         run(
             lambda x: lax.reduce_window(x, F32(-np.inf), lax.max, (2, 2), (2, 2), "VALID"),
             with_nan(),
@@ -119,11 +119,11 @@ SHOWS_FAULT = {
     "mask_that_multiplies": lambda: (
         run(lambda x, m: x * m.astype(F32), F32([np.nan] * 2), np.array([False] * 2))[0] == 0
     ),
-    "product_that_may_wrap": lambda: not run(lambda x: x * x < 0, np.int32([50_000] * 2))[0],
-    "magnitude_that_may_wrap": lambda: not run(lambda x: jnp.abs(x) < 0, np.int8([-128] * 2))[0],
-    "division_that_stays_one": lambda: (run(lambda x: x / 41, RAMP) != RAMP / F32(41)).any(),
-    "no_library_at_high_rank": high_rank_crashes,
-    "product_apart_from_reduction": long_product_is_wrong,
+    "multiply_with_wraparound": lambda: not run(lambda x: x * x < 0, np.int32([50_000] * 2))[0],
+    "abs_with_wraparound": lambda: not run(lambda x: jnp.abs(x) < 0, np.int8([-128] * 2))[0],
+    "division_without_reciprocal": lambda: (run(lambda x: x / 41, RAMP) != RAMP / F32(41)).any(),
+    "no_ynnpack_at_high_rank": high_rank_crashes,
+    "matmul_apart_from_reduction": long_product_is_wrong,
     "copies_around_small_loops": loop_reads_too_late,
     "loops_with_barriers_stay_loops": barrier_in_a_loop_fails,
     "bfloat16_moved_as_bits": bits_change,

@@ -14,7 +14,7 @@ from torch import Tensor
 from dynamo_xla import devices
 from dynamo_xla.bundle import guards, program
 from dynamo_xla.bundle import manifest as format_
-from dynamo_xla.compiling.memory_cache import Shelf
+from dynamo_xla.compiling.memory_cache import ExecutableCache
 from dynamo_xla.compiling.source import Source
 from dynamo_xla.dtypes import name_of
 from dynamo_xla.executable import DataError, Description, Output, Signature
@@ -53,7 +53,7 @@ class Bundle:
                 f"The bundle {folder} is for {', '.join(manifest['platforms'])}, not {platform}. "
                 "Pass `device`, or export it again with other `platforms`."
             )
-        self._launchers = Shelf()
+        self._launchers = ExecutableCache()
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

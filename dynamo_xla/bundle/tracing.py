@@ -190,7 +190,7 @@ def _refuse_unsupported(graph: torch.fx.Graph) -> None:
         f"  {nodes.op_name(node)}: {reason}"
         + (f"\n    {line}" if (line := nodes.line_of(node)) else ""): None
         for node in graph.nodes
-        if support.is_tensor_op(node) and (reason := support.refusal(node))
+        if support.is_tensor_op(node) and (reason := support.unsupported_reason(node))
     }
     if problems:
         raise GraphBreakError(

@@ -28,7 +28,7 @@ def _number_in(path: str) -> float:
 
 
 @functools.cache
-def mappings_allowed() -> float:
+def max_mappings() -> float:
     return _number_in("/proc/sys/vm/max_map_count") * _SHARE_OF_MAPPINGS
 
 
@@ -41,7 +41,7 @@ def mappings_in_use() -> int:
 
 
 @functools.cache
-def bytes_allowed() -> float:
+def max_bytes() -> float:
     cgroups = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
     limits = [*map(_number_in, cgroups)]
     if hasattr(os, "sysconf"):
@@ -51,7 +51,7 @@ def bytes_allowed() -> float:
 
 _DEFAULT_MAX_EXECUTABLES = 512
 #: However short of room, a function in several pieces must not compile at every call.
-_ALWAYS_ROOM_FOR = 8
+_MIN_ENTRIES = 8
 
 
 class Cached(Protocol):
@@ -65,7 +65,7 @@ _clock = itertools.count()
 _lock = threading.Lock()
 
 
-class Shelf(dict[Hashable, Any]):
+class ExecutableCache(dict[Hashable, Any]):
     """One graph's part of the cache. It dies with the graph."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
@@ -89,29 +89,29 @@ class Shelf(dict[Hashable, Any]):
                 entry.last_used = next(_clock)
                 with _lock:
                     self[key] = entry
-                    _shelves.add(self)
+                    _caches.add(self)
                     _evict(entry.device)
             return entry
 
 
-_shelves: weakref.WeakSet[Shelf] = weakref.WeakSet()
+_caches: weakref.WeakSet[ExecutableCache] = weakref.WeakSet()
 _building: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
 def _evict(device: Any) -> None:
     limit = environment.integer(_DEFAULT_MAX_EXECUTABLES, "DYNAMO_XLA_MAX_EXECUTABLES", minimum=1)
     oldest_first = sorted(
-        ((shelf, key) for shelf in _shelves for key in shelf),
+        ((cache, key) for cache in _caches for key in cache),
         key=lambda place: place[0][place[1]].last_used,
     )
-    for shelf, key in [(s, key) for s, key in oldest_first if s[key].device is device][:-limit]:
-        del shelf[key]
-    kept = [(shelf, key) for shelf, key in oldest_first if key in shelf]
-    size = sum(_bytes_of(shelf[key]) for shelf, key in kept)
-    for shelf, key in kept[:-_ALWAYS_ROOM_FOR]:
-        if size <= bytes_allowed() and mappings_in_use() <= mappings_allowed():
+    for cache, key in [(s, key) for s, key in oldest_first if s[key].device is device][:-limit]:
+        del cache[key]
+    kept = [(cache, key) for cache, key in oldest_first if key in cache]
+    size = sum(_bytes_of(cache[key]) for cache, key in kept)
+    for cache, key in kept[:-_MIN_ENTRIES]:
+        if size <= max_bytes() and mappings_in_use() <= max_mappings():
             break
-        size -= _bytes_of(shelf.pop(key))
+        size -= _bytes_of(cache.pop(key))
 
 
 def _bytes_of(entry: Cached) -> int:
@@ -120,4 +120,4 @@ def _bytes_of(entry: Cached) -> int:
 
 def count() -> int:
     with _lock:
-        return sum(map(len, _shelves))
+        return sum(map(len, _caches))

@@ -9,7 +9,7 @@ from dynamo_xla.diagnostics.analysis import analysis, facts_of
 from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.executable import Executable
 from dynamo_xla.graph import events
-from dynamo_xla.graph.fallback_reasons import Cause, Interruption
+from dynamo_xla.graph.fallback_reasons import Cause, FallbackReason
 from dynamo_xla.graph.segment import Segment
 
 _allowed = ContextVar("dynamo_xla_allows_execution", default=True)
@@ -24,7 +24,7 @@ def allow_execution(allowed: bool) -> Iterator[None]:
     """
     token = _allowed.set(allowed)
     try:
-        with events.executing.heard_by(_executing), events.about_to_interrupt.heard_by(_leaving):
+        with events.executing.heard_by(_executing), events.about_to_fall_back.heard_by(_leaving):
             yield
     finally:
         _allowed.reset(token)
@@ -35,11 +35,11 @@ def _executing(segment: Segment, executable: Executable, args: Any) -> None:
         _refuse(facts_of(segment), segment.ended_by)
 
 
-def _leaving(interruption: Interruption) -> None:
+def _leaving(fallback: FallbackReason) -> None:
     if not _allowed.get():
-        _refuse({"Cause": interruption.cause, "Because": interruption}, interruption)
+        _refuse({"Cause": fallback.cause, "Because": fallback}, fallback)
 
 
-def _refuse(facts: dict[str, object], interruption: Interruption | None) -> None:
-    text = analysis("Execution Analysis", facts | {"Fix": interruption and interruption.fix})
+def _refuse(facts: dict[str, object], fallback: FallbackReason | None) -> None:
+    text = analysis("Execution Analysis", facts | {"Fix": fallback and fallback.fix})
     raise GraphBreakError(f"An execution was forced inside allow_execution(False).\n{text}")

@@ -20,7 +20,7 @@ from dynamo_xla.errors import XlaWarning
 from dynamo_xla.executable import Executable
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.graph import events
-from dynamo_xla.graph.fallback_reasons import Interruption
+from dynamo_xla.graph.fallback_reasons import FallbackReason
 from dynamo_xla.graph.segment import Call, Segment
 from dynamo_xla.lowering import nodes, support
 from dynamo_xla.runtime.launcher import sync
@@ -54,7 +54,7 @@ def explain_call(
         collector = _Collector(rollback, check)
         with (
             events.executing.heard_by(collector.executed),
-            events.interrupted.heard_by(collector.interrupted),
+            events.fell_back.heard_by(collector.fell_back),
             events.step_split.heard_by(collector.step_split),
         ):
             inner.call(args, kwargs)
@@ -92,16 +92,14 @@ class _Collector:
                 self.divergence = accuracy.first_divergence(segment, call)
             self._is_checking = False
 
-    def step_split(self, interruption: Interruption) -> None:
-        if interruption.where is None:  # the pieces report the ones with a line
-            self.interrupted(interruption)
+    def step_split(self, fallback: FallbackReason) -> None:
+        if fallback.where is None:  # the pieces report the ones with a line
+            self.fell_back(fallback)
 
-    def interrupted(self, interruption: Interruption) -> bool:
-        report = EagerReport(
-            interruption.reason, interruption.fix, interruption.where, interruption.op
-        )
+    def fell_back(self, fallback: FallbackReason) -> bool:
+        report = EagerReport(fallback.reason, fallback.fix, fallback.where, fallback.op)
         self.pieces.setdefault(report, report)
-        if interruption.is_break:
+        if fallback.is_break:
             self.breaks.add(report)
         return True
 

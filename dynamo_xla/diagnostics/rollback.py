@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dynamo_xla.compat import modes, operators, pytree
-from dynamo_xla.training.discovery import Reach
+from dynamo_xla.training.discovery import Reachable
 
 
 class Rollback(modes.TorchDispatchMode):
@@ -47,7 +47,7 @@ class Rollback(modes.TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def rolled_back(reach: Reach) -> Iterator[Rollback]:
+def rolled_back(reach: Reachable) -> Iterator[Rollback]:
     rollback = Rollback()
     parameters = [p for module in reach.modules for p in module.parameters()]
     parameters += [p for o in reach.optimizers for group in o.param_groups for p in group["params"]]

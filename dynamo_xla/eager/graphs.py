@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 
 @dataclasses.dataclass(frozen=True)
-class Slot:
+class Argument:
     """The place of a tensor or of a run-time scalar among an op's arguments."""
 
     index: int
@@ -26,12 +26,12 @@ class Slot:
 
 
 def graph_of(op: Any, functional: Any, positional: int, template: Any, inputs: list[Any]) -> Graph:
-    """`template` holds the op's arguments by name, with a `Slot` for each of `inputs`."""
+    """`template` holds the op's arguments by name, with a `Argument` for each of `inputs`."""
     graph, targets = Graph(), operators.written_arguments(op)
     with modes.plain_torch(), modes.fake_mode():
         placeholders = [_placeholder(graph, index, value) for index, value in enumerate(inputs)]
         named = pytree.tree_map(
-            lambda x: placeholders[x.index] if isinstance(x, Slot) else x, template
+            lambda x: placeholders[x.index] if isinstance(x, Argument) else x, template
         )
         args, kwargs = tuple(named.values())[:positional], dict(list(named.items())[positional:])
         read = {name: value for name, value in kwargs.items() if name not in targets}

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from dynamo_xla.compat import dynamo, operators
-from dynamo_xla.eager.graphs import Slot, graph_of
+from dynamo_xla.eager.graphs import Argument, graph_of
 from dynamo_xla.frontend import select_placement
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.graph import events, fallback_reasons
-from dynamo_xla.graph.fallback_reasons import Cause, Interruption
+from dynamo_xla.graph.fallback_reasons import Cause, FallbackReason
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.partition import Piece, partition
 from dynamo_xla.graph.segment import Segment
@@ -28,7 +28,7 @@ aten = torch.ops.aten
 _COLLECTIVES = ("c10d", "_c10d_functional")
 _MAX_PLANS = 4096
 
-Plan = Callable[[list[Any]], Any] | Interruption
+Plan = Callable[[list[Any]], Any] | FallbackReason
 _plans: OrderedDict[Hashable, Plan] = OrderedDict()
 _plans_lock = threading.Lock()
 
@@ -55,9 +55,9 @@ def run_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _plans.move_to_end(key)
         if len(_plans) > _MAX_PLANS:
             _plans.popitem(last=False)
-    if isinstance(plan, Interruption):
+    if isinstance(plan, FallbackReason):
         results = op(*args, **kwargs)
-        events.hand_to_eager(plan if plan.op in _located else _with_line(plan))
+        events.record_fallback(plan if plan.op in _located else _with_line(plan))
         return results
     return plan(inputs)
 
@@ -65,10 +65,10 @@ def run_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 _located: set[str | None] = set()
 
 
-def _with_line(interruption: Interruption) -> Interruption:
+def _with_line(fallback: FallbackReason) -> FallbackReason:
     """Only the first fallback of an op is warned of, so only it needs a look at the stack."""
-    _located.add(interruption.op)
-    return dataclasses.replace(interruption, where=next(reversed(calling_frames()), None))
+    _located.add(fallback.op)
+    return dataclasses.replace(fallback, where=next(reversed(calling_frames()), None))
 
 
 def _is_runtime(op: Any, name: str, runtime: tuple[str, ...]) -> bool:
@@ -87,7 +87,7 @@ def _template(value: Any, inputs: list[Any], runtime: bool) -> Any:
     else:
         return "a generator" if isinstance(value, torch.Generator) else value
     inputs.append(value)
-    return Slot(len(inputs) - 1, kind)
+    return Argument(len(inputs) - 1, kind)
 
 
 def _functional_form(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -105,7 +105,7 @@ def _eager_refusal(node: Node) -> str | None:
 
 
 def _plan(op: Any, functional: Any, positional: int, template: Any, inputs: list[Any]) -> Plan:
-    def in_torch(reason: str) -> Interruption:
+    def in_torch(reason: str) -> FallbackReason:
         return fallback_reasons.from_op(str(op), reason, None)
 
     if op.namespace in _COLLECTIVES:
@@ -130,12 +130,12 @@ def _plan(op: Any, functional: Any, positional: int, template: Any, inputs: list
         if (
             support.is_tensor_op(node)
             and node.target is not aten.copy_.default
-            and (reason := support.refusal(node) or _eager_refusal(node))
+            and (reason := support.unsupported_reason(node) or _eager_refusal(node))
         ):
             return in_torch(reason)
     history = History(str(op), quiet=True)
 
-    def make_segment(piece: Piece, ended_by: Interruption | None) -> Segment:
+    def make_segment(piece: Piece, ended_by: FallbackReason | None) -> Segment:
         placement = select_placement.placement_for(piece.graph, Options())
         return Segment(*piece, placement, history, str(op), Cause.EAGER_OP)
 

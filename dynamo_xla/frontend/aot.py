@@ -14,8 +14,8 @@ from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.frontend import select_placement, view_writes
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.graph import freezing
-from dynamo_xla.graph.bucketing import Ladders
-from dynamo_xla.graph.fallback_reasons import Cause, Interruption
+from dynamo_xla.graph.bucketing import BucketSizes
+from dynamo_xla.graph.fallback_reasons import Cause, FallbackReason
 from dynamo_xla.graph.freezing import Boxed
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.inputs import Input
@@ -33,7 +33,7 @@ class AotCompiler:
         history: History,
         inputs: Sequence[Input],
         code: types.CodeType | None,
-        ended_by: Interruption | None,
+        ended_by: FallbackReason | None,
         failed_guard: str | None,
     ) -> None:
         self.options, self.history, self.inputs, self.ended_by = options, history, inputs, ended_by
@@ -42,7 +42,7 @@ class AotCompiler:
         self._by_placeholder: dict[str, Input] = {}
         #: The graph without AOTAutograd's wrapper, where that would only add to each call's cost.
         self._shortcut: Callable[..., Any] | None = None
-        self._has_fallbacks = self._checks_late = False
+        self._has_fallbacks = self._has_async_errors = False
         #: The positions of Dynamo's inputs that the graph writes to.
         self.written: Collection[int] = ()
 
@@ -56,7 +56,9 @@ class AotCompiler:
             partition=_split_forward_and_backward,
         )
         return (
-            async_errors.read_before_backward(run) if self._checks_late else self._shortcut or run
+            async_errors.read_before_backward(run)
+            if self._has_async_errors
+            else self._shortcut or run
         )
 
     def _inference(self, module: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
@@ -87,7 +89,9 @@ class AotCompiler:
         self._name_inputs(module)
         view_writes.take_from_inputs(module.graph)
         dynamo.mend_detached_results()
-        self._checks_late = select_placement.placement_for(module.graph, self.options).checks_late
+        self._has_async_errors = select_placement.placement_for(
+            module.graph, self.options
+        ).async_errors
         return self._compile(module)
 
     def _backward(self, module: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
@@ -95,7 +99,9 @@ class AotCompiler:
             if node.name in self._by_placeholder:
                 node.meta[nodes.INPUT] = self._by_placeholder[node.name]
         run = self._compile(module, Cause.BACKWARD)
-        return dynamo.boxed_function(async_errors.read_at_once(run)) if self._checks_late else run
+        return (
+            dynamo.boxed_function(async_errors.read_at_once(run)) if self._has_async_errors else run
+        )
 
     def _name_inputs(self, module: GraphModule) -> None:
         self.written = dynamo.written_inputs(module.graph, len(self.inputs))
@@ -110,7 +116,7 @@ class AotCompiler:
         name = f"{self.history.name} ({part})" if part else self.history.name
         numbers = iter(range(len(module.graph.nodes)))
 
-        def make_segment(piece: Piece, ended_by: Interruption | None) -> Segment:
+        def make_segment(piece: Piece, ended_by: FallbackReason | None) -> Segment:
             ended_by = ended_by or (None if is_backward else self.ended_by)
             placement = select_placement.placement_for(piece.graph, self.options)
             return Segment(
@@ -122,7 +128,7 @@ class AotCompiler:
                 ended_by=ended_by,
                 place=(self.function, part, next(numbers)),
                 failed_guard=self.failed_guard,
-                ladders=Ladders.parse(self.options.buckets) if placement.may_pad else None,
+                bucket_sizes=BucketSizes.parse(self.options.buckets) if placement.may_pad else None,
             )
 
         normalise(module.graph)
@@ -158,6 +164,6 @@ def _outside_modes(run: Boxed) -> Boxed:
     return run_graph
 
 
-def refuse(fallback: Interruption, name: str, args: list[Any]) -> None:
+def refuse(fallback: FallbackReason, name: str, args: list[Any]) -> None:
     """Raised at the call, where Dynamo does not wrap it in an error of its own."""
     raise GraphBreakError(fallback.message(name))

@@ -15,8 +15,8 @@ from torch.fx import GraphModule
 from dynamo_xla.compat import capturing, dynamo, dynamo_messages, frames, pytree
 from dynamo_xla.frontend import entry, graph_breaks, recompiles
 from dynamo_xla.frontend.options import Options
-from dynamo_xla.frontend.tracer import Tracer, Variety
-from dynamo_xla.graph.fallback_reasons import Cause, Interruption
+from dynamo_xla.frontend.tracer import DynamicHints, Tracer
+from dynamo_xla.graph.fallback_reasons import Cause, FallbackReason
 from dynamo_xla.graph.history import History
 from dynamo_xla.runtime import signals
 from dynamo_xla.user_code import positional_names
@@ -27,14 +27,14 @@ _serial_numbers = itertools.count()
 class NotCaptured(Exception):
     """The function cannot be one graph. Raised before anything has run."""
 
-    def __init__(self, interruption: Interruption, *, lasting: bool = True) -> None:
-        super().__init__(interruption.reason)
-        self.interruption, self.lasting = interruption, lasting
+    def __init__(self, fallback: FallbackReason, *, lasting: bool = True) -> None:
+        super().__init__(fallback.reason)
+        self.fallback, self.lasting = fallback, lasting
 
 
 def cannot_capture(reason: str, fix: str) -> NotCaptured:
     """For something that the user may take away again, such as a hook."""
-    return NotCaptured(Interruption(Cause.BREAK, reason, fix, None), lasting=False)
+    return NotCaptured(FallbackReason(Cause.BREAK, reason, fix, None), lasting=False)
 
 
 class Capture:
@@ -45,12 +45,12 @@ class Capture:
         history: History,
         *,
         whole_step: bool = False,
-        variety: Variety | None = None,
+        hints: DynamicHints | None = None,
     ) -> None:
         self.history, self.whole_step = history, whole_step
         self.backend = _Backend(options, history, whole_step, positional_names(function))
         self._tracer = Tracer(
-            history, variety or Variety(), whole_step=whole_step, full_graph=options.full_graph
+            history, hints or DynamicHints(), whole_step=whole_step, full_graph=options.full_graph
         )
         self._one_graph = whole_step or options.full_graph
         function = _with_detached_results(function) if whole_step else function
@@ -77,21 +77,21 @@ class Capture:
         except Exception as error:
             cause = getattr(error, "inner_exception", None)
             if self.whole_step and self._tracer.has_raised(error):
-                interruption = graph_breaks.from_crash(error)
+                fallback = graph_breaks.from_crash(error)
                 if isinstance(cause, NotImplementedError):
                     fix = "If gradients are sparse, make them dense."
-                    interruption = dataclasses.replace(interruption, fix=fix)
-                raise NotCaptured(interruption) from None
+                    fallback = dataclasses.replace(fallback, fix=fix)
+                raise NotCaptured(fallback) from None
             if isinstance(cause, ValueError):  # a mistake in the options
                 raise cause from None
             raise
 
-    def _at_recompile_limit(self) -> Interruption:
+    def _at_recompile_limit(self) -> FallbackReason:
         why = self.history.last_change
         reason = "Dynamo has recompiled it as often as it will" + (
             f", because {why}" if why else ""
         )
-        return Interruption(Cause.BREAK, reason, recompiles.LIMIT_FIX, None)
+        return FallbackReason(Cause.BREAK, reason, recompiles.LIMIT_FIX, None)
 
 
 class _Call(threading.local):
@@ -99,11 +99,11 @@ class _Call(threading.local):
 
     weight_names: Callable[[], Mapping[int, str]] = staticmethod(dict)
     #: Asked once Dynamo has traced the function: why its graph must not run.
-    obstacle: Callable[[], str | None] = staticmethod(lambda: None)
+    unsupported_reason: Callable[[], str | None] = staticmethod(lambda: None)
     has_run = False
 
     def forget_optimizers(self) -> None:
-        del self.weight_names, self.obstacle
+        del self.weight_names, self.unsupported_reason
 
 
 @dataclasses.dataclass(eq=False)
@@ -121,8 +121,8 @@ class _Backend:
         if self.whole_step and any(p.requires_grad for p in module.parameters()):
             reason = "Dynamo made a parameter a constant, which backward() would miss"
             return lambda *args: _raise(reason, "Do not mark parameters as static.")
-        if obstacle := self.call.obstacle():
-            return lambda *args: _raise(obstacle, "Do that outside the function.")
+        if unsupported_reason := self.call.unsupported_reason():
+            return lambda *args: _raise(unsupported_reason, "Do that outside the function.")
         run = entry.compile_graph(
             module,
             example_inputs,

@@ -20,7 +20,7 @@ from dynamo_xla.frontend.options import Options
 from dynamo_xla.frontend.recompiles import MissHandler
 from dynamo_xla.gc_tuning import collecting_rarely
 from dynamo_xla.graph import events, fallback_reasons
-from dynamo_xla.graph.fallback_reasons import Cause, Interruption
+from dynamo_xla.graph.fallback_reasons import Cause, FallbackReason
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.inputs import Input
 from dynamo_xla.lowering import eager_checks, nodes, support
@@ -30,7 +30,7 @@ from dynamo_xla.runtime.memory import cpu_storage, writeback
 _UNTRACEABLE_FIX = (
     "Pass Python numbers where an op takes a tensor or a number, and avoid boolean indices."
 )
-_SHARED_MEMORY = Interruption(
+_SHARED_MEMORY = FallbackReason(
     Cause.FALLBACK,
     "a tensor that it writes to shares memory with another, in a way that it was not traced for",
     "Give each a `.clone()` of its own, or tie them before the first call.",
@@ -112,9 +112,9 @@ def compile_graph(
     return found.wrap(run, history.name, options.full_graph)
 
 
-def _untraceable(op: str, fix: str) -> Interruption:
+def _untraceable(op: str, fix: str) -> FallbackReason:
     reason = f"AOTAutograd cannot trace through {op}, so all of this graph runs in eager"
-    return Interruption(Cause.FALLBACK, reason, fix, None, op)
+    return FallbackReason(Cause.FALLBACK, reason, fix, None, op)
 
 
 def _first_in_eager(
@@ -123,7 +123,7 @@ def _first_in_eager(
     """Let eager raise its own error. If a call gets through, only the trial's values were bad."""
     op = nodes.op_name(refused)
     reason = f"this call ran in eager, to see whether eager accepts the arguments of {op}"
-    doubt = Interruption(
+    doubt = FallbackReason(
         Cause.FALLBACK, reason, "Later calls run on XLA.", nodes.line_of(refused), op
     )
     accepted = threading.Event()
@@ -131,25 +131,25 @@ def _first_in_eager(
     def run_once_accepted(*args: Any) -> Any:
         if accepted.is_set():
             return run(*args)
-        writeback.fetch_all()
+        writeback.sync_to_host()
         results = module(*args)
         accepted.set()
-        events.hand_to_eager(doubt)
+        events.record_fallback(doubt)
         return results
 
     return dynamo.untraced(run_once_accepted)
 
 
 def _in_eager(
-    module: GraphModule, interruption: Interruption, name: str, full_graph: bool
+    module: GraphModule, fallback: FallbackReason, name: str, full_graph: bool
 ) -> Callable[..., Any]:
     where = next(filter(None, map(nodes.line_of, module.graph.nodes)), None)
-    interruption = dataclasses.replace(interruption, where=where)
+    fallback = dataclasses.replace(fallback, where=where)
 
     def run_in_eager(*args: Any) -> Any:
         if full_graph:
-            raise GraphBreakError(interruption.message(name))
-        events.hand_to_eager(interruption)
+            raise GraphBreakError(fallback.message(name))
+        events.record_fallback(fallback)
         return module(*args)
 
     return dynamo.untraced(run_in_eager)

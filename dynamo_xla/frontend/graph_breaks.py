@@ -13,7 +13,7 @@ from dynamo_xla.compat import dynamo, dynamo_messages
 from dynamo_xla.compat.dynamo_messages import BreakKind
 from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.graph import events
-from dynamo_xla.graph.fallback_reasons import FIXED_SHAPE, READ, RETURN_IT, Cause, Interruption
+from dynamo_xla.graph.fallback_reasons import FIXED_SHAPE, READ, RETURN_IT, Cause, FallbackReason
 from dynamo_xla.user_code import torch_layer, user_frames, user_line
 
 #: The cause, the reason and the fix.
@@ -54,8 +54,8 @@ _claimed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 @dataclasses.dataclass(frozen=True)
 class Breaks:
     #: A break ahead of this graph that no earlier graph reports.
-    before: Interruption | None
-    after: Interruption | None
+    before: FallbackReason | None
+    after: FallbackReason | None
     #: A break in a called function shows again when Dynamo compiles that function itself.
     after_is_own: bool
 
@@ -69,12 +69,12 @@ class Breaks:
             if full_graph and fallbacks:
                 raise GraphBreakError(fallbacks[0].message(name))
             if before is not None:
-                events.hand_to_eager(before)
+                events.record_fallback(before)
             if after is None:
                 return run(*args)
-            events.about_to_interrupt(after)
+            events.about_to_fall_back(after)
             results = run(*args)
-            events.hand_to_eager(after, counted=self.after_is_own)
+            events.record_fallback(after, counted=self.after_is_own)
             return results
 
         return dynamo.untraced(run_between_breaks)
@@ -119,17 +119,17 @@ def is_torchs_fault(error: Exception) -> bool:
     return own[-1:] == [dynamo.__name__] and modules[-1] != own[-1]
 
 
-def from_crash(error: Exception) -> Interruption:
+def from_crash(error: Exception) -> FallbackReason:
     """Describe an exception that Dynamo or AOTAutograd has raised instead of breaking the graph."""
     cause = getattr(error, "inner_exception", error)
     detail = f"{type(cause).__name__}: {dynamo_messages.explanation(str(cause))[:300]}".rstrip(". ")
     frames = user_frames(getattr(error, "real_stack", None) or ())
     fix = "The results are the same. To compile it, write this part with other ops."
     reason = f"torch fails to trace it ({detail})"
-    return Interruption(Cause.BREAK, reason, fix, frames[-1] if frames else None, is_break=True)
+    return FallbackReason(Cause.BREAK, reason, fix, frames[-1] if frames else None, is_break=True)
 
 
-def from_dynamo(message: str, stack: Iterable[traceback.FrameSummary] | None) -> Interruption:
+def from_dynamo(message: str, stack: Iterable[traceback.FrameSummary] | None) -> FallbackReason:
     stack = list(stack or ())
     frames = user_frames(stack)
     where = frames[-1] if frames else None
@@ -140,13 +140,13 @@ def from_dynamo(message: str, stack: Iterable[traceback.FrameSummary] | None) ->
         op = layer or f"untraced: {detail[:80]}"
         reason = f"{layer or 'an op'} runs in eager, because Dynamo cannot trace it ({detail})"
         fix = "Use dense, unquantised tensors there; for a recurrent layer, dynamo_xla.compile."
-        return Interruption(Cause.FALLBACK, reason, fix, where, op, is_break=True)
+        return FallbackReason(Cause.FALLBACK, reason, fix, where, op, is_break=True)
     if kind is None:
         fix = "Move this line out of the compiled function, or write it with tensor ops."
         reason = f"Dynamo cannot trace this Python ({detail})"
-        return Interruption(Cause.BREAK, reason, fix, where, is_break=True)
+        return FallbackReason(Cause.BREAK, reason, fix, where, is_break=True)
     cause, reason, fix = _IN_PLAIN_WORDS[kind]
     name = dynamo_messages.broken_op(message) if cause is Cause.FALLBACK else None
-    return Interruption(
+    return FallbackReason(
         cause, f"{reason} ({name})" if name else reason, fix, where, name, is_break=True
     )

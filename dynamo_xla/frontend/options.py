@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from dynamo_xla.graph.bucketing import Ladders
+from dynamo_xla.graph.bucketing import BucketSizes
 
 #: torch's own modes. They tune Inductor; here the default path is already the tuned one.
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -39,7 +39,7 @@ class Options:
         self._require("full_graph", bool, "True or False")
         self._require("freeze", bool, "True or False")
         self._require("resident", bool, "True or False")
-        Ladders.parse(self.buckets)
+        BucketSizes.parse(self.buckets)
         self._require("device", str | None, "a platform's name, such as 'cpu', 'cuda' or 'tpu'")
         self._require("mesh", jax.sharding.Mesh | None, "a jax.sharding.Mesh")
         for name in ("in_specs", "param_specs"):

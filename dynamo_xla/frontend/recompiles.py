@@ -9,7 +9,7 @@ from dynamo_xla.compat import dynamo, frames, graphs
 from dynamo_xla.compat.dynamo_messages import original_name
 from dynamo_xla.gc_tuning import collecting_rarely
 from dynamo_xla.graph import events
-from dynamo_xla.graph.fallback_reasons import Cause, Interruption
+from dynamo_xla.graph.fallback_reasons import Cause, FallbackReason
 from dynamo_xla.user_code import SourceLine
 
 LIMIT_FIX = "Keep what changes in a tensor, or raise torch._dynamo.config.recompile_limit."
@@ -39,11 +39,11 @@ class MissHandler:
         reason = f"{name} runs in eager: Dynamo has recompiled it as often as it will"
         where = SourceLine(code.co_filename, code.co_firstlineno, name)
         op = f"past the recompile limit: {name}"
-        self.past_the_limit(Interruption(Cause.BREAK, reason, LIMIT_FIX, where, op))
+        self.past_the_limit(FallbackReason(Cause.BREAK, reason, LIMIT_FIX, where, op))
         return miss.in_eager_this_time()
 
-    def past_the_limit(self, interruption: Interruption) -> None:
-        events.hand_to_eager(interruption)
+    def past_the_limit(self, fallback: FallbackReason) -> None:
+        events.record_fallback(fallback)
 
     def trace(self, miss: frames.Miss) -> Any:
         # Twins and other backends' graphs do not count. torch's `isolate_recompiles` would see to

@@ -7,7 +7,7 @@ from torch.fx import Graph
 from dynamo_xla import devices
 from dynamo_xla.frontend import sharding
 from dynamo_xla.frontend.options import Options
-from dynamo_xla.graph.placement import AcrossProcesses, OnCard, OnDevice, OnMesh, Placement
+from dynamo_xla.graph.placement import AcrossProcesses, OnCuda, OnDevice, OnMesh, Placement
 from dynamo_xla.lowering import nodes
 from dynamo_xla.lowering.ops import collectives
 
@@ -25,7 +25,7 @@ def placement_for(graph: Graph, options: Options) -> Placement:
         return for_cpu_tensors(options)
     if options.device is not None and not home.startswith(options.device.replace("gpu", "cuda")):
         raise ValueError(f"The tensors are on {home}, but option device is {options.device!r}.")
-    return OnCard(devices.named(home))
+    return OnCuda(devices.named(home))
 
 
 def for_cpu_tensors(options: Options) -> Placement:

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from dynamo_xla.compat import capturing, dynamo, dynamo_messages, frames
 from dynamo_xla.frontend import graph_breaks
 from dynamo_xla.frontend.recompiles import MissHandler
-from dynamo_xla.graph.fallback_reasons import Interruption
+from dynamo_xla.graph.fallback_reasons import FallbackReason
 from dynamo_xla.graph.history import History
 from dynamo_xla.lowering.passes import recurrent
 
 
-class Variety(NamedTuple):
+class DynamicHints(NamedTuple):
     """What a wrapper knows of the calls to come."""
 
     #: Patterns for Dynamo's names of ints that are never constants.
@@ -28,28 +28,28 @@ class Tracer(MissHandler):
     """Its settings hold only during a trace, so no other code sees them."""
 
     def __init__(
-        self, history: History, variety: Variety, *, whole_step: bool, full_graph: bool
+        self, history: History, hints: DynamicHints, *, whole_step: bool, full_graph: bool
     ) -> None:
         super().__init__()
         self._history, self._whole_step, self._full_graph = history, whole_step, full_graph
-        self._call, self._variety = threading.local(), variety
-        self._crashes: weakref.WeakKeyDictionary[Any, Interruption] = weakref.WeakKeyDictionary()
+        self._call, self._hints = threading.local(), hints
+        self._crashes: weakref.WeakKeyDictionary[Any, FallbackReason] = weakref.WeakKeyDictionary()
 
     def before_call(self, args: Any, kwargs: Any) -> None:
         if self._whole_step:  # an int passed to a training step is most likely its index
             given = [*enumerate(args), *kwargs.items()]
             self._call.ints = [key for key, value in given if type(value) is int]
 
-    def past_the_limit(self, interruption: Interruption) -> None:
+    def past_the_limit(self, fallback: FallbackReason) -> None:
         self._history.calls += 1  # or it would be counted again, as a skipped frame
-        super().past_the_limit(interruption)
+        super().past_the_limit(fallback)
 
     def trace(self, miss: frames.Miss) -> Any:
         settings = capturing.dynamo_settings(
             whole_step=self._whole_step, full_graph=self._full_graph
         )
-        settings["recompile_limit"] = max(dynamo.config.recompile_limit, self._variety.graphs)
-        symbolic = [*self._variety.symbolic]
+        settings["recompile_limit"] = max(dynamo.config.recompile_limit, self._hints.graphs)
+        symbolic = [*self._hints.symbolic]
         with (
             dynamo.config.patch(settings),
             recurrent.traced_as_scans(),

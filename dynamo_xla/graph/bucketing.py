@@ -22,12 +22,12 @@ from dynamo_xla.lowering.padding.rules import SymbolicNumber, leaves
 
 
 @dataclass(frozen=True)
-class Ladders:
+class BucketSizes:
     #: By the index of the input's dimension that the size comes from; under None, for all.
     given: Mapping[int | None, Sequence[int]] = field(default_factory=dict)
 
     @classmethod
-    def parse(cls, option: Any) -> "Ladders | None":
+    def parse(cls, option: Any) -> "BucketSizes | None":
         if isinstance(option, bool):
             return cls() if option else None
         given = dict(option) if isinstance(option, Mapping) else {None: option}
@@ -61,7 +61,7 @@ def _are_sizes(sizes: Any) -> bool:
 
 
 #: A shape earns an exact executable with this many calls out of `_WINDOW`.
-_EARNING_CALLS, _WINDOW = 64, 256
+_CALLS_TO_SPECIALIZE, _WINDOW = 64, 256
 _REMEMBERED_CHOICES = 1024
 #: A guard that no bucket meets is given up on after this many sizes.
 _MAX_TRIES = 1024
@@ -78,7 +78,7 @@ class Choice:
     bucket: Bucket
     key: Hashable
     #: By sympy expression, as `Bucket.extents`.
-    trues: dict[Any, Any]
+    true_sizes: dict[Any, Any]
 
 
 @dataclass(frozen=True)
@@ -111,12 +111,16 @@ class PaddedSize:
 
 class Bucketing:
     def __init__(
-        self, graph: Graph, counts: tuple[int, int], updated: Sequence[int], ladders: Ladders
+        self,
+        graph: Graph,
+        counts: tuple[int, int],
+        updated: Sequence[int],
+        bucket_sizes: BucketSizes,
     ) -> None:
         """`counts` are those of the tensors and of the run-time scalars."""
         placeholders = graph.find_nodes(op="placeholder")
         self.analysis = analyse(graph, updated, set(placeholders[counts[0] : sum(counts)]))
-        self._ladders = ladders
+        self._bucket_sizes = bucket_sizes
         self._tensors = nodes.example(placeholders[: counts[0]])
         self._static = nodes.example(placeholders[sum(counts) :])
         #: For each symbol that the inputs show: its tensor and dimension, or its static number.
@@ -200,28 +204,28 @@ class Bucketing:
         self._static_reasons = dict.fromkeys(self.symbols, static_reason) | self._static_reasons
         self.symbols = frozenset()
 
-    def has_earned_its_own(self, shapes: Hashable) -> bool:
+    def should_specialize(self, shapes: Hashable) -> bool:
         """Counts a call with these shapes. Sizes that the user has given are kept to."""
-        if self._ladders.given:
+        if self._bucket_sizes.given:
             return False
         self._call_count += 1
         if self._call_count % _WINDOW == 0:
             self._calls.clear()
         self._calls[shapes] += 1
-        return self._calls[shapes] > _EARNING_CALLS
+        return self._calls[shapes] > _CALLS_TO_SPECIALIZE
 
     def _new_choice(self, values: Values) -> Choice | None:
         if not self._fits(values, values):
             return None
         candidates = (self._rounded_up(values, fineness) for fineness in itertools.count())
         extents = next(each for each in candidates if not self._wastes_too_much(values, each))
-        trues = dict(zip(self._exprs, self._evaluate(*values), strict=True))
-        return Choice(self._bucket(extents), extents, trues)
+        true_sizes = dict(zip(self._exprs, self._evaluate(*values), strict=True))
+        return Choice(self._bucket(extents), extents, true_sizes)
 
     def _wastes_too_much(self, values: Values, extents: Values) -> bool:
         """One size wastes under a third of its bucket, but the waste of several multiplies."""
         if (
-            self._ladders.given
+            self._bucket_sizes.given
             or len({*zip(values, extents, strict=True)} - {*zip(values, values, strict=True)}) < 2
         ):
             return False
@@ -249,7 +253,7 @@ class Bucketing:
 
     def _rounded_up(self, values: Values, fineness: int) -> Values:
         wanted = tuple(
-            self._ladders.rounded_up(value, self._origins[s][1], fineness)
+            self._bucket_sizes.rounded_up(value, self._origins[s][1], fineness)
             if s in self.symbols
             else value
             for s, value in zip(self._known, values, strict=True)
@@ -277,7 +281,7 @@ class Bucketing:
             bucket = choice.bucket.extents[symbol] if choice else size
             if (
                 choice
-                and bucket == size != self._ladders.rounded_up(size, dim)
+                and bucket == size != self._bucket_sizes.rounded_up(size, dim)
                 and not self._wastes_too_much(
                     (*values.values(),), self._rounded_up((*values.values(),), 0)
                 )

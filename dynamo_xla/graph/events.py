@@ -7,7 +7,7 @@ from typing import Any
 
 from dynamo_xla import metrics
 from dynamo_xla.errors import warn_once
-from dynamo_xla.graph.fallback_reasons import Interruption
+from dynamo_xla.graph.fallback_reasons import FallbackReason
 from dynamo_xla.runtime.memory import writeback
 
 
@@ -39,21 +39,21 @@ starting = Event()
 compiled = Event()
 #: Just before it runs: the `Segment`, its `Executable`, and its `Call`.
 executing = Event()
-#: The `Interruption` that the next execution will end at, or that is happening.
-about_to_interrupt = Event()
-#: An `Interruption`. A listener that answers True reports it in place of the count and warning.
-interrupted = Event()
-#: The `Interruption` for which a training step runs as several graphs.
+#: The `FallbackReason` that the next execution will end at, or that is happening.
+about_to_fall_back = Event()
+#: An `FallbackReason`. A listener that answers True reports it in place of the count and warning.
+fell_back = Event()
+#: The `FallbackReason` for which a training step runs as several graphs.
 step_split = Event()
 #: The `LoweringError` for which a segment has given up padding. It is always a bug here.
 padding_failed = Event()
 
 
-def hand_to_eager(interruption: Interruption, *, counted: bool = True) -> None:
+def record_fallback(fallback: FallbackReason, *, counted: bool = True) -> None:
     """Called each time that eager takes over."""
-    writeback.fetch_all()
-    if about_to_interrupt:
-        about_to_interrupt(interruption)
-    if not (interrupted and interrupted(interruption)) and interruption.op is not None:
-        metrics.total.fallbacks[interruption.op] += counted
-        warn_once(("fallback", interruption.op), f"{interruption}. {interruption.fix}")
+    writeback.sync_to_host()
+    if about_to_fall_back:
+        about_to_fall_back(fallback)
+    if not (fell_back and fell_back(fallback)) and fallback.op is not None:
+        metrics.total.fallbacks[fallback.op] += counted
+        warn_once(("fallback", fallback.op), f"{fallback}. {fallback.fix}")

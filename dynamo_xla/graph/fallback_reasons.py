@@ -23,7 +23,7 @@ class Cause(enum.StrEnum):
 
 
 @dataclass(frozen=True)
-class Interruption:
+class FallbackReason:
     """Something that XLA does not run: a graph break, or an op that falls back."""
 
     cause: Cause
@@ -44,14 +44,14 @@ class Interruption:
         return f"{self.reason}, at {self.where}" if self.where else self.reason
 
 
-def from_refusal(node: Node, refusal: str) -> Interruption:
+def from_refusal(node: Node, refusal: str) -> FallbackReason:
     return from_op(nodes.op_name(node), refusal, nodes.line_of(node))
 
 
-def from_op(op: str, refusal: str, where: SourceLine | None) -> Interruption:
+def from_op(op: str, refusal: str, where: SourceLine | None) -> FallbackReason:
     if refusal == support.READS_VALUE:
-        return Interruption(Cause.VALUE_READ, READ, RETURN_IT, where, op)
+        return FallbackReason(Cause.VALUE_READ, READ, RETURN_IT, where, op)
     fix = "Write it with other ops, or give it a rule with dynamo_xla.register_lowering."
     fix = FIXED_SHAPE if support.SHAPE_FROM_DATA in refusal else fix
     fix = "The results are the same." if "c10d" in op else fix
-    return Interruption(Cause.FALLBACK, f"{op} runs in eager, because {refusal}", fix, where, op)
+    return FallbackReason(Cause.FALLBACK, f"{op} runs in eager, because {refusal}", fix, where, op)

@@ -154,7 +154,7 @@ class _Frozen:
         self._lock = threading.Lock()
 
     def __call__(self, args: list[Any]) -> Any:
-        writeback.fetch_all()
+        writeback.sync_to_host()
         stamps = [staleness.stamp(args[index]) for index in self._sources]
         known, references = self._latest
         frozen = [reference() for reference in references]

@@ -65,9 +65,9 @@ class PaddedCall:
         pairs = [*zip(shapes.static, static, strict=True)]
         self.static = [extents[e] if e in choice.bucket.is_passed else value for e, value in pairs]
         # The host has computed these as eager does, in floats too.
-        trues = choice.trues | dict(pairs)
-        self.trues = [trues[expr] for expr in passed]
-        self._sizes = choice.trues | shapes.inherited_strides(tensors)
+        true_sizes = choice.true_sizes | dict(pairs)
+        self.true_sizes = [true_sizes[expr] for expr in passed]
+        self._sizes = choice.true_sizes | shapes.inherited_strides(tensors)
         self.key = "padded", choice.key, *layouts, *self.static
 
     def inputs(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -84,7 +84,7 @@ class PaddedCall:
         cut = []
         for result, (sizes, strides, order) in zip(results, self._shapes.outputs, strict=True):
             pairs = zip(sizes, result.shape, strict=True)
-            shape = tuple([self.choice.trues.get(*pair) for pair in pairs])
+            shape = tuple([self.choice.true_sizes.get(*pair) for pair in pairs])
             if shape != result.shape or not result.is_contiguous():
                 wanted = _evaluated(strides, self._sizes) or dense_strides(shape, order)
                 if (shape, wanted) != (result.shape, result.stride()):

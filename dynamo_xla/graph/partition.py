@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 
 from dynamo_xla.compat import operators, symints
 from dynamo_xla.graph import events, fallback_reasons
-from dynamo_xla.graph.fallback_reasons import Interruption
+from dynamo_xla.graph.fallback_reasons import FallbackReason
 from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering import nodes, support, symbolic
 from dynamo_xla.runtime.seeds import Seeds
@@ -33,14 +33,14 @@ class Piece(NamedTuple):
     varying: tuple[int, ...]
 
 
-SegmentMaker = Callable[[Piece, Interruption | None], Segment]
+SegmentMaker = Callable[[Piece, FallbackReason | None], Segment]
 
 
 @dataclass
 class Partition:
     host: Graph = field(default_factory=Graph)
     segments: list[Segment] = field(default_factory=list)
-    fallbacks: list[Interruption] = field(default_factory=list)
+    fallbacks: list[FallbackReason] = field(default_factory=list)
 
 
 def partition(graph: Graph, make_segment: SegmentMaker, *, guarded: bool) -> Partition:
@@ -88,9 +88,11 @@ class _Partitioner:
             self.keep_to_one_gpu(node)
             self.updates[nodes.source_of(node)] = node
             self.members[node] = None
-        elif nodes.is_view(node) and (self.reads_host_storage(node) or not support.refusal(node)):
+        elif nodes.is_view(node) and (
+            self.reads_host_storage(node) or not support.unsupported_reason(node)
+        ):
             self.floating.add(node)
-        elif refusal := support.refusal(node):
+        elif refusal := support.unsupported_reason(node):
             self.fall_back(node, fallback_reasons.from_refusal(node, refusal))
         else:
             self.keep_to_one_gpu(node)
@@ -119,13 +121,13 @@ class _Partitioner:
             self.close_segment(None)
         self.emit(node)
 
-    def fall_back(self, node: Node, interruption: Interruption) -> None:
+    def fall_back(self, node: Node, fallback: FallbackReason) -> None:
         # Any op that runs in eager may use the generator, so it cannot overtake a random op.
         keeps_order = self.updates or any(map(support.draws_random_numbers, self.members))
         if keeps_order or operators.is_mutable(node.target) or self.needs_open_segment(node):
-            self.close_segment(interruption)
-        self.parts.fallbacks.append(interruption)
-        self.parts.host.call_function(_announcer(interruption))
+            self.close_segment(fallback)
+        self.parts.fallbacks.append(fallback)
+        self.parts.host.call_function(_announcer(fallback))
         self.emit(node)
 
     def reads_host_storage(self, node: Node) -> bool:
@@ -151,7 +153,7 @@ class _Partitioner:
             self.sizes.setdefault(symints.symbolic_expr(example), copy)
         return copy
 
-    def close_segment(self, ended_by: Interruption | None) -> None:
+    def close_segment(self, ended_by: FallbackReason | None) -> None:
         if not self.members:
             return
         body, inputs = self.collect()
@@ -297,9 +299,9 @@ def _seed_maker(devices: list[torch.device]) -> Callable[[], Seeds]:
     return new_seeds
 
 
-def _announcer(interruption: Interruption) -> Callable[[], None]:
+def _announcer(fallback: FallbackReason) -> Callable[[], None]:
     def count_fallback() -> None:
-        events.hand_to_eager(interruption)
+        events.record_fallback(fallback)
 
     return count_fallback
 

@@ -33,7 +33,7 @@ class Placement:
     may_pad = True
     platform = "cpu"
     #: Whether a failed data check is raised after the call that met it.
-    checks_late = False
+    async_errors = False
 
     @property
     def device(self) -> Device:
@@ -72,10 +72,10 @@ class OnDevice(Placement):
         return Launcher(Resident(self.device, executable, *options))
 
 
-class OnCard(OnDevice):
+class OnCuda(OnDevice):
     """CUDA tensors on their own GPU."""
 
-    checks_late = True
+    async_errors = True
 
     def placed(self, source: Source) -> Source:
         signature = dataclasses.replace(source.signature, brings_outputs=True)
@@ -124,7 +124,7 @@ class AcrossProcesses(OnDevice):
 
     def __init__(self, mesh: Mesh) -> None:
         super().__init__(devices.of(mesh.local_devices[0]))
-        self._mesh, self.checks_late = mesh, self.platform != "cpu"
+        self._mesh, self.async_errors = mesh, self.platform != "cpu"
 
     def placed(self, source: Source) -> Source:
         whole = NamedSharding(self._mesh, PartitionSpec())

@@ -13,14 +13,14 @@ from torch.fx import Graph, Node
 
 from dynamo_xla import devices
 from dynamo_xla.compat import dynamo, dynamo_messages, symints
-from dynamo_xla.compiling.memory_cache import Shelf
+from dynamo_xla.compiling.memory_cache import ExecutableCache
 from dynamo_xla.compiling.source import Source
 from dynamo_xla.dtypes import name_of
 from dynamo_xla.errors import LoweringError, warn_once
 from dynamo_xla.executable import DataError, Description, Output, Signature
 from dynamo_xla.graph import events
-from dynamo_xla.graph.bucketing import Bucketing, Ladders, PaddedSize
-from dynamo_xla.graph.fallback_reasons import Cause, Interruption
+from dynamo_xla.graph.bucketing import Bucketing, BucketSizes, PaddedSize
+from dynamo_xla.graph.fallback_reasons import Cause, FallbackReason
 from dynamo_xla.graph.fingerprint import fingerprint
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.inputs import Input
@@ -32,7 +32,7 @@ from dynamo_xla.lowering.padding.analysis import StaticReason
 from dynamo_xla.lowering.program import Program
 from dynamo_xla.runtime.launcher import Launcher
 
-_FORKED = Interruption(
+_FORKED = FallbackReason(
     Cause.FALLBACK,
     "compiled code runs in eager in this forked child, because XLA's threads do not survive a fork",
     "Start workers with the 'spawn' method to run XLA in them.",
@@ -65,15 +65,15 @@ class Segment:
     history: History
     name: str
     cause: Cause
-    ended_by: Interruption | None = None
+    ended_by: FallbackReason | None = None
     #: Tells this piece of the function from its others, across Dynamo's recompiles.
     place: Hashable = None
     failed_guard: str | None = None
     #: Without them, every size gets an executable of its own.
-    ladders: Ladders | None = None
+    bucket_sizes: BucketSizes | None = None
 
     def __post_init__(self) -> None:
-        self._launchers, self._precision = Shelf(), self.placement.target.precision
+        self._launchers, self._precision = ExecutableCache(), self.placement.target.precision
         self._unpadded: deque[str] = deque(maxlen=_REMEMBERED_CALLS)
         self._padded_calls: dict[Hashable, PaddedCall | None] = {}
         self._placeholders = self.graph.find_nodes(op="placeholder")
@@ -88,7 +88,7 @@ class Segment:
         self, tensors: list[Tensor], scalars: list[Any], static: list[Any], seeds: Any
     ) -> list[Tensor]:
         if devices.forked:
-            events.hand_to_eager(_FORKED)
+            events.record_fallback(_FORKED)
             return self.run_in_eager(tensors, scalars, static)
         key: Hashable = None
         if self.varying or static:
@@ -104,7 +104,7 @@ class Segment:
                 launcher = launcher or self._fill(key, Call(tensors, scalars, static, call))
             except LoweringError as error:
                 return self._run_unpadded(error, tensors, scalars, static, seeds)
-            padded, all_scalars = call.inputs(tensors), [*scalars, *call.trues]
+            padded, all_scalars = call.inputs(tensors), [*scalars, *call.true_sizes]
             if events.executing:
                 events.executing(self, launcher.executable, Call(tensors, scalars, static, call))
             results = self._launch(launcher, padded, all_scalars, seeds)
@@ -138,12 +138,12 @@ class Segment:
 
     @functools.cached_property
     def _bucketing(self) -> Bucketing | None:
-        if self.ladders is None or not any(
+        if self.bucket_sizes is None or not any(
             symbolic.shape_symbols(nodes.example(node)) for node in self.graph.nodes
         ):
             return None
         counts = self.tensor_count, self.scalar_count
-        return Bucketing(self.graph, counts, self.updated, self.ladders)
+        return Bucketing(self.graph, counts, self.updated, self.bucket_sizes)
 
     @functools.cached_property
     def _shapes(self) -> Shapes:
@@ -154,7 +154,7 @@ class Segment:
 
     def _padded_call(self, key: Hashable, tensors: Any, static: Any) -> PaddedCall | None:
         bucketing = self._bucketing
-        if bucketing is None or (self.history.limit is None and bucketing.has_earned_its_own(key)):
+        if bucketing is None or (self.history.limit is None and bucketing.should_specialize(key)):
             return None
         if self.history.limit is not None and self._shapes_here(tensors) in self.history.exact:
             return None  # its bucket would count as one executable more
@@ -212,7 +212,7 @@ class Segment:
         layouts, bucket = tuple(map(Layout.of, tensors)), padded.choice.bucket if padded else None
         if padded:
             layouts = tuple(padded.enlarged.get(*pair) for pair in enumerate(layouts))
-            scalars, static = [*scalars, *padded.trues], padded.static
+            scalars, static = [*scalars, *padded.true_sizes], padded.static
         seeds = len(support.random_ops(self.graph))
         weights = frozenset(i for i in range(len(tensors)) if self.input(i).is_weight)
         signature = Signature(layouts, tuple(map(type, scalars)), self.updated, seeds, weights)

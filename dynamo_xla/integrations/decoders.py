@@ -29,7 +29,7 @@ class Rows(NamedTuple):
     start: Tensor
 
 
-def obstacle(model: Any) -> str | None:
+def unsupported_reason(model: Any) -> str | None:
     """Why the model cannot be run in steps."""
     if model.config.is_encoder_decoder:
         return "it is an encoder-decoder"

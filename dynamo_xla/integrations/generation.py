@@ -8,14 +8,14 @@ from torch import Tensor
 from dynamo_xla import api
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.graph import events
-from dynamo_xla.graph.fallback_reasons import Cause, Interruption
+from dynamo_xla.graph.fallback_reasons import Cause, FallbackReason
 from dynamo_xla.integrations import wrapping
 
 _SMALLEST_PROMPT = 16
 _SMALLEST_CACHE = 128
 #: These roll the cache back, or keep a second one.
 _NEED_A_GROWING_CACHE = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
-_BYPASSED = Interruption(
+_BYPASSED = FallbackReason(
     Cause.BREAK,
     "generate ran wholly in eager: it did not call the model's compiled forward",
     "Call dynamo_xla.compile_generation on the model that generates, after all other wrapping.",
@@ -65,7 +65,7 @@ class CompiledGenerate(wrapping.InPlace):
         # On a GPU, transformers would compile with Inductor.
         result = self.plain(*args, **{**kwargs, **settings, "disable_compile": True})
         if getattr(forward, "calls", None) == before:
-            events.hand_to_eager(_BYPASSED)
+            events.record_fallback(_BYPASSED)
         if settings and getattr(result, "past_key_values", None) is not None:
             result.past_key_values = _as_growing(result.past_key_values, self.module.config)
         return result

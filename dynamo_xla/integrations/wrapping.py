@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dynamo_xla import api
 from dynamo_xla.compat import capturing, modes
 from dynamo_xla.frontend.options import Options
-from dynamo_xla.frontend.tracer import Variety
+from dynamo_xla.frontend.tracer import DynamicHints
 from dynamo_xla.user_code import positional_names
 
 Run = Callable[[Sequence[Any], Mapping[str, Any]], Any]
@@ -35,8 +35,8 @@ class Wrapping:
     def applied_to(self, plain: Any, module: nn.Module | None, ready: Any = None) -> Run:
         """`ready` is what `torch.compile` has already made of `plain`."""
         name = self.name or (None if module is None else type(module).__name__)
-        variety = Variety(self.symbolic, _GRAPHS)
-        inner = api.CompiledFunction(plain, self.options, name, self.limit, variety)
+        hints = DynamicHints(self.symbolic, _GRAPHS)
+        inner = api.CompiledFunction(plain, self.options, name, self.limit, hints)
         if self.buckets_by_input:
             return functools.partial(self._with_named_dims, inner, positional_names(plain))
         run = inner.call if ready is None else lambda args, kwargs: ready(*args, **kwargs)

@@ -41,12 +41,12 @@ class Launcher:
     ) -> list[Tensor]:
         if async_errors.expected:
             async_errors.raise_unread()
-        if writeback.values and not self._memory.reads_ahead:
-            writeback.fetch_all([tensors[index] for index in self._signature.updated])
+        if writeback.values and not self._memory.reads_stale_tensors:
+            writeback.sync_to_host([tensors[index] for index in self._signature.updated])
         started = time.perf_counter()
         try:
             deferred_free.executions.append(None)
-            if self._memory.takes_turns:
+            if self._memory.needs_lock:
                 with self.device.state_lock, signals.held():
                     results = self._run(tensors, scalars, seeds)
             else:
@@ -56,7 +56,7 @@ class Launcher:
             metrics.total.execute_seconds += time.perf_counter() - started
             if deferred_free.waiting:
                 deferred_free.release()
-        if self._checks and self._memory.checks_late:
+        if self._checks and self._memory.async_errors:
             async_errors.read_later(functools.partial(self._error, results[-1]))
         elif self._checks and (error := self._error(results[-1])):
             raise error
@@ -119,5 +119,5 @@ def sync() -> None:
         time.sleep(0.0005)
     for each in [*cuda.in_use.values()]:
         each.wait_for_all()
-    writeback.fetch_all()
+    writeback.sync_to_host()
     async_errors.raise_unread()

@@ -71,7 +71,7 @@ def refresh(model: Any) -> None:
     Needed only after a write that torch's version counter misses: through `.data` or NumPy, by
     peft's `merge_adapter()`, or to inference tensors. Takes a module or an optimizer.
     """
-    writeback.fetch_all()
+    writeback.sync_to_host()
     if isinstance(model, nn.Module):
         tensors = [*model.parameters(), *model.buffers()]
     elif hasattr(model, "param_groups"):

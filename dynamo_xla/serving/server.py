@@ -16,7 +16,7 @@ import uvicorn
 
 from dynamo_xla.gc_tuning import collecting_rarely
 from dynamo_xla.model import Model, ModelError
-from dynamo_xla.serving.http.app import Front
+from dynamo_xla.serving.http.app import App
 from dynamo_xla.serving.http.connections import close_stalled
 from dynamo_xla.serving.settings import Settings
 from dynamo_xla.serving.telemetry import Telemetry
@@ -28,9 +28,9 @@ def serve(load: Callable[[], Model], settings: Settings, host: str, port: int) -
     """Serve until SIGTERM or Ctrl-C, finish the accepted requests, and return the exit status."""
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)
-    listener, front = _listen(host, port), Front(settings, telemetry := Telemetry())
+    listener, app = _listen(host, port), App(settings, telemetry := Telemetry())
     config = uvicorn.Config(
-        front.app(),
+        app.app(),
         log_level="warning",
         access_log=False,
         lifespan="off",
@@ -40,7 +40,7 @@ def serve(load: Callable[[], Model], settings: Settings, host: str, port: int) -
     server = uvicorn.Server(config)
 
     def stop(number: int, frame: object) -> None:
-        if not front.ready:
+        if not app.ready:
             os._exit(0)  # nothing has been accepted, and an import or a compile cannot be unwound
         server.force_exit = server.should_exit and number == signal.SIGINT
         server.should_exit = True
@@ -52,15 +52,15 @@ def serve(load: Callable[[], Model], settings: Settings, host: str, port: int) -
     log.info("Listening on http://%s:%d", shown_host, listener.getsockname()[1])
     try:
         with collecting_rarely():
-            _load_and_compile(load, front, settings, telemetry)
-        threads += [_started("model", worker.work) for worker in front.service.workers]
-        front.ready = True
-        log.info("Ready: serving %s", front.service.name)
+            _load_and_compile(load, app, settings, telemetry)
+        threads += [_started("model", worker.work) for worker in app.service.workers]
+        app.ready = True
+        log.info("Ready: serving %s", app.service.name)
         threads[0].join()
     finally:
         server.should_exit = True
         threads[0].join()
-        for worker in front.service.workers if front.service else ():
+        for worker in app.service.workers if app.service else ():
             worker.stop()
         for thread in threads:
             thread.join()
@@ -68,7 +68,7 @@ def serve(load: Callable[[], Model], settings: Settings, host: str, port: int) -
 
 
 def _load_and_compile(
-    load: Callable[[], Model], front: Front, settings: Settings, telemetry: Telemetry
+    load: Callable[[], Model], app: App, settings: Settings, telemetry: Telemetry
 ) -> None:
     model = load()
     # Only now: these import JAX, which takes seconds.
@@ -76,12 +76,12 @@ def _load_and_compile(
     from dynamo_xla.serving.service import Service
 
     named = dataclasses.replace(settings, name=settings.name or model.name)
-    front.service = Service(model, named, telemetry)
-    front.service.warm_up()
+    app.service = Service(model, named, telemetry)
+    app.service.warm_up()
     # Or Python would let requests' garbage pile up, and then stall them all to walk the graphs.
     gc.collect()
     gc.freeze()
-    allocator.give_back_freed()
+    allocator.trim_heap()
 
 
 def _started(name: str, function: Callable[..., None], *args: Any) -> threading.Thread:

@@ -45,7 +45,7 @@ def shown(value: object) -> str:
 
 
 @contextlib.contextmanager
-def side_by_side() -> Iterator[ThreadPoolExecutor]:
+def warmup_pool() -> Iterator[ThreadPoolExecutor]:
     """Threads for a warm-up. XLA compiles one program while Python lowers the next."""
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_COMPILES_AT_ONCE), "warm-up")
     try:

@@ -8,14 +8,14 @@ from torch import Tensor, optim
 
 from dynamo_xla.compat import capturing, modes, optimizers
 from dynamo_xla.training import stock
-from dynamo_xla.training.optimizer_proxy import StandIn, StockStandIn
+from dynamo_xla.training.optimizer_proxy import OptimizerProxy, StockOptimizerProxy
 
 #: Arguments that only choose torch's kernels, or that are covered elsewhere.
 _HARMLESS = {"params", "foreach", "fused", "capturable", "differentiable"}
 _HARMLESS |= {"initial_accumulator_value", *stock.SWITCHES, *stock.CONSTANTS}
 
 
-def before_call(optimizer: optim.Optimizer, stand_in: StandIn) -> str | None:
+def before_call(optimizer: optim.Optimizer, proxy: OptimizerProxy) -> str | None:
     name = type(optimizer).__name__
     if isinstance(optimizer, optim.LBFGS):
         return "LBFGS reads the loss to decide how often to evaluate it"
@@ -30,10 +30,10 @@ def before_call(optimizer: optim.Optimizer, stand_in: StandIn) -> str | None:
         return f"{name}'s step or zero_grad has been replaced on the instance"
     if inspect.unwrap(type(optimizer).zero_grad) is not inspect.unwrap(optim.Optimizer.zero_grad):
         return f"{name} has a zero_grad of its own"
-    return at_step(optimizer, stand_in)
+    return at_step(optimizer, proxy)
 
 
-def at_step(optimizer: optim.Optimizer, stand_in: StandIn) -> str | None:
+def at_step(optimizer: optim.Optimizer, proxy: OptimizerProxy) -> str | None:
     """Those that can also arise between the start of a split step and its update."""
     name, groups = type(optimizer).__name__, optimizer.param_groups
     if any(each.get("differentiable") for each in (optimizer.defaults, *groups)):
@@ -45,17 +45,17 @@ def at_step(optimizer: optim.Optimizer, stand_in: StandIn) -> str | None:
     }
     if subclasses:
         return f"{name}'s parameters are of the tensor subclass {subclasses.pop().__name__}"
-    if not isinstance(stand_in, StockStandIn):
+    if not isinstance(proxy, StockOptimizerProxy):
         return None
     if optimizers.is_given_a_loss_scale(optimizer):
         return f"a GradScaler leaves unscaling to the fused {name}"
-    if not optimizers.starts_state_like(optimizer, getattr(optim, stand_in.kind)):
+    if not optimizers.starts_state_like(optimizer, getattr(optim, proxy.kind)):
         return f"{name} gathers its parameters and state in a way of its own"
-    if stand_in.kind == "Muon" and any(
+    if proxy.kind == "Muon" and any(
         group["ns_steps"] >= 100 or any(p.dim() != 2 for p in group["params"]) for group in groups
     ):
         return f"{name} has 100 steps or more, or a parameter that is no matrix"
-    for key, default in unknown_arguments(stand_in.kind).items():
+    for key, default in unknown_arguments(proxy.kind).items():
         if any(group.get(key, default) != default for group in groups):
             return f"{name}'s argument {key} is newer than this release of dynamo-xla"
     counts = (state.get("step") for state in optimizer.state.values())
@@ -69,12 +69,12 @@ def in_gradients(optimizer: optim.Optimizer) -> str | None:
     return "a gradient is sparse" if any(g is not None and g.is_sparse for g in grads) else None
 
 
-def in_trace(optimizer: optim.Optimizer, stand_in: StandIn) -> str | None:
+def in_trace(optimizer: optim.Optimizer, proxy: OptimizerProxy) -> str | None:
     """What the code that Dynamo has just traced does to a stock optimizer."""
-    if not isinstance(stand_in, StockStandIn):
+    if not isinstance(proxy, StockOptimizerProxy):
         return None
     name, groups = type(optimizer).__name__, optimizer.param_groups
-    if stand_in.is_outdated:
+    if proxy.is_outdated:
         return f"it changes which state or formula {name} uses"
     holders = optimizer, optimizer.state, *optimizer.state.values(), groups
     if any(map(capturing.was_written_in_trace, [*holders, *(g["params"] for g in groups)])):

@@ -30,7 +30,7 @@ _LEAVES = (torch.Tensor, str, bytes, int, float, type(None), type)
 
 
 @dataclass
-class Reach:
+class Reachable:
     optimizers: list[optim.Optimizer] = field(default_factory=list)
     #: accelerate's. The optimizers inside them are among `optimizers`.
     wrappers: list[optim.Optimizer] = field(default_factory=list)
@@ -54,18 +54,18 @@ class Reach:
         return names
 
 
-def reach_of(function: Any, arguments: Iterable[Any], names: Iterable[str] = ()) -> Reach:
+def reach_of(function: Any, arguments: Iterable[Any], names: Iterable[str] = ()) -> Reachable:
     """Follows arguments, closures, globals, containers, and the attributes that the code names."""
-    reach = Reach(names=set(names))
+    reach = Reachable(names=set(names))
     while True:
         known = len(reach.names)
-        reach = Reach(names=reach.names)
+        reach = Reachable(names=reach.names)
         _walk([function, *_methods(function, ("forward", "__call__")), *arguments], reach)
         if len(reach.names) == known:
             return reach
 
 
-def _walk(level: list[Any], reach: Reach) -> None:
+def _walk(level: list[Any], reach: Reachable) -> None:
     seen: dict[int, Any] = {}
     for _ in range(_MAX_DEPTH):
         following: list[Any] = []
@@ -87,7 +87,7 @@ def _walk(level: list[Any], reach: Reach) -> None:
         level = following
 
 
-def _neighbours(value: Any, reach: Reach) -> Iterable[Any]:
+def _neighbours(value: Any, reach: Reachable) -> Iterable[Any]:
     if isinstance(value, types.FunctionType):
         return _used_by(value, reach.names)
     if isinstance(value, types.MethodType):

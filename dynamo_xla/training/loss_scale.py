@@ -12,7 +12,7 @@ from torch.amp import GradScaler
 
 from dynamo_xla.compat import modes, optimizers
 from dynamo_xla.compat.optimizers import READY, STEPPED, UNSCALED
-from dynamo_xla.training.optimizer_proxy import Pairs, StockStandIn, shadowing
+from dynamo_xla.training.optimizer_proxy import Pairs, StockOptimizerProxy, shadowing
 
 
 class ScalerStandIn:
@@ -26,7 +26,7 @@ class ScalerStandIn:
             self.factor, self.streak = optimizers.scale_and_streak(scaler)
         self.growth, self.backoff = scaler.get_growth_factor(), scaler.get_backoff_factor()
         self.interval = scaler.get_growth_interval()
-        self.stand_ins = [stand_in for _, stand_in in pairs]
+        self.stand_ins = [proxy for _, proxy in pairs]
         self.is_fused = [optimizers.unscales_by_itself(optimizer) for optimizer, _ in pairs]
         reached = [id(optimizer) for optimizer, _ in pairs]
         self._ids = [*dict.fromkeys([*reached, *optimizers.optimizers_under_way(scaler)])]
@@ -46,13 +46,13 @@ class ScalerStandIn:
 
     def step(self, optimizer: optim.Optimizer) -> None:
         index = self._index_of(optimizer)
-        stand_in = self.stand_ins[index]
-        if not isinstance(stand_in, StockStandIn) or self.progress[index][0] == STEPPED:
+        proxy = self.stand_ins[index]
+        if not isinstance(proxy, StockOptimizerProxy) or self.progress[index][0] == STEPPED:
             raise RuntimeError("GradScaler can skip only a stock optimizer's step, once per update")
         if self.progress[index][0] == READY:
             self._unscale(index, as_fused=self.is_fused[index])
         overflowed: Any = self.progress[index][1]
-        stand_in.step_unless(overflowed != 0)
+        proxy.step_unless(overflowed != 0)
         self._note(index, STEPPED, overflowed)
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
@@ -103,11 +103,11 @@ _stand_ins: weakref.WeakKeyDictionary[GradScaler, ScalerStandIn] = weakref.WeakK
 @contextlib.contextmanager
 def standing_in(scaler: GradScaler, pairs: Pairs) -> Iterator[None]:
     """A scaler that is off, or that has methods of its own, is traced as it is."""
-    stand_in = _stand_ins.setdefault(scaler, ScalerStandIn())
-    with stand_in.lock, contextlib.ExitStack() as stack:
+    proxy = _stand_ins.setdefault(scaler, ScalerStandIn())
+    with proxy.lock, contextlib.ExitStack() as stack:
         if scaler.is_enabled() and optimizers.is_stock(scaler):
-            stand_in.prepare(scaler, pairs)
-            stack.callback(stand_in.finish, scaler)
-            methods = {name: getattr(stand_in, name) for name in optimizers.METHODS}
+            proxy.prepare(scaler, pairs)
+            stack.callback(proxy.finish, scaler)
+            methods = {name: getattr(proxy, name) for name in optimizers.METHODS}
             stack.enter_context(shadowing(scaler, **methods))
         yield

@@ -16,7 +16,7 @@ from dynamo_xla.training import stock
 from dynamo_xla.training.update import update_in_place
 
 
-class StandIn:
+class OptimizerProxy:
     """For an optimizer that is not a stock one: its own `step`, without torch's graph breaks."""
 
     def __init__(self, optimizer: optim.Optimizer) -> None:
@@ -60,15 +60,15 @@ def _plain_twin(optimizer: optim.Optimizer) -> Any:
     return type(type(optimizer).__name__, (), members)()
 
 
-class StockStandIn(StandIn):
+class StockOptimizerProxy(OptimizerProxy):
     """Hyperparameters become one tensor per group, and missing state is made ahead of the step."""
 
     def __init__(self, optimizer: optim.Optimizer, kind: str) -> None:
         super().__init__(optimizer)
         self.kind, self.stock = kind, stock.STOCK[kind]
         self.numbers: list[Tensor] = []
-        #: Per parameter: its group, its encoded `Recipe`, and itself with its state.
-        self.slots: list[tuple[int, str, list[Tensor]]] = []
+        #: Per parameter: its group, its encoded `UpdateSpec`, and itself with its state.
+        self.updates: list[tuple[int, str, list[Tensor]]] = []
         self._loaded: list[list[float]] = []
         #: State that is not the optimizer's yet, or never will be, by `id` of the parameter.
         self._made: dict[int, dict[str, Tensor]] = {}
@@ -86,7 +86,7 @@ class StockStandIn(StandIn):
         self._counted: tuple[int, ...] = ()
 
     def prepare(self, optimizer: optim.Optimizer) -> None:
-        self.groups, self.stepped, self.slots = optimizer.param_groups, (), []
+        self.groups, self.stepped, self.updates = optimizer.param_groups, (), []
         self._prepared = [(_switches(group), group["params"]) for group in self.groups]
         self._tensors, self.is_outdated, self.skips = [], False, ()
         self._host_counts, self._counted = [], ()
@@ -94,13 +94,13 @@ class StockStandIn(StandIn):
         for index, group in enumerate(self.groups):
             self._load_numbers(index, group)
             for p in group["params"]:
-                recipe, state = stock.Recipe.of(self.kind, p, group), optimizer.state.get(p) or {}
-                if any(state.get(key) is None for key in recipe.state):
-                    state = self._completed(p, group, optimizer.defaults, recipe.state, state)
-                tensors = [p, *(state[key] for key in recipe.state)]
-                self.slots.append((index, recipe.encoded(), tensors))
-                is_apart = "step" in recipe.state and is_on_the_host(state["step"], p)
-                self._host_counts.append(1 + recipe.state.index("step") if is_apart else -1)
+                spec, state = stock.UpdateSpec.of(self.kind, p, group), optimizer.state.get(p) or {}
+                if any(state.get(key) is None for key in spec.state):
+                    state = self._completed(p, group, optimizer.defaults, spec.state, state)
+                tensors = [p, *(state[key] for key in spec.state)]
+                self.updates.append((index, spec.encoded(), tensors))
+                is_apart = "step" in spec.state and is_on_the_host(state["step"], p)
+                self._host_counts.append(1 + spec.state.index("step") if is_apart else -1)
 
     def _load_numbers(self, index: int, group: stock.Group) -> None:
         given = self.stock.values(group)
@@ -132,18 +132,18 @@ class StockStandIn(StandIn):
     def finish(self, optimizer: optim.Optimizer) -> None:
         """Only parameters that were stepped get state, as in eager."""
         super().finish(optimizer)
-        if counts := [self.slots[i][2][self._host_counts[i]] for i in self._counted]:
+        if counts := [self.updates[i][2][self._host_counts[i]] for i in self._counted]:
             optimizers.add_to_each(counts, 1)
             async_errors.if_it_has_failed(functools.partial(optimizers.add_to_each, counts, -1))
         for index in self.stepped if self._made and self._keeps_state(optimizer) else ():
-            p, *used = self.slots[index][2]
+            p, *used = self.updates[index][2]
             prepared = self._made.pop(id(p), {}).items()
             made = {key: state for key, state in prepared if any(state is each for each in used)}
             if self.kind == "SGD" and "step" in made:
                 self._made[id(p)] = {"step": made.pop("step")}
             if made:
                 optimizer.state[p].update(made)
-        self.slots = []  # state that the user drops must not live on here
+        self.updates = []  # state that the user drops must not live on here
 
     def _keeps_state(self, optimizer: optim.Optimizer) -> bool:
         """A fused Adam makes its state even for a step that it skips."""
@@ -162,13 +162,13 @@ class StockStandIn(StandIn):
         numbers = [self._current_numbers(index) for index in range(len(self.numbers))]
         stepped, counted = [], []
         with torch.no_grad():
-            for index, (group, recipe, tensors) in enumerate(self.slots):
+            for index, (group, spec, tensors) in enumerate(self.updates):
                 if tensors[0].grad is None:
                     continue
                 at = self._host_counts[index] if skips is None else -1
                 if at >= 0 and (earlier := self._counted.count(index)):
                     tensors = [*tensors[:at], tensors[at] + earlier, *tensors[at + 1 :]]
-                update_in_place(recipe, numbers[group], tensors[0].grad, tensors, skips, at)
+                update_in_place(spec, numbers[group], tensors[0].grad, tensors, skips, at)
                 stepped.append(index)
                 if at >= 0:
                     counted.append(index)
@@ -200,7 +200,7 @@ class StockStandIn(StandIn):
         return torch.stack([value.reshape(()) for value in values])
 
     def state_owners(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return ((state, tensors[0]) for _, _, tensors in self.slots for state in tensors[1:])
+        return ((state, tensors[0]) for _, _, tensors in self.updates for state in tensors[1:])
 
 
 def is_on_the_host(count: Tensor, parameter: Tensor) -> bool:
@@ -212,16 +212,18 @@ def _switches(group: stock.Group) -> list[Any]:
     return switches + [group.get(key) for key in stock.CONSTANTS]
 
 
-Pairs = Sequence[tuple[optim.Optimizer, StandIn]]
-_stand_ins: weakref.WeakKeyDictionary[optim.Optimizer, StandIn] = weakref.WeakKeyDictionary()
+Pairs = Sequence[tuple[optim.Optimizer, OptimizerProxy]]
+_stand_ins: weakref.WeakKeyDictionary[optim.Optimizer, OptimizerProxy] = weakref.WeakKeyDictionary()
 _creation_lock = threading.Lock()
 
 
-def stand_in_for(optimizer: optim.Optimizer) -> StandIn:
+def proxy_for(optimizer: optim.Optimizer) -> OptimizerProxy:
     with _creation_lock:
         if optimizer not in _stand_ins:
             kind = stock.kind_of(optimizer)
-            _stand_ins[optimizer] = StockStandIn(optimizer, kind) if kind else StandIn(optimizer)
+            _stand_ins[optimizer] = (
+                StockOptimizerProxy(optimizer, kind) if kind else OptimizerProxy(optimizer)
+            )
         return _stand_ins[optimizer]
 
 

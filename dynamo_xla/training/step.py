@@ -17,13 +17,13 @@ from dynamo_xla.frontend.options import Options
 from dynamo_xla.frontend.sharding import STATE_SUFFIX
 from dynamo_xla.gc_tuning import collecting_rarely
 from dynamo_xla.graph import events
-from dynamo_xla.graph.fallback_reasons import Cause, Interruption
+from dynamo_xla.graph.fallback_reasons import Cause, FallbackReason
 from dynamo_xla.graph.history import History
 from dynamo_xla.runtime import signals
 from dynamo_xla.runtime.memory import writeback
 from dynamo_xla.training import accelerate, capture_checks, loss_scale, optimizer_proxy
-from dynamo_xla.training.discovery import Reach
-from dynamo_xla.training.optimizer_proxy import Pairs, StockStandIn
+from dynamo_xla.training.discovery import Reachable
+from dynamo_xla.training.optimizer_proxy import Pairs, StockOptimizerProxy
 
 
 class TrainingStep:
@@ -31,18 +31,20 @@ class TrainingStep:
         self.options, self.history = options, history
         self.whole = Capture(function, options, history, whole_step=True)
         self.in_pieces = Capture(function, dataclasses.replace(options, full_graph=False), history)
-        self.update = Capture(StockStandIn.step, options, History(f"{history.name} (optimizer)"))
+        self.update = Capture(
+            StockOptimizerProxy.step, options, History(f"{history.name} (optimizer)")
+        )
         self._given_up: NotCaptured | None = None
         self.closure = Capture(_call, self.in_pieces.backend.options, history)
 
-    def __call__(self, reach: Reach, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def __call__(self, reach: Reachable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         # One order for all steps, so that two which share optimizers cannot deadlock.
         pairs = [
-            (each, optimizer_proxy.stand_in_for(each)) for each in sorted(reach.optimizers, key=id)
+            (each, optimizer_proxy.proxy_for(each)) for each in sorted(reach.optimizers, key=id)
         ]
         with contextlib.ExitStack() as turns:
-            for _, stand_in in pairs:
-                turns.enter_context(stand_in.lock)
+            for _, proxy in pairs:
+                turns.enter_context(proxy.lock)
             failure = self._given_up
             if failure is None:
                 try:
@@ -51,31 +53,29 @@ class TrainingStep:
                     # What has already had an effect is never run again.
                     if self.options.full_graph or self.whole.backend.call.has_run:
                         raise
-                    failure = NotCaptured(error.interruption)
+                    failure = NotCaptured(error.fallback)
                     self._given_up = failure if error.lasting else None
-            writeback.fetch_all()
+            writeback.sync_to_host()
             self._explain(failure)
             return self._in_pieces(pairs, args, kwargs)
 
-    def _as_one_graph(self, reach: Reach, pairs: Pairs, args: Any, kwargs: Any) -> Any:
+    def _as_one_graph(self, reach: Reachable, pairs: Pairs, args: Any, kwargs: Any) -> Any:
         call = self.whole.backend.call
         vars(call).clear()
         for pair in pairs:
-            if obstacle := capture_checks.before_call(*pair) or capture_checks.in_gradients(
-                pair[0]
-            ):
-                raise cannot_capture(obstacle, "Call optimizer.step() outside the function.")
+            if reason := capture_checks.before_call(*pair) or capture_checks.in_gradients(pair[0]):
+                raise cannot_capture(reason, "Call optimizer.step() outside the function.")
         # Each updated tensor gets a new array. Those alone would bring on full collections.
         with signals.held(), collecting_rarely(), contextlib.ExitStack() as stack:
             call.weight_names = functools.partial(_weight_names, reach, pairs)
-            call.obstacle = lambda: next(
+            call.unsupported_reason = lambda: next(
                 filter(None, starmap(capture_checks.in_trace, pairs)), None
             )
             stack.callback(call.forget_optimizers)
-            for optimizer, stand_in in pairs:
-                stand_in.prepare(optimizer)
-                stack.callback(stand_in.finish, optimizer)
-                methods = {"step": stand_in.step, "zero_grad": stand_in.zero_grad}
+            for optimizer, proxy in pairs:
+                proxy.prepare(optimizer)
+                stack.callback(proxy.finish, optimizer)
+                methods = {"step": proxy.step, "zero_grad": proxy.zero_grad}
                 stack.enter_context(optimizer_proxy.shadowing(optimizer, **methods))
             for wrapper in reach.wrappers:
                 stack.enter_context(
@@ -84,26 +84,25 @@ class TrainingStep:
             for scaler in reach.scalers:
                 stack.enter_context(loss_scale.standing_in(scaler, pairs))
             if self.options.resident:
-                stack.enter_context(writeback.leaving_state(reach.modules, reach.optimizers))
+                stack.enter_context(writeback.defer_writeback(reach.modules, reach.optimizers))
             return self.whole(args, kwargs)
 
     def _explain(self, failure: NotCaptured) -> None:
-        interruption = failure.interruption
-        events.about_to_interrupt(interruption)
-        events.step_split(interruption)
+        fallback = failure.fallback
+        events.about_to_fall_back(fallback)
+        events.step_split(fallback)
         warn_once(
-            ("split step", id(self), interruption.reason),
-            f"{self.history.name} runs as several graphs, because {interruption}. "
-            f"{interruption.fix}",
+            ("split step", id(self), fallback.reason),
+            f"{self.history.name} runs as several graphs, because {fallback}. {fallback.fix}",
         )
 
     def _in_pieces(self, pairs: Pairs, args: Any, kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
-            for optimizer, stand_in in pairs:
-                if isinstance(stand_in, StockStandIn) and not capture_checks.before_call(
-                    optimizer, stand_in
+            for optimizer, proxy in pairs:
+                if isinstance(proxy, StockOptimizerProxy) and not capture_checks.before_call(
+                    optimizer, proxy
                 ):
-                    step = functools.partial(self._step_alone, optimizer, stand_in, optimizer.step)
+                    step = functools.partial(self._step_alone, optimizer, proxy, optimizer.step)
                 elif isinstance(optimizer, optim.LBFGS):
                     step = functools.partial(optimizer.step)
                 else:
@@ -114,29 +113,29 @@ class TrainingStep:
     def _step_alone(
         self,
         optimizer: optim.Optimizer,
-        stand_in: StockStandIn,
+        proxy: StockOptimizerProxy,
         stock_step: Callable[[], Any],
         closure: Callable[[], Any] | None = None,
     ) -> Any:
         """The update as a graph of its own, with hyperparameters still run-time inputs."""
         with torch.enable_grad():
             loss = closure() if closure is not None else None
-        if obstacle := capture_checks.at_step(optimizer, stand_in) or capture_checks.in_gradients(
+        if reason := capture_checks.at_step(optimizer, proxy) or capture_checks.in_gradients(
             optimizer
         ):
             op = f"{type(optimizer).__name__}.step"
-            reason = f"{op} runs in eager, because {obstacle}"
-            events.hand_to_eager(
-                Interruption(Cause.FALLBACK, reason, "The results are the same.", None, op)
+            reason = f"{op} runs in eager, because {reason}"
+            events.record_fallback(
+                FallbackReason(Cause.FALLBACK, reason, "The results are the same.", None, op)
             )
             stock_step()
             return loss
         with signals.held():
-            stand_in.prepare(optimizer)
+            proxy.prepare(optimizer)
             try:
-                self.update((stand_in,), {})
+                self.update((proxy,), {})
             finally:
-                stand_in.finish(optimizer)
+                proxy.finish(optimizer)
         return loss
 
     def _untraced(self, step: Callable[..., Any]) -> Callable[..., Any]:
@@ -152,10 +151,10 @@ def _call(closure: Callable[[], Any]) -> Any:
     return closure()
 
 
-def _weight_names(reach: Reach, pairs: Pairs) -> dict[int, str]:
+def _weight_names(reach: Reachable, pairs: Pairs) -> dict[int, str]:
     """State goes by its parameter's name, so that it is sharded like it."""
     names = reach.weight_names()
-    for _, stand_in in pairs:
-        for state, p in stand_in.state_owners():
+    for _, proxy in pairs:
+        for state, p in proxy.state_owners():
             names[id(state)] = f"{names.get(id(p), 'parameter')}{STATE_SUFFIX}"
     return names

@@ -16,11 +16,11 @@ from dynamo_xla.training import formulas
 
 Group = Mapping[str, Any]
 FLAGS = ("maximize", "nesterov", "decoupled_weight_decay")
-#: The keys of a param group that decide a `Recipe`, by being zero or not.
+#: The keys of a param group that decide a `UpdateSpec`, by being zero or not.
 SWITCHES = (*FLAGS, "amsgrad", "centered", "momentum", "dampening")
 #: State with one number per parameter, which formulas get in float64.
 SCALAR_STATE = ("step", "mu_product", "eta", "mu")
-#: Keys of a param group whose values are part of a `Recipe`.
+#: Keys of a param group whose values are part of a `UpdateSpec`.
 CONSTANTS = ("ns_steps", "adjust_lr_fn")
 #: Hyperparameters that are several numbers. So is Adafactor's `eps`.
 _LENGTHS = {"betas": 2, "etas": 2, "step_sizes": 2, "ns_coefficients": 3}
@@ -122,7 +122,7 @@ STOCK = {
 
 
 @dataclass(frozen=True)
-class Recipe:
+class UpdateSpec:
     """All about one parameter's update that is part of the compiled program."""
 
     kind: str
@@ -132,7 +132,7 @@ class Recipe:
     constants: Mapping[str, Any]
 
     @classmethod
-    def of(cls, kind: str, p: Tensor, group: Group) -> "Recipe":
+    def of(cls, kind: str, p: Tensor, group: Group) -> "UpdateSpec":
         may_step = p.requires_grad or p.grad is not None
         flags = tuple(flag for flag in FLAGS if group.get(flag))
         constants = {key: group[key] for key in CONSTANTS if key in group}
@@ -143,7 +143,7 @@ class Recipe:
         return _encoded(self.kind, self.flags, self.state, *self.constants.items())
 
     @classmethod
-    def decoded(cls, text: str) -> "Recipe":
+    def decoded(cls, text: str) -> "UpdateSpec":
         kind, flags, state, *constants = json.loads(text)
         return cls(kind, tuple(flags), tuple(state), dict(constants))
 

@@ -15,20 +15,20 @@ from dynamo_xla.lowering import context
 from dynamo_xla.lowering.promotion import widened
 from dynamo_xla.lowering.registry import lowers
 from dynamo_xla.training import stock
-from dynamo_xla.training.stock import Recipe
+from dynamo_xla.training.stock import UpdateSpec
 
 
-def _apply(xp: Any, recipe: Recipe, numbers: Any, grad: Any, old: Sequence[Any]) -> Any:
-    optimizer, dtype = stock.STOCK[recipe.kind], widened(old[0].dtype)
+def _apply(xp: Any, spec: UpdateSpec, numbers: Any, grad: Any, old: Sequence[Any]) -> Any:
+    optimizer, dtype = stock.STOCK[spec.kind], widened(old[0].dtype)
     h = types.SimpleNamespace(
         **optimizer.named(numbers),
-        **{flag: flag in recipe.flags for flag in stock.FLAGS},
-        **recipe.constants,
+        **{flag: flag in spec.flags for flag in stock.FLAGS},
+        **spec.constants,
         machine_eps=float(jnp.finfo(old[0].dtype).eps),
     )
     state = {
         key: value.astype(np.float64 if key in stock.SCALAR_STATE else dtype)
-        for key, value in zip(recipe.state, old[1:], strict=True)
+        for key, value in zip(spec.state, old[1:], strict=True)
     }
     if "step" in state:
         state["step"] += 1
@@ -41,37 +41,37 @@ def _apply(xp: Any, recipe: Recipe, numbers: Any, grad: Any, old: Sequence[Any])
         h,
         lambda coefficient: xp.asarray(coefficient, dtype),
     )
-    results = zip([new, *(state[key] for key in recipe.state)], old, strict=True)
+    results = zip([new, *(state[key] for key in spec.state)], old, strict=True)
     return [xp.asarray(value, before.dtype) for value, before in results]
 
 
 @torch.library.custom_op("dynamo_xla::optimizer_update", mutates_args=())
-def optimizer_update(recipe: str, numbers: Tensor, grad: Tensor, old: list[Tensor]) -> list[Tensor]:
+def optimizer_update(spec: str, numbers: Tensor, grad: Tensor, old: list[Tensor]) -> list[Tensor]:
     """From the parameter and its state to their new values."""
     arrays = [numpy_copy(tensor) for tensor in (numbers, grad, *old)]
     with np.errstate(all="ignore"):
-        results = _apply(np, Recipe.decoded(recipe), arrays[0], arrays[1], arrays[2:])
+        results = _apply(np, UpdateSpec.decoded(spec), arrays[0], arrays[1], arrays[2:])
     return [
         torch.empty_like(t).copy_(tensor_copy(new)) for t, new in zip(old, results, strict=True)
     ]
 
 
-optimizer_update.register_fake(lambda recipe, numbers, grad, old: [*map(torch.empty_like, old)])
+optimizer_update.register_fake(lambda spec, numbers, grad, old: [*map(torch.empty_like, old)])
 
 
 @lowers(optimizer_update)
-def _rule(recipe: str, numbers: Array, grad: Array, old: Sequence[Array]) -> list[Array]:
+def _rule(spec: str, numbers: Array, grad: Array, old: Sequence[Array]) -> list[Array]:
     unpacked = context.noted(numbers, "unpacked") or list(numbers)
     context.note(numbers, "unpacked", unpacked)
-    return _apply(jnp, Recipe.decoded(recipe), unpacked, grad, old)
+    return _apply(jnp, UpdateSpec.decoded(spec), unpacked, grad, old)
 
 
 @torch.compiler.allow_in_graph
 def update_in_place(
-    recipe: str, numbers: Tensor, grad: Tensor, old: list[Tensor], skips: Tensor | None, kept: int
+    spec: str, numbers: Tensor, grad: Tensor, old: list[Tensor], skips: Tensor | None, kept: int
 ) -> None:
     """The tensor at position `kept`, if there is one, is only read."""
-    news = optimizer_update(recipe, numbers, grad, old)
+    news = optimizer_update(spec, numbers, grad, old)
     for at, (tensor, new) in enumerate(zip(old, news, strict=True)):
         if at != kept:
             tensor.copy_(new if skips is None else torch.where(skips.to(new.device), tensor, new))

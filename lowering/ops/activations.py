@@ -14,8 +14,8 @@ from dynamo_xla.lowering.ops.common import (
     accepts_0d,
     aten,
     elementwise,
-    larger,
-    smaller,
+    maximum,
+    minimum,
 )
 from dynamo_xla.lowering.padding.rules import (
     Operand,
@@ -51,7 +51,7 @@ def leaky_relu(x: Array, negative_slope: Any = 0.01) -> Array:
 
 @elementwise(aten.hardsigmoid)
 def hardsigmoid(x: Array) -> Array:
-    return smaller(larger(x + 3, 0), 6) / 6
+    return minimum(maximum(x + 3, 0), 6) / 6
 
 
 @elementwise(aten.hardswish)

@@ -15,11 +15,11 @@ from dynamo_xla.lowering.ops.common import (
     aten,
     aten_and_prims,
     elementwise,
-    larger,
+    maximum,
+    minimum,
     pointwise,
     prims,
     refuse_complex,
-    smaller,
 )
 from dynamo_xla.lowering.promotion import (
     Number,
@@ -40,8 +40,8 @@ _BINARY: dict[str, Callable[..., Array]] = {
     "gcd": jnp.gcd,
     "hypot": jnp.hypot,
     "lcm": jnp.lcm,
-    "maximum": larger,
-    "minimum": smaller,
+    "maximum": maximum,
+    "minimum": minimum,
 }
 for _name, _function in _BINARY.items():
     elementwise(*aten_and_prims(_name), rounded=2)(_function)

@@ -11,7 +11,7 @@ from jax import Array
 
 from dynamo_xla.compat import modes
 from dynamo_xla.lowering import context, nodes
-from dynamo_xla.lowering.ops.common import aten, larger, pointwise, smaller
+from dynamo_xla.lowering.ops.common import aten, maximum, minimum, pointwise
 from dynamo_xla.lowering.promotion import for_compute
 
 
@@ -42,8 +42,8 @@ def _bound(value: Any, *, is_lower: bool) -> Array:
 def clamp(x: Array, min: Any = None, max: Any = None) -> Array:
     x = for_compute(x)
     # Of two equal values the second is taken, so a negative zero in `x` stays.
-    x = x if min is None else larger(_bound(min, is_lower=True), x)
-    return x if max is None else smaller(_bound(max, is_lower=False), x)
+    x = x if min is None else maximum(_bound(min, is_lower=True), x)
+    return x if max is None else minimum(_bound(max, is_lower=False), x)
 
 
 @pointwise(aten.clamp_max)

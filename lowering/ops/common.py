@@ -75,12 +75,12 @@ def permuted(x: Array, order: Sequence[int]) -> Array:
 
 
 @context.building_block
-def larger(x: Array, y: Any) -> Array:
+def maximum(x: Array, y: Any) -> Array:
     return jnp.maximum(x, y)
 
 
 @context.building_block
-def smaller(x: Array, y: Any) -> Array:
+def minimum(x: Array, y: Any) -> Array:
     return jnp.minimum(x, y)
 
 

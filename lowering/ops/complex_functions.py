@@ -17,9 +17,9 @@ Function = Callable[[Array], Array]
 def quotient(x: Array, y: Array) -> Array:
     """Smith's formula."""
     is_wide = jnp.abs(y.real) >= jnp.abs(y.imag)
-    larger, smaller = jnp.where(is_wide, y.real, y.imag), jnp.where(is_wide, y.imag, y.real)
-    ratio = smaller / larger
-    scale = 1 / (larger + smaller * ratio)
+    maximum, minimum = jnp.where(is_wide, y.real, y.imag), jnp.where(is_wide, y.imag, y.real)
+    ratio = minimum / maximum
+    scale = 1 / (maximum + minimum * ratio)
     real = jnp.where(is_wide, x.real + x.imag * ratio, x.real * ratio + x.imag) * scale
     imaginary = jnp.where(is_wide, x.imag - x.real * ratio, x.imag * ratio - x.real) * scale
     by_zero = lax.complex(x.real * np.inf, x.imag * np.inf)

@@ -15,7 +15,7 @@ from dynamo_xla.lowering.ops.common import (
     aten,
     permuted,
 )
-from dynamo_xla.lowering.ops.matmul import matmul_padding, operand, product
+from dynamo_xla.lowering.ops.matmul import matmul, matmul_padding, operand
 from dynamo_xla.lowering.padding.rules import (
     EXACT,
     ORDERED,
@@ -38,12 +38,12 @@ def _swapped(x: Array) -> Array:
 
 
 @context.building_block
-def each_by_its_matrix(rows: Array, matrices: Array, ends: Array) -> Array:
+def ragged_matmul(rows: Array, matrices: Array, ends: Array) -> Array:
     return lax.ragged_dot(operand(rows), operand(matrices), _sizes(ends), None, widened(rows.dtype))
 
 
 @context.building_block
-def summed_over_each_group(left: Array, right: Array, ends: Array) -> Array:
+def ragged_outer_matmul(left: Array, right: Array, ends: Array) -> Array:
     """`left[group].T @ right[group]`, for each group of rows."""
     return lax.ragged_dot_general(
         operand(left), operand(right), _sizes(ends), _OVER_ROWS, None, widened(left.dtype)
@@ -56,12 +56,12 @@ def grouped_mm(
     x: Array, y: Array, ends: Array | None = None, bias: None = None, out_dtype: Any = None
 ) -> Array:
     if ends is None:
-        return product(x, y)
+        return matmul(x, y)
     if y.ndim == 3:
-        return each_by_its_matrix(x, y, ends)
+        return ragged_matmul(x, y, ends)
     if x.ndim == 3:
-        return each_by_its_matrix(y.T, _swapped(x), ends).T
-    return summed_over_each_group(x.T, y, ends)
+        return ragged_matmul(y.T, _swapped(x), ends).T
+    return ragged_outer_matmul(x.T, y, ends)
 
 
 @padding_rule(aten._grouped_mm, "transformers.grouped_mm_fallback.default")
@@ -79,13 +79,13 @@ def grouped_mm_padding(
 
 @lowers_by_name("transformers.grouped_mm_fallback_backward.default")
 def grouped_mm_backward(x: Array, matrices: Array, ends: Array, grad: Array) -> list[Array]:
-    by_rows = each_by_its_matrix(grad, _swapped(matrices), ends)
+    by_rows = ragged_matmul(grad, _swapped(matrices), ends)
     # In the order that it is stored.
-    is_turned = not symints.looks_contiguous(context.result_example(1))
-    by_matrices = summed_over_each_group(*((grad, x) if is_turned else (x, grad)), ends)
+    is_transposed = not symints.looks_contiguous(context.result_example(1))
+    by_matrices = ragged_outer_matmul(*((grad, x) if is_transposed else (x, grad)), ends)
     # An optimizer can then write over the matrices, which have been read for the last time.
     by_rows, by_matrices = lax.optimization_barrier((by_rows, by_matrices))
-    return [by_rows, by_matrices.mT if is_turned else by_matrices]
+    return [by_rows, by_matrices.mT if is_transposed else by_matrices]
 
 
 @padding_rule("transformers.grouped_mm_fallback_backward.default")

@@ -163,7 +163,7 @@ def _read(x: Array, at: Sequence[Array]) -> Array:
     return x.at[at].get(mode=IN_BOUNDS, wrap_negative_indices=False)
 
 
-def picked(x: Array, axis: int, index: Array) -> Array:
+def gather_in_bounds(x: Array, axis: int, index: Array) -> Array:
     """`gather`, for an index that is known to be in range."""
     grid = _coordinates(index)
     grid[axis] = index

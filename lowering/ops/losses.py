@@ -13,7 +13,7 @@ from dynamo_xla.lowering.ops.common import (
     aten,
     checked_index,
 )
-from dynamo_xla.lowering.ops.indexing import picked, take
+from dynamo_xla.lowering.ops.indexing import gather_in_bounds, take
 from dynamo_xla.lowering.ops.matmul import CONTRACTED
 from dynamo_xla.lowering.ops.reductions import vector_norm
 from dynamo_xla.lowering.padding.rules import (
@@ -43,7 +43,7 @@ def nll_loss(
     counted = target.astype(np.int64) != ignore_index
     labels = checked_index(jnp.where(counted, target, 0), x.shape[axis], IndexError, "Target")
     weights = _label_weights(x, labels, weight, counted)
-    scores = picked(x, axis, jnp.expand_dims(labels, axis)).squeeze(axis)
+    scores = gather_in_bounds(x, axis, jnp.expand_dims(labels, axis)).squeeze(axis)
     losses = jnp.where(counted, -widen(scores) * weights, 0)
     if reduction == _NONE and axis:
         return losses, jnp.zeros((), x.dtype)

@@ -40,12 +40,12 @@ def einsum(equation: str, x: Array, y: Array) -> Array:
 
 
 @lowers(aten.mm, aten.bmm, aten.mv, aten.dot)
-def matmul(x: Array, y: Array, out_dtype: Any = None) -> Array:
-    return product(x, y)
+def mm(x: Array, y: Array, out_dtype: Any = None) -> Array:
+    return matmul(x, y)
 
 
 @context.building_block
-def product(x: Array, y: Array) -> Array:
+def matmul(x: Array, y: Array) -> Array:
     batch = tuple(range(x.ndim - 2))
     dimensions = ((x.ndim - 1,), (len(batch),)), (batch, batch)
     return lax.dot_general(operand(x), operand(y), dimensions, None, widened(x.dtype))
@@ -53,7 +53,7 @@ def product(x: Array, y: Array) -> Array:
 
 @lowers(aten.vdot)
 def vdot(x: Array, y: Array) -> Array:
-    return product(jnp.conj(x), y)
+    return matmul(jnp.conj(x), y)
 
 
 @lowers(aten._int_mm)
@@ -73,7 +73,7 @@ def matmul_padding(result: Operand, x: Operand, y: Operand, *_: Any) -> PaddingR
 
 @lowers(aten._weight_int8pack_mm)
 def int8_weight_mm(x: Array, weight: Array, scales: Array) -> Array:
-    return product(x, permuted(cast(weight, x.dtype), (1, 0))) * widen(scales)
+    return matmul(x, permuted(cast(weight, x.dtype), (1, 0))) * widen(scales)
 
 
 @padding_rule(aten._weight_int8pack_mm)
@@ -91,7 +91,7 @@ def _plus(bias: Array, term: Array, beta: Any, alpha: Any) -> Array:
 
 @lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv, runtime=("beta", "alpha"))
 def addmm(bias: Array, x: Array, y: Array, *, beta: Any = 1, alpha: Any = 1) -> Array:
-    return _plus(bias, product(x, y), beta, alpha)
+    return _plus(bias, matmul(x, y), beta, alpha)
 
 
 @padding_rule(aten.addmm.default, aten.baddbmm.default, aten.addmv)
@@ -157,7 +157,7 @@ def scaled_mm(
     out_dtype: Any = None,
     use_fast_accum: bool = False,
 ) -> Array:
-    result = float8_product(x, y, scale_x, scale_y)
+    result = float8_matmul(x, y, scale_x, scale_y)
     result = result if bias is None else result + widen(bias)
     is_narrow = context.result_dtype().itemsize == 1
     return result / scale_result if is_narrow and scale_result is not None else result
@@ -172,5 +172,5 @@ def scaled_mm_padding(result: Operand, x: Operand, y: Operand, *rest: Any) -> Pa
 
 
 @context.building_block
-def float8_product(x: Array, y: Array, scale_x: Array, scale_y: Array) -> Array:
-    return product(widen(x), widen(y)) * scale_x * scale_y
+def float8_matmul(x: Array, y: Array, scale_x: Array, scale_y: Array) -> Array:
+    return matmul(widen(x), widen(y)) * scale_x * scale_y

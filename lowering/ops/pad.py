@@ -16,7 +16,7 @@ from dynamo_xla.lowering.ops.common import (
     per_dim,
 )
 from dynamo_xla.lowering.ops.slicing import spread_part
-from dynamo_xla.lowering.ops.taps import Taps, blended, blended_backward
+from dynamo_xla.lowering.ops.taps import Taps, resample, resample_backward
 from dynamo_xla.lowering.padding.arrays import Padded, taken
 from dynamo_xla.lowering.padding.rules import (
     ORDERED,
@@ -83,10 +83,10 @@ def _register_edge_pad(name: str, source_of: Positions) -> None:
         }
 
     def forward(x: Array, pad: Sequence[int]) -> Array:
-        return blended(x, taps(x, pad))
+        return resample(x, taps(x, pad))
 
     def backward(grad: Array, x: Array, pad: Sequence[int]) -> Array:
-        return blended_backward(widen(grad), taps(x, pad), x.shape)
+        return resample_backward(widen(grad), taps(x, pad), x.shape)
 
     lowers(*(getattr(aten, f"{name}{rank}d") for rank in (1, 2, 3)))(forward)
     lowers(*(getattr(aten, f"{name}{rank}d_backward") for rank in (1, 2, 3)))(backward)

@@ -19,7 +19,7 @@ from dynamo_xla.lowering.ops.common import (
     input_gradient,
     per_dim,
 )
-from dynamo_xla.lowering.ops.taps import Taps, blended_backward
+from dynamo_xla.lowering.ops.taps import Taps, resample_backward
 from dynamo_xla.lowering.padding.arrays import Padded, taken
 from dynamo_xla.lowering.padding.rules import (
     ORDERED,
@@ -100,7 +100,7 @@ def over_planes(x: Array, rank: int, pool: Callable[[Array, int], Any]) -> Any:
 
 
 @context.building_block
-def window_maximum(x: Array, windows: Windows) -> Array:
+def max_pool_values(x: Array, windows: Windows) -> Array:
     return lax.reduce_window(x, lowest(x.dtype), lax.max, **windows.geometry())
 
 
@@ -130,9 +130,9 @@ def _max_pool(
         pooled = context.result_shape()[-rank:]
         windows = Windows(x, trailing, pooled, kernel, stride, padding, dilation)
         return (
-            located_maximum(x, windows)
+            max_pool_with_indices(x, windows)
             if context.result_is_used(1)
-            else (window_maximum(x, windows), None)
+            else (max_pool_values(x, windows), None)
         )
 
     return over_planes(x, rank, pool)
@@ -150,15 +150,15 @@ def _max_pool_padding(rank: int, result: Operand, x: Operand, *_: Any) -> Paddin
         values, slots = op.plain()
         if slots is None or not op[x].padded_dims(range(1 - rank, 0)):
             return values, slots
-        trues, extents = _pixels(op[x], rank)
-        return values, across(lambda at: renumbered(at, extents, trues), [slots])
+        true_sizes, extents = _pixels(op[x], rank)
+        return values, across(lambda at: renumbered(at, extents, true_sizes), [slots])
 
     labels = x.labels(range(-rank, 0), ORDERED)
     return PaddingRule({x: labels}, [labels], reduced=[ORDERED], identity=lowest, lower=lower)
 
 
 @context.building_block
-def located_maximum(x: Array, windows: Windows) -> Pair:
+def max_pool_with_indices(x: Array, windows: Windows) -> Pair:
     positions = jnp.broadcast_to(windows.spread(_flat_positions(windows.sizes)), x.shape)
     start = lowest(x.dtype), _NO_INDEX
     return lax.reduce_window((x, positions), start, _better, **windows.geometry())
@@ -177,7 +177,7 @@ def _max_pool_backward(
     indices: Array,
 ) -> Array:
     windows = Windows(x, 0, grad.shape[-rank:], kernel, stride, padding, dilation)
-    return back_to_maxima(widen(grad), indices, windows)
+    return max_pool_grad(widen(grad), indices, windows)
 
 
 @_by_rank(padding_rule, "max_pool{}d_with_indices_backward")
@@ -189,8 +189,10 @@ def _max_pool_backward_padding(
     def lower(op: PaddedOp) -> Any:
         op[grad], op[indices] = (op[each].masked(range(-rank, 0), 0) for each in (grad, indices))
         if op[x].padded_dims(range(1 - rank, 0)):
-            trues, extents = _pixels(op[x], rank)
-            op[indices] = across(lambda at: renumbered(at, trues, extents), [op[indices].array])
+            true_sizes, extents = _pixels(op[x], rank)
+            op[indices] = across(
+                lambda at: renumbered(at, true_sizes, extents), [op[indices].array]
+            )
         return op.plain()
 
     labels = x.labels(range(-rank, 0), ORDERED)
@@ -198,7 +200,7 @@ def _max_pool_backward_padding(
 
 
 @context.building_block
-def back_to_maxima(grad: Array, indices: Array, windows: Windows) -> Array:
+def max_pool_grad(grad: Array, indices: Array, windows: Windows) -> Array:
     return _scatter_planes(grad, indices, windows.sizes, "add")
 
 
@@ -225,7 +227,7 @@ def _divisors(
 
 
 @context.building_block
-def window_total(x: Array, windows: Windows) -> Array:
+def sum_pool(x: Array, windows: Windows) -> Array:
     return lax.reduce_window(x, np.zeros((), x.dtype), lax.add, **windows.geometry())
 
 
@@ -244,7 +246,7 @@ def _avg_pool(
 ) -> Array:
     def pool(x: Array, trailing: int) -> Array:
         windows = Windows(x, trailing, context.result_shape()[-rank:], kernel, stride, padding, 1)
-        total = window_total(widen(x), windows)
+        total = sum_pool(widen(x), windows)
         by = windows.spread(_divisors(windows, count_include_pad, divisor, true_sizes))
         return cast(lax.div(total, jnp.broadcast_to(by, total.shape).astype(total.dtype)), x.dtype)
 
@@ -276,7 +278,7 @@ def _avg_pool_backward(
     for axis, (out, size, k, s, p) in enumerate(zip(*columns, strict=True), x.ndim - rank):
         positions = np.arange(out)[:, None] * s - p + np.arange(k)
         taps[axis] = Taps(np.where(positions < size, positions, -1))
-    return blended_backward(over_planes(grad, rank, shares), taps, x.shape)
+    return resample_backward(over_planes(grad, rank, shares), taps, x.shape)
 
 
 @_by_rank(padding_rule, "avg_pool{}d", "avg_pool{}d_backward")
@@ -350,7 +352,7 @@ def _adaptive_average_backward(rank: int, grad: Array, x: Array) -> Array:
         positions, lengths = _adaptive_windows(x.shape[axis], grad.shape[axis])
         inside = np.arange(positions.shape[1]) < lengths[:, None]
         taps[axis] = Taps(np.where(inside, positions, -1), inside / lengths[:, None])
-    return blended_backward(widen(grad), taps, x.shape)
+    return resample_backward(widen(grad), taps, x.shape)
 
 
 @_by_rank(padding_rule, "_adaptive_avg_pool{}d_backward")

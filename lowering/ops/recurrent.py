@@ -93,7 +93,7 @@ recurrence.register_autograd(_differentiate, setup_context=_save)
 
 
 @context.building_block
-def product(x: Array, y: Array) -> Array:
+def matmul(x: Array, y: Array) -> Array:
     return x @ y
 
 
@@ -117,9 +117,9 @@ class _Layer:
         turned = [in_memory(matrix.T) for matrix in (self.weight, *self.projection)]
 
         def step(old: Pair, item: tuple[Array, Any]) -> tuple[Pair, tuple[Array, ...]]:
-            recurrent = product(old[0], turned[0]) + self.bias
+            recurrent = matmul(old[0], turned[0]) + self.bias
             hidden, cell = _cell(jnp, self.kind, in_memory(item[0]), recurrent, *old)
-            hidden = product(hidden, turned[1]) if self.projection else hidden
+            hidden = matmul(hidden, turned[1]) if self.projection else hidden
             state = jax.tree.map(in_memory, _where(item[1], (hidden, cell), old))
             return state, (state[0], recurrent, *old)
 
@@ -134,9 +134,9 @@ class _Layer:
             (unprojected, _), pull_back = jax.vjp(
                 functools.partial(_cell, jnp, self.kind), *map(in_memory, given)
             )
-            inner = product(state[0], self.projection[0]) if self.projection else state[0]
+            inner = matmul(state[0], self.projection[0]) if self.projection else state[0]
             gates, recurrent, hidden, cell = map(in_memory, pull_back((inner, state[1])))
-            earlier = hidden + product(recurrent, self.weight), cell
+            earlier = hidden + matmul(recurrent, self.weight), cell
             factors = gates, recurrent, given[2], state[0], unprojected
             zeros = jax.tree.map(jnp.zeros_like, factors)
             return _where(is_true, earlier, state), _where(is_true, factors, zeros)
@@ -144,8 +144,8 @@ class _Layer:
         items = self.is_true, outputs, self.gates, *self.forward()[1][1:]
         start, (gates, *factors) = lax.scan(step, (hidden, cell), items, reverse=not self.reverse)
         rows = [lax.collapse(factor, 0, 2) for factor in factors]
-        projection = [product(rows[2].T, rows[3])] if self.projection else []
-        return [gates, *start, product(rows[0].T, rows[1]), rows[0].sum(0), *projection]
+        projection = [matmul(rows[2].T, rows[3])] if self.projection else []
+        return [gates, *start, matmul(rows[0].T, rows[1]), rows[0].sum(0), *projection]
 
 
 def _where(is_true: Array | None, new: Any, old: Any) -> Any:

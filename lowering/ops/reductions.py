@@ -83,7 +83,7 @@ def _pad_with(identity: Any, *ops: Any) -> None:
 @lowers(aten.sum, prims.sum)
 def sum_(x: Array, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Array:
     x = for_compute(x)
-    reduce = jnp.any if x.dtype == np.bool_ else total
+    reduce = jnp.any if x.dtype == np.bool_ else reduce_sum
     return reduce(x, reduction_axes(dims, x.ndim), keepdims=keepdim)
 
 
@@ -91,7 +91,7 @@ _pad_with(0, aten.sum, prims.sum)
 
 
 @context.building_block
-def total(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+def reduce_sum(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
     """A sum in the type of its terms."""
     return jnp.sum(x, axes, x.dtype, keepdims=keepdims)
 
@@ -102,7 +102,7 @@ def mean(
 ) -> Array:
     x = cast(x, widened(context.result_dtype()))
     axes = reduction_axes(dims, x.ndim)
-    return true_divide(total(x, axes, keepdim), element_count(x, axes, x.real.dtype, valid))
+    return true_divide(reduce_sum(x, axes, keepdim), element_count(x, axes, x.real.dtype, valid))
 
 
 @padding_rule(aten.mean)
@@ -124,14 +124,16 @@ _pad_with(1, aten.prod, prims.prod)
 
 
 @context.building_block
-def extreme(reduce: Callable[..., Array], x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+def reduce_minmax(
+    reduce: Callable[..., Array], x: Array, axes: tuple[int, ...], keepdims: bool
+) -> Array:
     """`reduce` is `jnp.max` or `jnp.min`."""
     return reduce(x, axes, keepdims=keepdims)
 
 
 @lowers(aten.amax, aten.max.default, prims.amax)
 def amax(x: Array, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Array:
-    return extreme(jnp.max, x, reduction_axes(dims, x.ndim), keepdim)
+    return reduce_minmax(jnp.max, x, reduction_axes(dims, x.ndim), keepdim)
 
 
 _pad_with(lowest, aten.amax, aten.max.default, prims.amax)
@@ -139,7 +141,7 @@ _pad_with(lowest, aten.amax, aten.max.default, prims.amax)
 
 @lowers(aten.amin, aten.min.default, prims.amin)
 def amin(x: Array, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Array:
-    return extreme(jnp.min, x, reduction_axes(dims, x.ndim), keepdim)
+    return reduce_minmax(jnp.min, x, reduction_axes(dims, x.ndim), keepdim)
 
 
 _pad_with(highest, aten.amin, aten.min.default, prims.amin)
@@ -156,28 +158,28 @@ def aminmax_padding(result: Operand, x: Operand, dim: int | None, keepdim: bool)
 
 
 @context.building_block
-def place_of_extreme(locate: Callable[..., Array], x: Array, axis: int) -> Array:
+def argminmax(locate: Callable[..., Array], x: Array, axis: int) -> Array:
     return locate(x, axis)
 
 
-def _register_arg_extreme(index_op: Any, pair_op: Any, locate: Callable[..., Array]) -> None:
+def _register_argminmax(index_op: Any, pair_op: Any, locate: Callable[..., Array]) -> None:
     @lowers(index_op)
     def index(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
         if dim is None or not x.ndim:
-            return place_of_extreme(locate, x.ravel(), 0).reshape((1,) * x.ndim * keepdim)
-        at = place_of_extreme(locate, x, dim % x.ndim)
+            return argminmax(locate, x.ravel(), 0).reshape((1,) * x.ndim * keepdim)
+        at = argminmax(locate, x, dim % x.ndim)
         return jnp.expand_dims(at, dim) if keepdim else at
 
     @lowers(pair_op)
     def value_and_index(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
         x = jnp.atleast_1d(x)
-        at = jnp.expand_dims(place_of_extreme(locate, x, dim % x.ndim), dim)
+        at = jnp.expand_dims(argminmax(locate, x, dim % x.ndim), dim)
         shape = context.result_shape()
         return jnp.take_along_axis(x, at, dim, mode="clip").reshape(shape), at.reshape(shape)
 
 
-_register_arg_extreme(aten.argmax, aten.max.dim, jnp.argmax)
-_register_arg_extreme(aten.argmin, aten.min.dim, jnp.argmin)
+_register_argminmax(aten.argmax, aten.max.dim, jnp.argmax)
+_register_argminmax(aten.argmin, aten.min.dim, jnp.argmin)
 
 
 def _pad_argminmax_with(identity: Any, *ops: Any) -> None:

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from dynamo_xla.lowering import nodes
 from dynamo_xla.lowering.ops.common import aten
-from dynamo_xla.lowering.ops.taps import Taps, blended, blended_backward
+from dynamo_xla.lowering.ops.taps import Taps, resample, resample_backward
 from dynamo_xla.lowering.promotion import widen
 from dynamo_xla.lowering.registry import lowers
 
@@ -104,7 +104,7 @@ def _register_nearest(name: str, find_taps: TapFinder) -> None:
     def nearest(
         x: Array, counts: Sizes, first: Scale = None, second: Scale = None, third: Scale = None
     ) -> Array:
-        return blended(x, _taps(find_taps, x.shape, counts, False, (first, second, third), x))
+        return resample(x, _taps(find_taps, x.shape, counts, False, (first, second, third), x))
 
     @lowers(getattr(aten, f"{name}_backward").default)
     def backward(
@@ -116,7 +116,7 @@ def _register_nearest(name: str, find_taps: TapFinder) -> None:
         third: Scale = None,
     ) -> Array:
         taps = _taps(find_taps, sizes, counts, False, (first, second, third), grad)
-        return blended_backward(widen(grad), taps, sizes)
+        return resample_backward(widen(grad), taps, sizes)
 
 
 def _register(name: str, find_taps: TapFinder) -> None:
@@ -130,7 +130,7 @@ def _register(name: str, find_taps: TapFinder) -> None:
         third: Scale = None,
     ) -> Array:
         taps = _taps(find_taps, x.shape, counts, corners, (first, second, third), x)
-        return blended(widen(x), taps)
+        return resample(widen(x), taps)
 
     @lowers(getattr(aten, f"{name}_backward").default)
     def backward(
@@ -143,7 +143,7 @@ def _register(name: str, find_taps: TapFinder) -> None:
         third: Scale = None,
     ) -> Array:
         taps = _taps(find_taps, sizes, counts, corners, (first, second, third), grad)
-        return blended_backward(widen(grad), taps, sizes)
+        return resample_backward(widen(grad), taps, sizes)
 
 
 for _rank, _linear_name in enumerate(("linear", "bilinear", "trilinear"), 1):

@@ -30,7 +30,7 @@ from dynamo_xla.lowering.registry import lowers
 Pair = tuple[Array, Array]
 
 
-def _running(x: Array) -> Array:
+def _as_accumulator(x: Array) -> Array:
     x = for_compute(x)
     return cast(x, accumulator(x.dtype))
 
@@ -38,18 +38,18 @@ def _running(x: Array) -> Array:
 @lowers(aten.cumsum)
 @accepts_0d
 def cumsum(x: Array, dim: int, **dtype: Any) -> Array:
-    return running_total(for_compute(x), dim % x.ndim)
+    return prefix_sum(for_compute(x), dim % x.ndim)
 
 
 @context.building_block
-def running_total(x: Array, axis: int) -> Array:
+def prefix_sum(x: Array, axis: int) -> Array:
     return lax.cumsum(cast(x, accumulator(x.dtype)), axis)
 
 
 @lowers(aten.cumprod)
 @accepts_0d
 def cumprod(x: Array, dim: int, **dtype: Any) -> Array:
-    x = _running(x)
+    x = _as_accumulator(x)
     if is_exact(x.dtype):
         return lax.cumprod(x, dim % x.ndim)
     # One by one: a stretch of factors may overflow where no running product does.
@@ -65,7 +65,7 @@ def logcumsumexp(x: Array, dim: int) -> Array:
     return lax.associative_scan(jnp.logaddexp, for_compute(x), axis=dim % x.ndim)
 
 
-def _running_extreme(replaces: Callable[[Array, Array], Array]) -> Callable[..., Pair]:
+def _cumulative_minmax(replaces: Callable[[Array, Array], Array]) -> Callable[..., Pair]:
     def later_if_better(earlier: Pair, later: Pair) -> Pair:
         take = jnp.isnan(later[0]) | replaces(later[0], earlier[0])
         return jnp.where(take, later[0], earlier[0]), jnp.where(take, later[1], earlier[1])
@@ -78,8 +78,8 @@ def _running_extreme(replaces: Callable[[Array, Array], Array]) -> Callable[...,
     return rule
 
 
-lowers(aten.cummax)(_running_extreme(jnp.greater_equal))
-lowers(aten.cummin)(_running_extreme(jnp.less_equal))
+lowers(aten.cummax)(_cumulative_minmax(jnp.greater_equal))
+lowers(aten.cummin)(_cumulative_minmax(jnp.less_equal))
 
 
 @padding_rule(

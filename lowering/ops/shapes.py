@@ -34,7 +34,7 @@ def cat(parts: Sequence[Array], dim: int = 0) -> Array:
     dtype, rank = context.result_dtype(), context.result_example().dim()
     # torch skips one-dimensional empty tensors, whatever the rank of the others.
     parts = [cast(part, dtype) for part in parts if part.ndim == rank]
-    return joined(parts, dim % rank)
+    return concatenate(parts, dim % rank)
 
 
 @padding_rule(aten.cat.default, prims.cat)
@@ -56,7 +56,7 @@ def cat_padding(result: Operand, parts: Sequence[Operand], dim: int) -> PaddingR
 
 
 @context.building_block
-def joined(parts: Sequence[Array], axis: int) -> Array:
+def concatenate(parts: Sequence[Array], axis: int) -> Array:
     return lax.concatenate(parts, axis)
 
 

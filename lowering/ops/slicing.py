@@ -159,7 +159,7 @@ def slice_backward(
     grad: Array, sizes: Sequence[int], dim: int, start: int, end: int, step: int
 ) -> Array:
     if step == 1:
-        return among_zeros(grad, sizes, dim % grad.ndim, _slice_start(start, sizes[dim]))
+        return pad_with_zeros(grad, sizes, dim % grad.ndim, _slice_start(start, sizes[dim]))
     return _write_slice(jnp.zeros(sizes, grad.dtype), grad, dim, start, step)
 
 
@@ -182,7 +182,7 @@ def slice_backward_padding(
 
 
 @context.building_block
-def among_zeros(part: Array, sizes: Sequence[int], axis: int, start: Any) -> Array:
+def pad_with_zeros(part: Array, sizes: Sequence[int], axis: int, start: Any) -> Array:
     return _write_slice(jnp.zeros(sizes, part.dtype), part, axis, start)
 
 
@@ -245,7 +245,7 @@ def select_scatter_padding(
 @lowers(aten.select_backward, runtime=("index",))
 def select_backward(grad: Array, sizes: Sequence[int], dim: int, index: Any) -> Array:
     start = _position(index, sizes[dim])
-    return among_zeros(jnp.expand_dims(grad, dim), sizes, dim % len(sizes), start)
+    return pad_with_zeros(jnp.expand_dims(grad, dim), sizes, dim % len(sizes), start)
 
 
 @padding_rule(aten.select_backward)

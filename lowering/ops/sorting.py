@@ -15,7 +15,7 @@ from dynamo_xla.lowering.ops.common import (
     reduction_axes,
     unless_valid,
 )
-from dynamo_xla.lowering.ops.indexing import picked
+from dynamo_xla.lowering.ops.indexing import gather_in_bounds
 from dynamo_xla.lowering.ops.reductions import reduction_padding
 from dynamo_xla.lowering.padding.rules import (
     ORDERED,
@@ -34,8 +34,8 @@ Pair = tuple[Array, Array]
 @lowers(aten.sort.default, aten.sort.stable)
 @accepts_0d
 def sort(x: Array, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Pair:
-    order = sorting_order(x, dim % x.ndim, descending)
-    return picked(x, dim % x.ndim, order), order
+    order = argsort(x, dim % x.ndim, descending)
+    return gather_in_bounds(x, dim % x.ndim, order), order
 
 
 def _sorted_last(dtype: Any) -> Any:
@@ -54,7 +54,7 @@ def sort_padding(result: Operand, x: Operand, *options: Any) -> PaddingRule:
 
 
 @context.building_block
-def sorting_order(x: Array, axis: int, descending: bool) -> Array:
+def argsort(x: Array, axis: int, descending: bool) -> Array:
     return jnp.argsort(x, axis, stable=True, descending=descending, dtype=np.int64)
 
 
@@ -66,10 +66,12 @@ def topk(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = T
         ranks = x.astype(np.float32) if largest else -x.astype(np.float32)
         # XLA ranks a NaN by its sign bit; torch ranks every NaN highest.
         nan = np.copysign(np.float32(np.nan), np.float32(1 if largest else -1))
-        order = places_of_largest(jnp.where(jnp.isnan(ranks), nan, ranks), k)
+        order = top_k_indices(jnp.where(jnp.isnan(ranks), nan, ranks), k)
     else:
-        order = sorting_order(x, x.ndim - 1, largest)[..., :k]
-    return jnp.moveaxis(picked(x, x.ndim - 1, order), -1, dim), jnp.moveaxis(order, -1, dim)
+        order = argsort(x, x.ndim - 1, largest)[..., :k]
+    return jnp.moveaxis(gather_in_bounds(x, x.ndim - 1, order), -1, dim), jnp.moveaxis(
+        order, -1, dim
+    )
 
 
 @padding_rule(aten.topk)
@@ -80,7 +82,7 @@ def topk_padding(
 
 
 @context.building_block
-def places_of_largest(x: Array, k: int) -> Array:
+def top_k_indices(x: Array, k: int) -> Array:
     """Along the last axis of float32 values, in their total order."""
     return lax.top_k(x, k)[1]
 

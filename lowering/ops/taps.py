@@ -18,7 +18,7 @@ class Taps(NamedTuple):
     weights: np.ndarray | None = None
 
 
-def blended_along(x: Array, axis: int, taps: Taps) -> Array:
+def resample_along(x: Array, axis: int, taps: Taps) -> Array:
     terms = []
     for tap, column in enumerate(taps.positions.T):
         at = (slice(None),) * axis + (column.clip(0).astype(np.int32),)
@@ -31,12 +31,12 @@ def blended_along(x: Array, axis: int, taps: Taps) -> Array:
 
 
 @context.building_block
-def blended(x: Array, by_axis: Mapping[int, Taps]) -> Array:
+def resample(x: Array, by_axis: Mapping[int, Taps]) -> Array:
     for axis in sorted(by_axis, reverse=True):
-        x = blended_along(x, axis, by_axis[axis])
+        x = resample_along(x, axis, by_axis[axis])
     return x
 
 
 @context.building_block
-def blended_backward(grad: Array, by_axis: Mapping[int, Taps], shape: Sequence[int]) -> Array:
-    return input_gradient(lambda x: context.portable_form(blended)(x, by_axis), shape, grad)
+def resample_backward(grad: Array, by_axis: Mapping[int, Taps], shape: Sequence[int]) -> Array:
+    return input_gradient(lambda x: context.portable_form(resample)(x, by_axis), shape, grad)

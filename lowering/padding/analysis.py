@@ -171,7 +171,7 @@ class _Analyser:
 
 def _is_beyond_rules(node: Node) -> bool:
     """With symbolic sizes a decomposition may take another way than the one that was checked."""
-    return support.is_tensor_op(node) and support.refusal(node) is not None
+    return support.is_tensor_op(node) and support.unsupported_reason(node) is not None
 
 
 def _described(value: Any) -> Any:

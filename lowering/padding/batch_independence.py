@@ -161,8 +161,8 @@ class _Prover:
         place = self.at_its_place(example)
         if place is None:
             raise _Mixes
-        outer = _product(x.example.shape[: fact.dim]) * fact.outer
-        outer /= _product(example.shape[: place.dim])
+        outer = _matmul(x.example.shape[: fact.dim]) * fact.outer
+        outer /= _matmul(example.shape[: place.dim])
         if not _is_whole(outer, self._batch):
             raise _Mixes
         self.at_its_place(example, place.dim, outer)
@@ -170,7 +170,7 @@ class _Prover:
 
     def _repeated(self, x: Operand, fact: _Along, example: torch.Tensor) -> _Along:
         dim = fact.dim + example.dim() - x.rank
-        times = _product([example.shape[dim]]) / _product([x.example.shape[fact.dim]])
+        times = _matmul([example.shape[dim]]) / _matmul([x.example.shape[fact.dim]])
         self.at_its_place(example, dim, fact.outer * times)
         return _Along(dim, fact.outer * times, fact.counts_rows)
 
@@ -183,7 +183,7 @@ def _without_own_row_lookup(step: analysis.Step, operands: dict[Operand, _Along]
     if not (source and lookup in operands and operands[lookup].counts_rows):
         return operands
     sizes = x.example.shape[source.dim], lookup.example.shape[operands[lookup].dim]
-    is_whole_rows = _product(sizes[:1]) == _product(sizes[1:]) and _product(sizes[:1]).is_Symbol
+    is_whole_rows = _matmul(sizes[:1]) == _matmul(sizes[1:]) and _matmul(sizes[:1]).is_Symbol
     if source.counts_rows or not is_whole_rows:
         raise _Mixes
     rest = {each: fact for each, fact in operands.items() if each is not x}
@@ -204,7 +204,7 @@ def _label(labels: Sequence[Any], dim: int) -> Any:
     return labels[dim] if dim < len(labels) else EXACT
 
 
-def _product(sizes: Sequence[Any]) -> Any:
+def _matmul(sizes: Sequence[Any]) -> Any:
     return math.prod(map(symints.expr_or_int, sizes), start=sympy.Integer(1))
 
 

@@ -42,23 +42,23 @@ class Bucket:
     def is_passed(self) -> frozenset[Any]:
         return frozenset(self.passed)
 
-    def run(self, graph: Graph, inputs: Sequence[Any], trues: Sequence[Array]) -> list[Array]:
+    def run(self, graph: Graph, inputs: Sequence[Any], true_sizes: Sequence[Array]) -> list[Array]:
         """In the results, the true elements come first."""
         context.current().sizes.update(self.extents)
-        runner = _OnPadded(graph, True, _Sizes(self, trues))
+        runner = _OnPadded(graph, True, _Sizes(self, true_sizes))
         runner.run_traced(inputs)
         results: Any = graph.output_node().args[0]
         return [runner.value(node).compact().array for node in results]
 
 
 class _Sizes:
-    def __init__(self, bucket: Bucket, trues: Sequence[Array]) -> None:
+    def __init__(self, bucket: Bucket, true_sizes: Sequence[Array]) -> None:
         self.bucket = bucket
         symbols = {symbol for expr in bucket.passed for symbol in expr.free_symbols}
         exact = {symbol: bucket.extents[symbol] for symbol in symbols - bucket.symbols}
         self.padded = {
             expr: Size(expr.xreplace(exact), bucket.extents[expr], true)
-            for expr, true in zip(bucket.passed, trues, strict=True)
+            for expr, true in zip(bucket.passed, true_sizes, strict=True)
         }
 
     def of_dimension(self, size: Any) -> Size:

@@ -155,5 +155,7 @@ def nearest_true_slots(axis: Axis) -> Array:
 @_once
 def slots_in(source: Axis, target: Axis) -> Array:
     """For each slot of `target`, the slot of `source` that has the same element."""
-    trues, extents = [f.true for f in source], [f.extent for f in source]
-    return jnp.minimum(renumbered(true_positions(target), trues, extents), extent_of(source) - 1)
+    true_sizes, extents = [f.true for f in source], [f.extent for f in source]
+    return jnp.minimum(
+        renumbered(true_positions(target), true_sizes, extents), extent_of(source) - 1
+    )

@@ -82,7 +82,7 @@ def _is_checkpointed(node: Node) -> bool:
         and user.meta.get(node_meta.CHECKPOINT_BLOCK, block) != block
         for user in node.users
     )
-    runs_in_xla = not support.is_tensor_op(node) or support.refusal(node) is None
+    runs_in_xla = not support.is_tensor_op(node) or support.unsupported_reason(node) is None
     return not feeds_later_block and runs_in_xla and not nodes.is_number(node)
 
 

@@ -125,7 +125,7 @@ def mask_that_multiplies(x: Array) -> Array:
 
 
 @workaround(fixed_in=(0, 11, 2))
-def product_that_may_wrap(x: Array, y: Array) -> Array:
+def multiply_with_wraparound(x: Array, y: Array) -> Array:
     """An integer's square is taken never to be negative."""
     if not jnp.issubdtype(x.dtype, jnp.signedinteger):
         return x * y
@@ -134,13 +134,13 @@ def product_that_may_wrap(x: Array, y: Array) -> Array:
 
 
 @workaround(fixed_in=(0, 11, 2))
-def magnitude_that_may_wrap(x: Array) -> Array:
+def abs_with_wraparound(x: Array) -> Array:
     """The magnitude of the lowest integer is taken not to be negative."""
     return jnp.where(x < 0, -x, x) if jnp.issubdtype(x.dtype, jnp.signedinteger) else jnp.abs(x)
 
 
 @workaround()
-def division_that_stays_one(x: Array, y: Array) -> Array:
+def division_without_reciprocal(x: Array, y: Array) -> Array:
     """Division by a constant or a broadcast becomes a product with its reciprocal."""
     # XLA cannot see that this choice always falls on `y`.
     never = x == lax.optimization_barrier(jnp.full((), np.nan, jnp.result_type(x, y)))
@@ -180,9 +180,9 @@ def protect(target: Target) -> None:
     blocks: dict[Any, Any] = {
         interpreter.apply_rule: _apply_rule,
         promotion.convert: convert,
-        arithmetic.mul: product_that_may_wrap,
-        arithmetic.true_divide: division_that_stays_one,
+        arithmetic.mul: multiply_with_wraparound,
+        arithmetic.true_divide: division_without_reciprocal,
         arithmetic.atan2: atan2_of_zeros,
-        unary.abs_: magnitude_that_may_wrap,
+        unary.abs_: abs_with_wraparound,
     }
     target.replacements = blocks | target.replacements

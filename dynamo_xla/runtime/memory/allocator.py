@@ -31,7 +31,7 @@ def keep_for_reuse(scratch: int, results: int) -> None:
             mallopt(_TRIM_THRESHOLD, 3 * max(call, _GLIBCS_CAP))
 
 
-def give_back_freed() -> None:
+def trim_heap() -> None:
     """Compiling, and moving weights, leave much freed memory that glibc would keep."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

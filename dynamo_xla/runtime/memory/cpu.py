@@ -40,7 +40,7 @@ class Host(Strategy):
         updated = sum(signature.inputs[index].nbytes for index in signature.updated)
         self._is_first_large_update = updated >= _LARGE_UPDATE_BYTES
         if self._is_first_large_update:  # before the weights move, and again after
-            allocator.give_back_freed()
+            allocator.trim_heap()
         self._data = aliases.data_on(device)
         self._aliases = [
             self._data.aliases(layout.stored_shape, TO_NUMPY[layout.dtype])
@@ -70,7 +70,7 @@ class Host(Strategy):
             self._bind_updated(tensors, arrays)
             if self._is_first_large_update:
                 self._is_first_large_update = False
-                allocator.give_back_freed()
+                allocator.trim_heap()
         if scalars:
             arrays += map(self._data.scalar, scalars)
         if seeds is not None:
@@ -79,13 +79,13 @@ class Host(Strategy):
 
     def _bind_with_copies(self, tensors: Sequence[Tensor]) -> list[Any]:
         with self.device.state_lock:
-            obstacles = cpu_storage.realign(tensors, self.signature.weights)
+            reasons = cpu_storage.realign(tensors, self.signature.weights)
             arrays = []
             for index, tensor in enumerate(tensors):
                 try:
                     arrays.append(self._readers[index][tensor.data_ptr()])
                 except NeedsCopy:
-                    arrays.append(self._copy_in(index, tensor, obstacles))
+                    arrays.append(self._copy_in(index, tensor, reasons))
             return arrays
 
     def _bind_updated(self, tensors: Sequence[Tensor], arrays: list[Any]) -> None:
@@ -97,26 +97,28 @@ class Host(Strategy):
             if array is not None and index not in overlapping:
                 arrays[index] = array
                 continue
-            obstacles: dict[int, str] = {}
+            reasons: dict[int, str] = {}
             if index not in overlapping and fills_storage(tensor, layout):
-                obstacle = cpu_storage.obstacle([tensor], is_weight=index in self.signature.weights)
-                if obstacle is None:
+                reason = cpu_storage.why_not_movable(
+                    [tensor], is_weight=index in self.signature.weights
+                )
+                if reason is None:
                     metrics.total.bytes_copied += layout.nbytes
                     arrays[index] = cpu_storage.hand_to_xla(tensor, self._aliases[index])
                     continue
-                obstacles[index] = obstacle
-            arrays[index] = self._copy_in(index, tensor, obstacles)
+                reasons[index] = reason
+            arrays[index] = self._copy_in(index, tensor, reasons)
             if layout.nbytes and shared.is_merged(tensor):
                 self._before[index] = _to_tensor(arrays[index]).clone()
 
-    def _copy_in(self, index: int, tensor: Tensor, obstacles: Mapping[int, str]) -> jax.Array:
+    def _copy_in(self, index: int, tensor: Tensor, reasons: Mapping[int, str]) -> jax.Array:
         layout = self.signature.inputs[index]
         metrics.total.bytes_copied += layout.nbytes
         is_weight = index in self.signature.weights or isinstance(tensor, torch.nn.Parameter)
         is_large = layout.nbytes >= (_WARN_OF_WEIGHTS_FROM_BYTES if is_weight else _WARN_FROM_BYTES)
-        if is_large and layout.dense and (obstacle := obstacles.get(index)):
+        if is_large and layout.dense and (reason := reasons.get(index)):
             shape = list(layout.shape)
-            warn_once(obstacle, f"a tensor of shape {shape} is copied on every call, {obstacle}.")
+            warn_once(reason, f"a tensor of shape {shape} is copied on every call, {reason}.")
         if layout.nbytes and not (layout.dense and tensor.data_ptr()):
             stored = layout.stored_view(tensor.detach())
             tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu").copy_(stored)

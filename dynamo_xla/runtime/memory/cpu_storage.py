@@ -42,7 +42,7 @@ _HELD = (
 _UNKNOWN_TORCH = "because dynamo-xla cannot move memory on this version of torch"
 
 
-def obstacle(tensors: Sequence[torch.Tensor], *, is_weight: bool) -> str | None:
+def why_not_movable(tensors: Sequence[torch.Tensor], *, is_weight: bool) -> str | None:
     """Why the one storage of these tensors must stay where it is, or None if it may move."""
     storage = tensors[0].untyped_storage()
     if not storages.can_move_memory():
@@ -117,7 +117,7 @@ def realign(
 ) -> dict[int, str]:
     """Move misaligned storages to aligned memory. Returns why some stayed, by their position."""
     by_storage: dict[int, list[int]] = defaultdict(list)
-    obstacles: dict[int, str] = {}
+    reasons: dict[int, str] = {}
     for index, tensor in enumerate(tensors):
         if tensor.untyped_storage().data_ptr() % ALIGNMENT:
             by_storage[id(tensor.untyped_storage())].append(index)
@@ -126,14 +126,14 @@ def realign(
         if not any(map(is_misaligned, holders)):
             continue
         is_weight = any(index in weights for index in positions)
-        if obstacle := obstacle(holders, is_weight=is_weight):
-            obstacles |= dict.fromkeys(positions, obstacle)
+        if reason := why_not_movable(holders, is_weight=is_weight):
+            reasons |= dict.fromkeys(positions, reason)
             continue
         storage = holders[0].untyped_storage()
         aligned = torch.UntypedStorage(storage.nbytes(), device="cpu")
         ctypes.memmove(aligned.data_ptr(), storage.data_ptr(), storage.nbytes())
         _move(holders, aligned, own_executions)
-    return obstacles
+    return reasons
 
 
 def _move(holders: Sequence[torch.Tensor], to: torch.UntypedStorage, own_executions: int) -> None:
@@ -144,7 +144,9 @@ def _move(holders: Sequence[torch.Tensor], to: torch.UntypedStorage, own_executi
     left = to, vars(storage).pop(_OWNER, None)
     forget_origin(storage)
     if are_sole_holders(holders) and (is_mapped or to.resizable()):
-        deferred_free.retire(left, own_executions=own_executions, then=drop if is_mapped else None)
+        deferred_free.free_when_safe(
+            left, own_executions=own_executions, then=drop if is_mapped else None
+        )
     else:  # another thread took hold of it during the copy
         setattr(storage, _LEFT, left)
 
@@ -196,7 +198,7 @@ def follow(tensor: torch.Tensor, donated: jax.Array, result: jax.Array) -> bool:
         return False
     if result.unsafe_buffer_pointer() != tensor.data_ptr():  # XLA did not update it in place
         storages.swap_memory(tensor.untyped_storage(), _storage_over(result))
-        deferred_free.retire(donated, own_executions=1)
+        deferred_free.free_when_safe(donated, own_executions=1)
     _set_owner(tensor, result)
     return True
 

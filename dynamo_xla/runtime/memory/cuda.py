@@ -31,14 +31,14 @@ _PROBE_SIZE, _PROBE_CYCLES, _PROBE_TURNS = 1 << 20, 10**8, 2000
 Place = tuple[int, tuple[int, ...], torch.dtype]
 
 
-class Trust(NamedTuple):
+class InteropSupport(NamedTuple):
     #: XLA writes a result into the donated view of torch's memory.
     donation: bool
     #: DLPack makes each side's stream wait for the other's, without the host.
     ordering: bool
 
 
-class Card:
+class CudaDevice:
     """The methods up to `view` are all that touch CUDA."""
 
     def __init__(self, device: Device) -> None:
@@ -79,7 +79,7 @@ class Card:
             cuda.keep_busy(_PROBE_CYCLES)
             yield
 
-    def give_back_torchs_cache(self) -> None:
+    def empty_torch_cache(self) -> None:
         torch.cuda.empty_cache()
 
     def view(self, place: Place, *, afresh: bool = False) -> jax.Array:
@@ -99,9 +99,9 @@ class Card:
         self._views[place] = array
 
     @functools.cached_property
-    def trust(self) -> Trust:
+    def interop(self) -> InteropSupport:
         with self.current():
-            found = Trust(self._updates_in_place(), self._keeps_order())
+            found = InteropSupport(self._updates_in_place(), self._keeps_order())
         slower = ["updated tensors are copied"] * (not found.donation)
         slower += ["each call waits for the GPU"] * (not found.ordering)
         if slower:
@@ -140,11 +140,11 @@ class Card:
         return bool(seen.eq(1 + _PROBE_TURNS).all())
 
 
-in_use: dict[Device, Card] = {}
+in_use: dict[Device, CudaDevice] = {}
 
 
-def card_of(device: Device) -> Card:
-    return in_use.get(device) or in_use.setdefault(device, Card(device))
+def cuda_device_of(device: Device) -> CudaDevice:
+    return in_use.get(device) or in_use.setdefault(device, CudaDevice(device))
 
 
 #: What XLA asks of an argument, and of a result.
@@ -165,12 +165,12 @@ class _Arguments(list[jax.Array]):
 
 
 class Cuda(Strategy):
-    checks_late = True
+    async_errors = True
 
     def __init__(self, device: Device, executable: Executable, signature: Signature) -> None:
         super().__init__(device, executable, signature)
-        self.takes_turns, self._card = True, card_of(device)
-        self._trust, self._updated = self._card.trust, frozenset(signature.updated)
+        self.needs_lock, self._gpu = True, cuda_device_of(device)
+        self._interop, self._updated = self._gpu.interop, frozenset(signature.updated)
         self._outputs = [(each, each.layout) for each in executable.description.outputs]
         count = len(signature.argument_types())
         #: The arguments that become results, in the order of those.
@@ -180,8 +180,8 @@ class Cuda(Strategy):
     def bind(
         self, tensors: Sequence[Tensor], scalars: Sequence[Any], seeds: Any
     ) -> list[jax.Array]:
-        card, call = self._card, _Arguments()
-        with card.current():
+        gpu, call = self._gpu, _Arguments()
+        with gpu.current():
             from_host = self._locate(tensors, call)
             for value in [*scalars, *[seeds] * (seeds is not None)]:
                 dtype = SCALAR_DTYPES.get(type(value), torch.int64)
@@ -190,7 +190,7 @@ class Cuda(Strategy):
             if from_host:
                 self._stage(from_host, call)
             for _, layout in self._outputs:
-                output = torch.empty(layout.stored_shape, dtype=layout.dtype, device=card.in_torch)
+                output = torch.empty(layout.stored_shape, dtype=layout.dtype, device=gpu.in_torch)
                 call.outputs.append(output)
                 call.places.append((output.data_ptr(), layout.stored_shape, layout.dtype))
             call += self._views(call.places)
@@ -202,7 +202,7 @@ class Cuda(Strategy):
         shared = sharing_storage(tensors, self.signature.updated) if self._updated else ()
         for index, (tensor, layout) in enumerate(zip(tensors, self.signature.inputs, strict=True)):
             alignment = _WRITE_ALIGNMENT if index in self._updated else _READ_ALIGNMENT
-            if not self._card.is_home(tensor):
+            if not self._gpu.is_home(tensor):
                 from_host[index] = _dense(tensor, layout)
             elif not layout.dense or tensor.data_ptr() % alignment or index in shared:
                 metrics.total.bytes_copied += layout.nbytes
@@ -219,19 +219,19 @@ class Cuda(Strategy):
         for index, x in from_host.items():
             ctypes.memmove(packed.data_ptr() + call.offsets[index], x.data_ptr(), x.nbytes)
             metrics.total.bytes_copied += x.nbytes
-        call.staged = self._card.upload(packed)
+        call.staged = self._gpu.upload(packed)
         for index, x in from_host.items():
             address = call.staged.data_ptr() + call.offsets[index]
             call.places[index] = address, tuple(x.shape), x.dtype
 
     def _views(self, places: Sequence[Place]) -> list[jax.Array]:
         """One is imported afresh, which orders the whole execution behind torch's stream."""
-        card = self._card
+        gpu = self._gpu
         fresh = next((at for at in reversed(range(len(places))) if 0 not in places[at][1]), None)
-        if not all(self._trust):
-            card.wait_for_torch()
-        arrays = [card.view(place, afresh=at == fresh) for at, place in enumerate(places)]
-        if not self._trust.donation:
+        if not all(self._interop):
+            gpu.wait_for_torch()
+        arrays = [gpu.view(place, afresh=at == fresh) for at, place in enumerate(places)]
+        if not self._interop.donation:
             with jax.enable_x64(True):
                 for at in self._written:
                     arrays[at] = jnp.copy(arrays[at])
@@ -239,31 +239,31 @@ class Cuda(Strategy):
 
     def wait_for(self, results: list[Any], arrays: Any) -> None:
         """The stream waits, and not the host. The outputs' tensors take their arrays' places."""
-        card = self._card
+        gpu = self._gpu
         pairs = zip((arrays.places[at] for at in self._written), results, strict=False)
         written: list[tuple[Place, Any]] = [(place, x) for place, x in pairs if 0 not in place[1]]
-        is_in_place = self._is_verified = self._trust.donation and (
+        is_in_place = self._is_verified = self._interop.donation and (
             self._is_verified or all(x.unsafe_buffer_pointer() == place[0] for place, x in written)
         )
-        with card.current():
-            if not self._trust.ordering:
+        with gpu.current():
+            if not self._interop.ordering:
                 jax.block_until_ready(results)
             elif (last := next((x for x in reversed(results) if x.size), None)) is not None:
-                card.exported(last)
+                gpu.exported(last)
             for place, result in written:
                 if is_in_place:
-                    card.remember(place, result)
+                    gpu.remember(place, result)
                 else:
                     metrics.total.bytes_copied += result.nbytes
-                    cuda.unowned(*place, card.in_torch).copy_(card.exported(result))
+                    cuda.unowned(*place, gpu.in_torch).copy_(gpu.exported(result))
             if not is_in_place:  # XLA must not reuse its results before torch has read them
-                card.wait_for_torch()
+                gpu.wait_for_torch()
         results[len(self._updated) : len(self._written)] = arrays.outputs
 
     def write_back(self, tensors: Sequence[Tensor], arrays: Any, results: Any) -> None:
         """Only an update of a CPU tensor makes the host wait."""
         staged = self._updated & arrays.offsets.keys()
-        packed: Any = self._card.download(arrays.staged) if staged else None
+        packed: Any = self._gpu.download(arrays.staged) if staged else None
         for index in staged | (self._updated & arrays.copies.keys()):
             layout, stored = self.signature.inputs[index], arrays.copies.get(index)
             if stored is None:
@@ -272,16 +272,14 @@ class Cuda(Strategy):
             write_stored(tensors[index], layout, stored.view(layout.stored_shape))
 
     def wrap(self, results: Sequence[Any]) -> list[Tensor]:
-        here = self._card.in_torch.type
+        here = self._gpu.in_torch.type
         return [
-            with_strides(
-                x if each.device.startswith(here) else self._card.download(x), each, layout
-            )
+            with_strides(x if each.device.startswith(here) else self._gpu.download(x), each, layout)
             for x, (each, layout) in zip(results, self._outputs, strict=False)
         ]
 
     def make_room(self) -> bool:
-        self._card.give_back_torchs_cache()
+        self._gpu.empty_torch_cache()
         return True
 
 

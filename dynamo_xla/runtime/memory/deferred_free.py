@@ -32,7 +32,9 @@ _lock = threading.Lock()
 _calls = 0
 
 
-def retire(memory: Any, *, own_executions: int, then: Callable[[], None] | None = None) -> None:
+def free_when_safe(
+    memory: Any, *, own_executions: int, then: Callable[[], None] | None = None
+) -> None:
     """Drop the reference to `memory` and call `then`, now if that is safe."""
     global _calls
     busy = set(_busy_positions())

@@ -39,7 +39,7 @@ def write_stored(tensor: Tensor, layout: Layout, stored: Tensor) -> None:
 
 
 class Resident(Strategy):
-    reads_ahead = True
+    reads_stale_tensors = True
 
     def __init__(
         self,
@@ -47,12 +47,12 @@ class Resident(Strategy):
         executable: Executable,
         signature: Signature,
         shardings: Sequence[Any] | None,
-        may_leave: bool,
+        may_defer: bool,
     ) -> None:
         super().__init__(device, executable, signature)
         self.shardings = shardings or [device.sharding] * len(signature.argument_types())
-        self.takes_turns = True  # another call may consume the arrays that this one reads
-        self._may_leave = may_leave
+        self.needs_lock = True  # another call may consume the arrays that this one reads
+        self._may_defer = may_defer
         #: What shared tensors held when they were bound.
         self._before: dict[int, Tensor] = {}
         self._weight_bytes = {signature.inputs[index].nbytes for index in signature.weights}
@@ -78,9 +78,9 @@ class Resident(Strategy):
             if (before := self._before.pop(index, None)) is not None:
                 shared.merge(layout.stored_view(tensor.data), before, _to_torch(result))
                 continue
-            if self._is_leaving() and is_whole and index in self.signature.weights:
+            if self._defers_writeback() and is_whole and index in self.signature.weights:
                 version = storages.version(tensor)
-                writeback.leave(
+                writeback.mark_host_stale(
                     tensor, writeback.Value(key, result, _fill, weakref.ref(tensor), version)
                 )
             else:
@@ -100,17 +100,17 @@ class Resident(Strategy):
             for output, array in zip(self.executable.description.outputs, results, strict=False)
         ]
 
-    def _is_leaving(self) -> bool:
-        return self._may_leave and writeback.step.results is not None
+    def _defers_writeback(self) -> bool:
+        return self._may_defer and writeback.step.results is not None
 
     def _result(self, array: jax.Array, layout: Layout) -> Tensor:
         """One that may be a gradient stays, behind zeros that take no memory until touched."""
         may_be_gradient = layout.dense and layout.nbytes and layout.nbytes in self._weight_bytes
-        if not (may_be_gradient and self._is_leaving()):
+        if not (may_be_gradient and self._defers_writeback()):
             return _to_torch(array)
         zeros = torch.from_numpy(np.zeros(layout.nbytes, np.uint8)).untyped_storage()
         tensor = torch.empty(0, dtype=layout.dtype, device="cpu").set_(zeros, 0, array.shape)  # type: ignore[call-overload]
-        writeback.leave(tensor, writeback.Value(None, array, _fill))
+        writeback.mark_host_stale(tensor, writeback.Value(None, array, _fill))
         writeback.step.results.append(tensor)  # type: ignore[union-attr]
         return tensor
 

@@ -19,14 +19,14 @@ from dynamo_xla.runtime.memory import allocator
 
 class Strategy(abc.ABC):
     #: Whether a failed check is read at the next call, so that the host need not wait for this one.
-    checks_late = False
+    async_errors = False
     #: Whether it finds the tensors whose values are ahead on its device.
-    reads_ahead = False
+    reads_stale_tensors = False
 
     def __init__(self, device: Device, executable: Executable, signature: Signature) -> None:
         self.device, self.executable, self.signature = device, executable, signature
         #: Whether a call holds the device's `state_lock`, and signals, from start to end.
-        self.takes_turns = bool(signature.updated)
+        self.needs_lock = bool(signature.updated)
 
     @abc.abstractmethod
     def bind(

@@ -38,7 +38,7 @@ class _Step(threading.local):
 step = _Step()
 
 
-def leave(tensor: Tensor, value: Value) -> None:
+def mark_host_stale(tensor: Tensor, value: Value) -> None:
     with _lock:
         values[tensor.untyped_storage()] = value
 
@@ -52,7 +52,7 @@ def refuse_overwritten(tensors: Sequence[Tensor], updated: Sequence[int]) -> Non
     updating = frozenset(updated)
     for index, tensor in enumerate(tensors if values else ()):
         if (value := value_of(tensor)) and _was_written(value, [tensor] * (index in updating)):
-            fetch_all([tensors[each] for each in updated])
+            sync_to_host([tensors[each] for each in updated])
 
 
 def _was_written(value: Value, updating: Sequence[Tensor]) -> bool:
@@ -68,7 +68,7 @@ def fetch(tensor: Tensor, updating: Sequence[Tensor] = ()) -> None:
         _fetch([tensor.untyped_storage()], updating)
 
 
-def fetch_all(updating: Sequence[Tensor] = ()) -> None:
+def sync_to_host(updating: Sequence[Tensor] = ()) -> None:
     if values:
         _fetch([*values], updating)
         capturing.before_any_forward(None)
@@ -90,25 +90,25 @@ def _fetch(wanted: Sequence[torch.UntypedStorage], updating: Sequence[Tensor]) -
         )
 
 
-def fetch_first(*_: Any) -> None:
+def sync_first(*_: Any) -> None:
     """A hook for anything that is about to read or write torch's memory."""
     if not modes.is_being_traced():
-        fetch_all()
+        sync_to_host()
 
 
 _watched: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @contextlib.contextmanager
-def leaving_state(modules: Sequence[nn.Module], owners: Sequence[Any]) -> Iterator[None]:
+def defer_writeback(modules: Sequence[nn.Module], owners: Sequence[Any]) -> Iterator[None]:
     """Around a whole step of these modules and optimizers. Of its results, gradients may stay."""
     for root in (each for each in (*modules, *owners) if each not in _watched):
         for holder in root.modules() if isinstance(root, nn.Module) else [root]:
             if holder not in _watched:
                 _watched.add(holder)
-                holder.register_state_dict_pre_hook(fetch_first)
-                holder.register_load_state_dict_pre_hook(fetch_first)
-    optimizers.before_every_eager_step(fetch_first)
+                holder.register_state_dict_pre_hook(sync_first)
+                holder.register_load_state_dict_pre_hook(sync_first)
+    optimizers.before_every_eager_step(sync_first)
     capturing.before_any_forward(None)
     results: list[Tensor] = []
     step.results = results
@@ -121,4 +121,4 @@ def leaving_state(modules: Sequence[nn.Module], owners: Sequence[Any]) -> Iterat
         for result in results:
             if id(result.untyped_storage()) not in stay:
                 fetch(result)
-        capturing.before_any_forward(fetch_first if values else None)
+        capturing.before_any_forward(sync_first if values else None)

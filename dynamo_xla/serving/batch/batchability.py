@@ -21,7 +21,7 @@ class _Unproven(Exception):
     pass
 
 
-def doubt(
+def why_not_batchable(
     model: Model, inputs: Mapping[str, Spec], shapes: Sequence[tuple[int, int]]
 ) -> str | None:
     """Why one row might change another's result, at any of these row counts and lengths."""

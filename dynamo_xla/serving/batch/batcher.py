@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, field
 
 from dynamo_xla.executable import DataError
-from dynamo_xla.serving.batch.engine import Engine, Work
+from dynamo_xla.serving.batch.engine import BatchItem, Engine
 from dynamo_xla.serving.batch.specs import Tensors
 from dynamo_xla.serving.settings import RequestError
 from dynamo_xla.serving.telemetry import Telemetry
@@ -19,7 +19,7 @@ _MIN_FILL = 0.8
 
 @dataclass(eq=False)
 class _Waiting:
-    work: Work
+    work: BatchItem
     result: "asyncio.Future[Tensors]"
     since: float = field(default_factory=time.monotonic)
 
@@ -31,7 +31,7 @@ class Batcher:
         self._changed = threading.Condition()
         self.stopping = False
 
-    async def submit(self, work: Work) -> Tensors:
+    async def submit(self, work: BatchItem) -> Tensors:
         waiting = _Waiting(work, asyncio.get_running_loop().create_future())
         with self._changed:
             self._queue.append(waiting)
@@ -90,7 +90,7 @@ class Batcher:
                 room -= waiting.work.rows
         return batch
 
-    def _outcomes(self, works: list[Work]) -> list[Tensors | Exception]:
+    def _outcomes(self, works: list[BatchItem]) -> list[Tensors | Exception]:
         try:
             with self._telemetry.compute_seconds.time():
                 results: list[Tensors | Exception] = [*self._engine.run(works)]

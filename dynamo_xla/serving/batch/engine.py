@@ -16,13 +16,13 @@ from dynamo_xla.model import Model, ModelError
 from dynamo_xla.serving.batch import batchability, specs
 from dynamo_xla.serving.batch.sizes import ServedSizes, out_of_range
 from dynamo_xla.serving.batch.specs import BATCH, LENGTH, Spec, Tensors
-from dynamo_xla.serving.settings import Settings, side_by_side
+from dynamo_xla.serving.settings import Settings, warmup_pool
 
 log = logging.getLogger("dynamo_xla.serving")
 
 
 @dataclass(frozen=True)
-class Work:
+class BatchItem:
     """One request's checked inputs."""
 
     inputs: Tensors
@@ -46,7 +46,7 @@ class Engine:
         self.outputs: dict[str, Spec] = {}
         self.sizes = ServedSizes(model, self.inputs, settings)
         #: Whether requests share executions, and whether inputs are filled up to a bucket.
-        self.batching = self._fills = True
+        self.batching = self._pads_inputs = True
         self.is_prepared, self._preparing = False, threading.Lock()
 
     def prepare(self) -> None:
@@ -55,16 +55,19 @@ class Engine:
             if self.is_prepared:
                 return
             self._learn_outputs()
-            doubt = batchability.doubt(self._model, self.inputs, self.sizes.shapes())
+            why_not_batchable = batchability.why_not_batchable(
+                self._model, self.inputs, self.sizes.shapes()
+            )
             # Only a module's graph can be padded from within.
-            may_fill = doubt is None or self._model.manifest is not None
-            self._fills = may_fill and self._filling_is_harmless()
-            self.batching = self._fills and doubt is None
+            may_pad = why_not_batchable is None or self._model.manifest is not None
+            self._pads_inputs = may_pad and self._padding_is_harmless()
+            self.batching = self._pads_inputs and why_not_batchable is None
             if not self.batching:
                 log.warning(
                     "%s off: %s. Each request runs alone.",
-                    "Batching is" if self._fills else "Batching and padding are",
-                    doubt or "padded inputs were not shown to give a single request's results",
+                    "Batching is" if self._pads_inputs else "Batching and padding are",
+                    why_not_batchable
+                    or "padded inputs were not shown to give a single request's results",
                 )
             self._compiled, self.is_prepared = self._compile(), True
 
@@ -73,17 +76,20 @@ class Engine:
         if self._model.manifest is not None or settings.backend == "eager":
             return self._plain
         if settings.backend == "inductor":
-            fixed: dict[str, Any] = {"dynamic": False} if self._fills else {}
+            fixed: dict[str, Any] = {"dynamic": False} if self._pads_inputs else {}
             dynamo.set_up_inductor(2 * len(self.sizes.shapes()), freezes=settings.freeze)
             return torch.compile(self._plain, **fixed)
-        buckets = not self._fills and {0: self.sizes.rows, 1: [n or 1 for n in self.sizes.lengths]}
+        buckets = not self._pads_inputs and {
+            0: self.sizes.rows,
+            1: [n or 1 for n in self.sizes.lengths],
+        }
         options: Any = {"freeze": settings.freeze, "device": settings.device, "buckets": buckets}
         return expecting_many_shapes(compile(self._plain, name=settings.name, **options))
 
     def warm_up(self) -> None:
         self.prepare()
         shapes = self.sizes.shapes()
-        if not self._fills and self.sizes.lengths[0] > 1 and self._model.manifest is None:
+        if not self._pads_inputs and self.sizes.lengths[0] > 1 and self._model.manifest is None:
             shapes += [(rows, 1) for rows in self.sizes.rows]  # torch traces a size of 1 apart
 
         def compile_one(number: int, shape: tuple[int, int]) -> None:
@@ -96,7 +102,7 @@ class Engine:
                     raise
 
         compile_one(1, shapes[0])  # alone, since weights may move in the first call
-        with side_by_side() as pool:
+        with warmup_pool() as pool:
             each = pool.map if self._settings.backend == "xla" else map
             list(each(compile_one, itertools.count(2), shapes[1:]))
 
@@ -136,7 +142,7 @@ class Engine:
         results = [self._call(self._plain, self._sample(*size)) for size in sizes]
         self.outputs = specs.of_outputs(sizes, results)
 
-    def _filling_is_harmless(self) -> bool:
+    def _padding_is_harmless(self) -> bool:
         """No graph shows whether a model heeds its mask, so this is tried."""
         bucket, shortest = self.sizes.lengths[0], self.sizes.least[LENGTH]
         if self.sizes.rows[0] > 1 or 1 < bucket <= shortest:  # a bundle leaves no room to try
@@ -144,14 +150,14 @@ class Engine:
         count = min(3, self.sizes.rows_at(bucket)[-1])
         lengths = [max(bucket - 2 * i - 1, shortest) if bucket else 0 for i in range(count)]
         requests = [self._sample(1, length, variant) for variant, length in enumerate(lengths)]
-        works = [self.accept(request) for request in requests]
+        items = [self.accept(request) for request in requests]
         alone = [self._call(self._plain, request) for request in requests]
         splits = all(
             spec.shape[:1] == (BATCH,) and None not in spec.shape for spec in self.outputs.values()
         )
-        return splits and all(map(_agree, self._run(self._plain, works), alone))
+        return splits and all(map(_agree, self._run(self._plain, items), alone))
 
-    def accept(self, inputs: Mapping[str, Tensor]) -> Work:
+    def accept(self, inputs: Mapping[str, Tensor]) -> BatchItem:
         """Check a request's names, dtypes and shapes. Raises `RequestError`."""
         rows, length = specs.rows_and_length(inputs, self.inputs)
         bucket = self.sizes.bucket(length)
@@ -159,7 +165,7 @@ class Engine:
             ("batch size", rows, BATCH, self.sizes.rows_at(bucket)[-1]),
             ("sequence length", length or 1, LENGTH, self.sizes.lengths[-1] or 1),
         ):
-            least = 1 if self._fills else self.sizes.least[kind]
+            least = 1 if self._pads_inputs else self.sizes.least[kind]
             if not least <= size <= most:
                 raise out_of_range(what, size, least, most)
         left_out = {
@@ -167,35 +173,35 @@ class Engine:
             for name, spec in self.inputs.items()
             if name not in inputs
         }
-        return Work({**inputs, **left_out}, rows, length, bucket)
+        return BatchItem({**inputs, **left_out}, rows, length, bucket)
 
-    def run(self, works: Sequence[Work]) -> list[Tensors]:
-        return self._run(self._compiled, works)
+    def run(self, items: Sequence[BatchItem]) -> list[Tensors]:
+        return self._run(self._compiled, items)
 
-    def _run(self, function: Callable[..., Any], works: Sequence[Work]) -> list[Tensors]:
-        starts = [0, *itertools.accumulate(work.rows for work in works)]
-        shape = works[0].rows, works[0].length
-        if self._fills:
-            shape = next(n for n in self.sizes.rows if n >= starts[-1]), works[0].bucket
+    def _run(self, function: Callable[..., Any], items: Sequence[BatchItem]) -> list[Tensors]:
+        starts = [0, *itertools.accumulate(item.rows for item in items)]
+        shape = items[0].rows, items[0].length
+        if self._pads_inputs:
+            shape = next(n for n in self.sizes.rows if n >= starts[-1]), items[0].bucket
         batch = {}
         for name, spec in self.inputs.items():
             filler = self._model.pad_token * (name == "input_ids")
             joined = batch[name] = torch.full(spec.sized(*shape), filler, dtype=spec.dtype)
-            for work, start in zip(works, starts, strict=False):
-                joined[_region(spec, work, start)] = work.inputs[name]
+            for item, start in zip(items, starts, strict=False):
+                joined[_region(spec, item, start)] = item.inputs[name]
             if shape[0] > starts[-1]:
                 joined[starts[-1] :] = joined[0]  # zeros might be invalid, and fail the batch
         outputs = self._call(function, batch)
-        if not self._fills:
+        if not self._pads_inputs:
             return [outputs]
         return [
-            {name: x[_region(self.outputs[name], work, start)] for name, x in outputs.items()}
-            for work, start in zip(works, starts, strict=False)
+            {name: x[_region(self.outputs[name], item, start)] for name, x in outputs.items()}
+            for item, start in zip(items, starts, strict=False)
         ]
 
 
-def _region(spec: Spec, work: Work, start: int) -> tuple[slice, ...]:
-    cuts = {BATCH: slice(start, start + work.rows), LENGTH: slice(work.length)}
+def _region(spec: Spec, item: BatchItem, start: int) -> tuple[slice, ...]:
+    cuts = {BATCH: slice(start, start + item.rows), LENGTH: slice(item.length)}
     return tuple(cuts.get(size, slice(None)) for size in spec.shape)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from dynamo_xla.serving.batch.batcher import Batcher
-from dynamo_xla.serving.batch.engine import Engine, Work
+from dynamo_xla.serving.batch.engine import BatchItem, Engine
 from dynamo_xla.serving.batch.specs import LENGTH, Tensors
 
 #: So much is prepared at once. Between two such slices, other requests get their turn.
@@ -45,7 +45,7 @@ class Items:
 
     def _chunks(
         self, items: Sequence[Any], prepare: Prepare
-    ) -> tuple[list[tuple[list[int], Work]], int]:
+    ) -> tuple[list[tuple[list[int], BatchItem]], int]:
         """Requests for the batcher, each with items of similar length."""
         rows = prepare(items)
         engine, chunks = self._engine, []

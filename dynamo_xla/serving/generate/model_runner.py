@@ -14,12 +14,12 @@ from dynamo_xla import devices
 from dynamo_xla.compat import storages
 from dynamo_xla.frontend import recording
 from dynamo_xla.frontend.options import Options
-from dynamo_xla.integrations.decoders import Decoder, Rows, obstacle
+from dynamo_xla.integrations.decoders import Decoder, Rows, unsupported_reason
 from dynamo_xla.lowering.expansion import TensorSpec
 from dynamo_xla.lowering.passes.slot_attention import read_slots_in_place
 from dynamo_xla.model import ModelError
 from dynamo_xla.runtime.memory import cpu_storage, writeback
-from dynamo_xla.serving.settings import Settings, side_by_side
+from dynamo_xla.serving.settings import Settings, warmup_pool
 
 log = logging.getLogger("dynamo_xla.serving")
 _CHUNK = 64
@@ -43,7 +43,7 @@ class TokenChunk(NamedTuple):
 class ModelRunner:
     def __init__(self, model: Any, settings: Settings) -> None:
         with _blamed_on_the_model():
-            if reason := obstacle(model):
+            if reason := unsupported_reason(model):
                 raise UnsupportedModel(reason)
             decoder = Decoder(model)
         self._decoder, self._settings = decoder, settings
@@ -75,7 +75,7 @@ class ModelRunner:
         while shapes[-1][0] < self.rows:
             shapes.append((min(shapes[-1][0] * _ROW_FACTOR, self.rows), 1))
         shapes, done = [*dict.fromkeys(shapes)], list[Future[Any]]()
-        with side_by_side() as pool:
+        with warmup_pool() as pool:
             for number, shape in enumerate(shapes, 1):
                 log.info("Compiling %d of %d: %d rows of %d tokens", number, len(shapes), *shape)
                 self._runs[shape] = self._runnable(self._record(*shape) if done else first)
@@ -119,7 +119,7 @@ class ModelRunner:
         A mask is not enough to hide an earlier sequence: a weight of 0 times NaN is NaN.
         """
         if self._settings.device is not None:
-            with writeback.leaving_state([], []):
+            with writeback.defer_writeback([], []):
                 self._reset_on_device(*self._caches, *map(torch.tensor, ([slot], [source], count)))
         else:
             for cache in self._caches:
@@ -143,7 +143,7 @@ class ModelRunner:
         on_host = self._settings.device is None
         with (
             torch.no_grad(),
-            contextlib.nullcontext() if on_host else writeback.leaving_state([], []),
+            contextlib.nullcontext() if on_host else writeback.defer_writeback([], []),
         ):
             return self._runs[shape](*self._caches, *self._rows(shape, chunks))[0]
 

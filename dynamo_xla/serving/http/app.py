@@ -40,7 +40,7 @@ _OPEN_ENDED = ("chat", "completions")
 _NOT_READY = "The model is still loading or compiling. Wait for /v2/health/ready."
 
 
-class Front:
+class App:
     def __init__(self, settings: Settings, telemetry: Telemetry) -> None:
         self._settings, self._telemetry = settings, telemetry
         #: A `Service`, once the model has loaded.

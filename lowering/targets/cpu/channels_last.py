@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops import common, convolution
-from dynamo_xla.lowering.targets.cpu.layouts import stored
+from dynamo_xla.lowering.targets.cpu.layouts import materialize
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 _NOTE, _COPY = "channels_last", "channels_last copy"
@@ -38,7 +38,7 @@ def to_channels_last(x: Array) -> Array:
     if is_channels_last(x) or not _is_worth_a_copy(x.size, x.shape[1], x.shape[0]):
         return moved(x)
     if context.noted(x, _COPY) is None:
-        context.note(x, _COPY, stored(jnp.moveaxis(lax.optimization_barrier(x), 1, -1)))
+        context.note(x, _COPY, materialize(jnp.moveaxis(lax.optimization_barrier(x), 1, -1)))
     return context.noted(x, _COPY)
 
 

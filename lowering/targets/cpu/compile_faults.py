@@ -11,34 +11,34 @@ from jax.extend.mlir.dialects import stablehlo
 from dynamo_xla.lowering.targets.cpu.modules import ops_in, ops_named
 from dynamo_xla.lowering.targets.cpu.target import (
     CPU,
-    LIBRARY_FUSIONS,
-    LONE_PRODUCTS,
     REORDERING,
     SKIPPED_PASSES,
+    UNFUSED_MATMULS,
+    YNNPACK_FUSIONS,
 )
 from dynamo_xla.lowering.workaround import is_needed, workaround
 
-_LIBRARY_CALL = re.compile(r"calls=(%[\w.-]+).*__ynn_fusion")
+_YNNPACK_CALL = re.compile(r"calls=(%[\w.-]+).*__ynn_fusion")
 _RANK_SEVEN_UP = re.compile(r"\w\[(?:\d+,){6}")
 _MOVES = {"concatenate", "pad", "select", "dynamic_update_slice", "broadcast_in_dim", "scatter"}
 
 
-def _library_fusions(hlo: str) -> Iterator[str]:
-    called = set(_LIBRARY_CALL.findall(hlo))
+def _ynnpack_fusions(hlo: str) -> Iterator[str]:
+    called = set(_YNNPACK_CALL.findall(hlo))
     return (body for body in hlo.split("\n\n") if body.lstrip().partition(" ")[0] in called)
 
 
 @workaround(report="jax-ml/jax#39257", fixed_in=(0, 11, 2))
-def no_library_at_high_rank(hlo: str) -> dict[str, Any] | None:
+def no_ynnpack_at_high_rank(hlo: str) -> dict[str, Any] | None:
     """The library's kernels crash or hang on seven or eight dimensions."""
-    return {LIBRARY_FUSIONS: ""} if any(map(_RANK_SEVEN_UP.search, _library_fusions(hlo))) else None
+    return {YNNPACK_FUSIONS: ""} if any(map(_RANK_SEVEN_UP.search, _ynnpack_fusions(hlo))) else None
 
 
 @workaround(report="jax-ml/jax#39103", fixed_in=(0, 11, 2))
-def product_apart_from_reduction(hlo: str) -> dict[str, Any] | None:
+def matmul_apart_from_reduction(hlo: str) -> dict[str, Any] | None:
     """A matrix product that the library fuses into a reduction is wrong at a long result's end."""
-    is_fused = any(" dot(" in body and " reduce" in body for body in _library_fusions(hlo))
-    return {LIBRARY_FUSIONS: LONE_PRODUCTS} if is_fused else None
+    is_fused = any(" dot(" in body and " reduce" in body for body in _ynnpack_fusions(hlo))
+    return {YNNPACK_FUSIONS: UNFUSED_MATMULS} if is_fused else None
 
 
 @workaround(fixed_in=(0, 12, 2))
@@ -118,6 +118,5 @@ def _pinned(bits: ir.Value) -> ir.Value:
 
 
 CPU.reviews += filter(
-    is_needed, [no_library_at_high_rank, product_apart_from_reduction, copies_around_small_loops]
+    is_needed, [no_ynnpack_at_high_rank, matmul_apart_from_reduction, copies_around_small_loops]
 )
-CPU.module_passes += filter(is_needed, [bfloat16_moved_as_bits, loops_with_barriers_stay_loops])

@@ -42,11 +42,11 @@ class Algorithm(enum.Enum):
     POINTWISE = enum.auto()
     WINOGRAD = enum.auto()
     DEPTHWISE = enum.auto()
-    COLUMNS = enum.auto()
+    IM2COL = enum.auto()
     PATCHES = enum.auto()
-    PLANES = enum.auto()
-    RUNS = enum.auto()
-    IMAGES = enum.auto()
+    IM2COL_NCHW = enum.auto()
+    IM2COL_GROUPED = enum.auto()
+    CONV3D_AS_2D = enum.auto()
 
 
 def choose(pixels: Any, weight_shape: Sequence[int], window: Window, may_round: bool) -> Algorithm:
@@ -61,15 +61,15 @@ def choose(pixels: Any, weight_shape: Sequence[int], window: Window, may_round: 
         return Algorithm.DEPTHWISE
     is_sparse = _has_few_pixels(pixels, outputs, window)
     if window.groups == 1 and is_sparse and math.prod(kernel) <= _MAX_UNROLLED:
-        return Algorithm.COLUMNS
+        return Algorithm.IM2COL
     if _cuts_patches(kernel, window):
         return Algorithm.PATCHES
     if is_sparse:
-        return Algorithm.PLANES
+        return Algorithm.IM2COL_NCHW
     if len(kernel) == 3 and window.groups == 1 and isinstance(pixels, int):
-        return Algorithm.IMAGES
+        return Algorithm.CONV3D_AS_2D
     is_copied = isinstance(pixels, int) and _copying_pays(pixels, weight_shape, window)
-    return Algorithm.RUNS if is_copied else Algorithm.XLAS_OWN
+    return Algorithm.IM2COL_GROUPED if is_copied else Algorithm.XLAS_OWN
 
 
 def _copying_pays(pixels: int, weight_shape: Sequence[int], window: Window) -> bool:
@@ -112,19 +112,19 @@ def convolve(x: Array, weight: Array, window: Window) -> Array:
         case Algorithm.WINOGRAD:
             return winograd.convolve(x, weight, window.padding, xlas_own)
         case Algorithm.POINTWISE:
-            return _as_product(lax.slice(x, [0] * x.ndim, x.shape, (1, *window.stride, 1)), weight)
+            return _as_matmul(lax.slice(x, [0] * x.ndim, x.shape, (1, *window.stride, 1)), weight)
         case Algorithm.DEPTHWISE:
             shifts = _shifts(depthwise.for_each_output(x, len(weight)), weight, window)
             return depthwise.convolve(shifts, weight)
-        case Algorithm.COLUMNS:
-            return _by_columns(x, weight, window, pixels // math.prod(window.stride))
+        case Algorithm.IM2COL:
+            return _by_im2col(x, weight, window, pixels // math.prod(window.stride))
         case Algorithm.PATCHES:
             return _by_patches(x, weight)
-        case Algorithm.PLANES:
+        case Algorithm.IM2COL_NCHW:
             return planes.convolve(x, weight, window)
-        case Algorithm.RUNS:
+        case Algorithm.IM2COL_GROUPED:
             return runs.convolve(x, weight, window)
-        case Algorithm.IMAGES:
+        case Algorithm.CONV3D_AS_2D:
             images = volumes.images(x, weight.shape[2:], window)
             y = convolve(images, volumes.flat_weight(weight), volumes.flat_window(window))
             return y.reshape(len(x), -1, *y.shape[1:])
@@ -170,10 +170,10 @@ def weight_gradient(grad: Array, x: Array, weight: Array, window: Window) -> Arr
     return planes.weight_gradient(grad, x, weight.shape, window)
 
 
-def _as_product(columns: Array, weight: Array) -> Array:
+def _as_matmul(columns: Array, weight: Array) -> Array:
     flat = columns.reshape(-1, columns.shape[-1])
     rows = einsum("pi,oi->po", flat, weight.reshape(len(weight), -1))
-    return lax.optimization_barrier(rows).reshape(*columns.shape[:-1], -1)  # as in `matmul.product`
+    return lax.optimization_barrier(rows).reshape(*columns.shape[:-1], -1)  # as in `matmul.matmul`
 
 
 def _shifts(x: Array, weight: Array, window: Window) -> list[Array]:
@@ -184,12 +184,12 @@ def _shifts(x: Array, weight: Array, window: Window) -> list[Array]:
     return list(window_shifts(x, 0, sizes, strides, padding, dilation))
 
 
-def _by_columns(x: Array, weight: Array, window: Window, pixels: int) -> Array:
+def _by_im2col(x: Array, weight: Array, window: Window, pixels: int) -> Array:
     shifts = _shifts(x, weight, window)
     if pixels * 4 <= len(weight) and not _is_spatial_first():
         columns = jnp.stack(shifts, -1)
-        return _as_product(columns.reshape(*columns.shape[:-2], -1), weight)
-    return _as_product(jnp.concatenate(shifts, -1), jnp.moveaxis(weight, 1, -1))
+        return _as_matmul(columns.reshape(*columns.shape[:-2], -1), weight)
+    return _as_matmul(jnp.concatenate(shifts, -1), jnp.moveaxis(weight, 1, -1))
 
 
 def _is_spatial_first() -> bool:
@@ -210,4 +210,4 @@ def _by_patches(x: Array, weight: Array) -> Array:
     x = x.reshape(x.shape[0], *itertools.chain(*zip(counts, kernel, strict=True)), x.shape[-1])
     last = x.ndim - 1
     patches = x.transpose(0, *range(1, last, 2), last, *range(2, last, 2))
-    return _as_product(patches.reshape(x.shape[0], *counts, -1), weight)
+    return _as_matmul(patches.reshape(x.shape[0], *counts, -1), weight)

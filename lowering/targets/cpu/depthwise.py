@@ -11,7 +11,7 @@ from jax import Array
 from dynamo_xla.lowering.ops.common import along
 from dynamo_xla.lowering.ops.convolution import Window
 from dynamo_xla.lowering.promotion import widen
-from dynamo_xla.lowering.targets.cpu.layouts import stored
+from dynamo_xla.lowering.targets.cpu.layouts import materialize
 from dynamo_xla.lowering.targets.cpu.windows import Shifts, tap_offsets, window_shifts
 
 _TAPS_PER_LOOP = 49
@@ -22,10 +22,10 @@ _MAX_PLANAR_TAPS, _MIN_PLANAR_ROW = 25, 8
 
 
 def convolve(shifts: Sequence[Array], weight: Array) -> Array:
-    taps, y = stored(weight.reshape(len(weight), -1).T), list[Array]()
+    taps, y = materialize(weight.reshape(len(weight), -1).T), list[Array]()
     for start in range(0, len(shifts), _TAPS_PER_LOOP):
         terms = (x * taps[tap] for tap, x in enumerate(shifts[start:][:_TAPS_PER_LOOP], start))
-        y = [stored(functools.reduce(jnp.add, (*y, *terms)))]
+        y = [materialize(functools.reduce(jnp.add, (*y, *terms)))]
     return y[0]
 
 
@@ -44,7 +44,7 @@ def convolve_planes(x: Array, weight: Array, bias: Array | None, window: Window)
     taps = widen(weight).reshape(len(weight), -1).T
     terms = [shift * along(tap, 1, x.ndim) for shift, tap in zip(shifts, taps, strict=True)]
     terms += [] if bias is None else [along(widen(bias), 1, x.ndim)]
-    return stored(functools.reduce(jnp.add, terms))
+    return materialize(functools.reduce(jnp.add, terms))
 
 
 def for_each_output(x: Array, outputs: int) -> Array:
@@ -53,7 +53,7 @@ def for_each_output(x: Array, outputs: int) -> Array:
 
 def weight_gradient(grad: Array, x: Array, shape: Sequence[int], window: Window) -> Array:
     shifts = Shifts(for_each_output(x, shape[0]), 1, window.padding, window.stride)
-    offsets, grad = tap_offsets(shape[2:], window.dilation), stored(grad)
+    offsets, grad = tap_offsets(shape[2:], window.dilation), materialize(grad)
     length, *others = grad.shape[1:-1]
     next_row = np.array([window.stride[0], *(0 for _ in others)])
 
@@ -65,7 +65,7 @@ def weight_gradient(grad: Array, x: Array, shape: Sequence[int], window: Window)
             for start in starts
         )
         # The taps lie inside the rows, so that all but the first find their row in cache.
-        bands = stored(functools.reduce(jnp.add, products))
+        bands = materialize(functools.reduce(jnp.add, products))
         return bands.reshape(-1, len(offsets), math.prod(others), shape[0]).sum((0, 2))
 
     height = -(-length // _BANDS)

@@ -17,7 +17,7 @@ from dynamo_xla.lowering.ops import grouped
 from dynamo_xla.lowering.ops.matmul import einsum
 from dynamo_xla.lowering.promotion import widened
 from dynamo_xla.lowering.targets.cpu import matmul
-from dynamo_xla.lowering.targets.cpu.layouts import stored
+from dynamo_xla.lowering.targets.cpu.layouts import materialize
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 #: As multiples of the average group.
@@ -51,7 +51,9 @@ def _starts(ends: Array) -> Array:
 def _first_rows(x: Array, ends: Array, count: int) -> Array:
     """[group, row, column], with zeros past the end of a group."""
     places = _starts(ends)[:, None] + jnp.arange(count)
-    return stored(jnp.where((places < ends[:, None])[..., None], x.at[places].get(mode="clip"), 0))
+    return materialize(
+        jnp.where((places < ends[:, None])[..., None], x.at[places].get(mode="clip"), 0)
+    )
 
 
 def _over_tiles(
@@ -88,12 +90,12 @@ def _can_tile(*arrays: Array) -> bool:
     return is_static and not context.current().partitioned
 
 
-@CPU.replaces(grouped.each_by_its_matrix)
-def each_by_its_matrix(rows: Array, matrices: Array, ends: Array) -> Array:
+@CPU.replaces(grouped.ragged_matmul)
+def ragged_matmul(rows: Array, matrices: Array, ends: Array) -> Array:
     if not _can_tile(rows, matrices):
-        return context.portable_form(grouped.each_by_its_matrix)(rows, matrices, ends)
+        return context.portable_form(grouped.ragged_matmul)(rows, matrices, ends)
     sizes, ends = _tile_sizes(len(rows), len(matrices)), _in_order(ends, len(rows))
-    padded, turned = _with_margin(rows, sizes[-1]), matmul.stored_turned(matrices)
+    padded, turned = _with_margin(rows, sizes[-1]), matmul.transpose_source(matrices)
 
     def tile(size: int, group: Array, start: Array, end: Array) -> Array:
         part = lax.dynamic_slice_in_dim(padded, start, size)
@@ -116,18 +118,18 @@ def each_by_its_matrix(rows: Array, matrices: Array, ends: Array) -> Array:
             results = einsum("gri,gio->gro", firsts, matrices)
         else:
             # On the left, the matrices are not repacked.
-            results = stored(einsum("goi,gir->gor", turned, stored(firsts.mT))).mT
+            results = materialize(einsum("goi,gir->gor", turned, materialize(firsts.mT))).mT
         groups = jnp.sum(ends[:-1] <= places[:, None], 1)
         within = places - _starts(ends)[groups]
-        found = stored(results).at[groups, within].get(mode="clip")
+        found = materialize(results).at[groups, within].get(mode="clip")
         whole = jnp.where(within[:, None] < done, found, whole)
     return jnp.where(places[:, None] < ends[-1], whole, 0)
 
 
-@CPU.replaces(grouped.summed_over_each_group)
-def summed_over_each_group(left: Array, right: Array, ends: Array) -> Array:
+@CPU.replaces(grouped.ragged_outer_matmul)
+def ragged_outer_matmul(left: Array, right: Array, ends: Array) -> Array:
     if not _can_tile(left, right, ends):
-        return context.portable_form(grouped.summed_over_each_group)(left, right, ends)
+        return context.portable_form(grouped.ragged_outer_matmul)(left, right, ends)
     sizes, ends = _tile_sizes(len(left), len(ends)), _in_order(ends, len(left))
     padded = [_with_margin(x, sizes[-1]) for x in (left, right)]
 
@@ -141,5 +143,5 @@ def summed_over_each_group(left: Array, right: Array, ends: Array) -> Array:
 
     # The result has to be written in any case, so even a few rows are worth a batched product.
     done = _in_fours(min(len(left) / len(ends) * _HEADROOM, _BATCHED_GROUPS.stop))
-    firsts = stored(_first_rows(left, ends, done).mT), _first_rows(right, ends, done)
+    firsts = materialize(_first_rows(left, ends, done).mT), _first_rows(right, ends, done)
     return _over_tiles(sizes, ends, done, tile, keep, einsum("gir,gro->gio", *firsts))

@@ -17,8 +17,8 @@ from dynamo_xla.lowering.targets.cpu.sums import summed
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 
-@CPU.replaces(reductions.total)
-def total(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+@CPU.replaces(reductions.reduce_sum)
+def reduce_sum(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
     if is_channels_last(x):
         kept = summed(moved(x), tuple(stored_axis(axis, x.ndim) for axis in axes))
         kept = jnp.moveaxis(kept, -1, 1)
@@ -27,8 +27,8 @@ def total(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
     return kept if keepdims else kept.squeeze(axes)
 
 
-@CPU.replaces(shapes.joined)
-def joined(parts: Sequence[Array], axis: int) -> Array:
+@CPU.replaces(shapes.concatenate)
+def concatenate(parts: Sequence[Array], axis: int) -> Array:
     if axis == 1 and any(map(is_channels_last, parts)):
         return from_channels_last(jnp.concatenate([*map(moved, parts)], -1))
     return lax.concatenate(parts, axis)

@@ -8,7 +8,7 @@ from jax import Array
 
 from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops import indexing
-from dynamo_xla.lowering.targets.cpu.layouts import stored
+from dynamo_xla.lowering.targets.cpu.layouts import materialize
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 
@@ -20,4 +20,4 @@ def addressed(x: Array, at: Sequence[Array]) -> tuple[Array, tuple[Array, ...]]:
     flat = at[0].astype(np.int32)
     for index, size in zip(at[1:], x.shape[1:], strict=False):
         flat = flat * size + index.astype(np.int32)
-    return x.reshape(math.prod(x.shape[: len(at)]), *x.shape[len(at) :]), (stored(flat),)
+    return x.reshape(math.prod(x.shape[: len(at)]), *x.shape[len(at) :]), (materialize(flat),)

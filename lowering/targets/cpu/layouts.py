@@ -16,7 +16,7 @@ from dynamo_xla.lowering.targets.cpu.target import CPU
 _ATTRIBUTES, _MARK = "mhlo.frontend_attributes", "row_major"
 
 
-def stored(x: Array) -> Array:
+def materialize(x: Array) -> Array:
     """Written out here, row by row."""
     if x.ndim < 2 or context.current().partitioned:  # a constraint would gather the shards
         return lax.optimization_barrier(x)
@@ -24,8 +24,8 @@ def stored(x: Array) -> Array:
         return lax.optimization_barrier(x)
 
 
-def turned(matrix: Array) -> Array:
-    return stored(stored(matrix).T)
+def transpose_copy(matrix: Array) -> Array:
+    return materialize(materialize(matrix).T)
 
 
 def constrain_marked_barriers(module: ir.Module) -> None:
@@ -46,4 +46,3 @@ def _row_major(x: ir.Value) -> ir.Value:
     ).result
 
 
-CPU.module_passes.append(constrain_marked_barriers)

@@ -14,7 +14,7 @@ from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.ops.matmul import einsum
 from dynamo_xla.lowering.promotion import is_float, widen
 from dynamo_xla.lowering.targets.cpu import casts, channels_last
-from dynamo_xla.lowering.targets.cpu.layouts import stored
+from dynamo_xla.lowering.targets.cpu.layouts import materialize
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 _FEW_ROWS, _SOME_ROWS = 32, 128
@@ -39,19 +39,19 @@ def permuted(x: Array, order: Sequence[int]) -> Array:
     """Remembers a matrix that is stored the other way round, as the weight of `nn.Linear` is."""
     result = channels_last.permuted(x, order)
     if x.ndim > 1 and tuple(order) == (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2):
-        if (earlier := stored_turned(x)) is not None:
+        if (earlier := transpose_source(x)) is not None:
             return earlier
         context.note(result, _TRANSPOSE_OF, x)
     return result
 
 
-def stored_turned(matrices: Array) -> Array | None:
+def transpose_source(matrices: Array) -> Array | None:
     return context.noted(matrices, _TRANSPOSE_OF)
 
 
 def times_transposed(x: Array, weight: Array) -> Array:
     if has_few_rows(x.shape[0]):
-        return _few_rows_product(operand(x), operand(weight))
+        return _few_rows_matmul(operand(x), operand(weight))
     return einsum("ri,oi->ro", x, weight)
 
 
@@ -59,24 +59,24 @@ def over_rows(left: Array, right: Array) -> Array:
     return einsum("ri,ro->io", left, right)
 
 
-@CPU.replaces(matmul.product)
-def product(x: Array, y: Array) -> Array:
-    result = _product(x, y)
+@CPU.replaces(matmul.matmul)
+def cpu_matmul(x: Array, y: Array) -> Array:
+    result = _matmul(x, y)
     # Fused with a reduction, it would cost the whole program its library reductions; see
     # `compile_faults.py`. A transpose, though, XLA folds into the product.
-    is_turned = any(nodes.op_name(user) in _TRANSPOSES for user in context.current().node.users)
-    return result if is_turned else lax.optimization_barrier(result)
+    is_transposed = any(nodes.op_name(user) in _TRANSPOSES for user in context.current().node.users)
+    return result if is_transposed else lax.optimization_barrier(result)
 
 
-def _product(x: Array, y: Array) -> Array:
+def _matmul(x: Array, y: Array) -> Array:
     if y.ndim != 2:
-        return context.portable_form(matmul.product)(x, y)
-    weight, is_turned = _as_stored(y)
+        return context.portable_form(matmul.matmul)(x, y)
+    weight, is_transposed = _as_stored(y)
     if weight.dtype.itemsize < 4 and is_float(x.dtype) and x.dtype.itemsize <= 4:
-        return _narrow_product(x, weight, is_turned)
-    turned = stored_turned(y)
+        return _narrow_matmul(x, weight, is_transposed)
+    turned = transpose_source(y)
     if turned is not None and _streams(x.shape[0], turned):
-        return _few_rows_product(x, turned)
+        return _few_rows_matmul(x, turned)
     return _times(x, y)
 
 
@@ -91,34 +91,39 @@ def _times(x: Array, y: Array) -> Array:
     if x.shape[0] == 1 and (count := _share_count(y)) > 1:
         shares = einsum("bk,bkn->bn", x.reshape(count, -1), y.reshape(count, -1, y.shape[1]))
         return lax.optimization_barrier(shares).sum(0)[None]
-    return context.portable_form(matmul.product)(x, y)
+    return context.portable_form(matmul.matmul)(x, y)
 
 
 def _as_stored(matrix: Array) -> tuple[Array, bool]:
     """What a matrix was widened or transposed from, and whether that lies the other way round."""
     if (narrow := casts.before_widening(matrix)) is not None:
         return _as_stored(narrow)
-    if (turned := stored_turned(matrix)) is not None:
-        source, is_turned = _as_stored(turned)
-        return source, not is_turned
+    if (turned := transpose_source(matrix)) is not None:
+        source, is_transposed = _as_stored(turned)
+        return source, not is_transposed
     return matrix, False
 
 
-def _narrow_product(x: Array, weight: Array, is_turned: bool) -> Array:
+def _narrow_matmul(x: Array, weight: Array, is_transposed: bool) -> Array:
     """Where it can, the library widens the weight as it reads it."""
     rows, is_bfloat16 = x.shape[0], weight.dtype == jnp.bfloat16
     is_static = all(isinstance(size, int) for size in (*x.shape, *weight.shape))
     is_large = is_static and weight.size >= _SHARED_WEIGHT_SIZE and min(weight.shape) >= _FEW_ROWS
     if not is_large or context.current().partitioned:
-        return _by_widened_blocks(widen(x), weight, is_turned)
+        return _by_widened_blocks(widen(x), weight, is_transposed)
     if rows > 1 and x.dtype == weight.dtype and is_bfloat16:
-        dimensions = ((1,), (int(is_turned),)), ((), ())
-        operands = stored(x), stored(weight)
+        dimensions = ((1,), (int(is_transposed),)), ((), ())
+        operands = materialize(x), materialize(weight)
         return lax.optimization_barrier(lax.dot_general(*operands, dimensions, None, np.float32))
     inner = weight.shape[1]
     parts = next((n for n in _PART_COUNTS if inner % (n * _VECTOR) == 0), None)
-    if rows > 1 or not is_turned or parts is None or weight.dtype not in (jnp.bfloat16, np.int8):
-        return _by_widened_blocks(widen(x), weight, is_turned)
+    if (
+        rows > 1
+        or not is_transposed
+        or parts is None
+        or weight.dtype not in (jnp.bfloat16, np.int8)
+    ):
+        return _by_widened_blocks(widen(x), weight, is_transposed)
     # Added up side by side, the parts make one vectorised loop, and leave a short reduction.
     x, weight = lax.optimization_barrier((widen(x), weight))
     pairs = zip(jnp.split(x, parts, 1), jnp.split(_as_float32(weight), parts, 1), strict=True)
@@ -135,10 +140,10 @@ def _from_bfloat16_bits(bits: Array) -> Array:
     return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
-def _by_widened_blocks(x: Array, weight: Array, is_turned: bool) -> Array:
+def _by_widened_blocks(x: Array, weight: Array, is_transposed: bool) -> Array:
     # Tied to `x`, or XLA would widen all the weights of a model before it starts.
     x, weight = lax.optimization_barrier((x, weight))
-    multiply, axis = (times_transposed, 0) if is_turned else (_times, 1)
+    multiply, axis = (times_transposed, 0) if is_transposed else (_times, 1)
 
     def times(block: Array) -> Array:
         return multiply(x, lax.optimization_barrier(block.astype(x.dtype)))
@@ -171,8 +176,8 @@ def _block(weight: Array, start: Array, width: int, axis: int) -> Array:
 def int_mm(x: Array, y: Array) -> Array:
     """The library multiplies bytes as they are, but only from two rows on."""
     rows = jnp.pad(x, [(0, 1), (0, 0)]) if x.shape[0] == 1 else x
-    weight, is_turned = _as_stored(y)
-    dimensions = ((1,), (int(is_turned),)), ((), ())
+    weight, is_transposed = _as_stored(y)
+    dimensions = ((1,), (int(is_transposed),)), ((), ())
     result = lax.dot_general(lax.optimization_barrier(rows), weight, dimensions, None, np.int32)
     return lax.optimization_barrier(result)[: x.shape[0]]
 
@@ -188,7 +193,7 @@ def _share_count(weight: Array) -> int:
     return math.gcd(len(weight), _MAX_SHARES) if is_large and is_whole else 1
 
 
-def _few_rows_product(x: Array, weight: Array) -> Array:
+def _few_rows_matmul(x: Array, weight: Array) -> Array:
     """`x @ weight.T` with the weight on the left, where XLA:CPU streams it without repacking."""
     if len(x) == 1 and (count := _share_count(weight)) > 1:
         copies = lax.optimization_barrier(jnp.broadcast_to(x, (count, x.shape[1])))

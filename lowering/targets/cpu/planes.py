@@ -10,7 +10,7 @@ from jax import Array
 
 from dynamo_xla.lowering.ops.convolution import Window
 from dynamo_xla.lowering.ops.matmul import einsum
-from dynamo_xla.lowering.targets.cpu.layouts import stored, turned
+from dynamo_xla.lowering.targets.cpu.layouts import materialize, transpose_copy
 from dynamo_xla.lowering.targets.cpu.sums import summed
 from dynamo_xla.lowering.targets.cpu.windows import Shifts, by_pieces, tap_offsets
 
@@ -24,7 +24,7 @@ def convolve(x: Array, weight: Array, window: Window) -> Array:
     counts = window.counts(x.shape[1:-1], weight.shape[2:])
     matrices = weight.reshape(window.groups, len(weight) // window.groups, -1)
     y = einsum("goc,gcp->gop", matrices, _columns(x, weight.shape[2:], counts, window))
-    return turned(y.reshape(len(weight), -1)).reshape(len(x), *counts, len(weight))
+    return transpose_copy(y.reshape(len(weight), -1)).reshape(len(x), *counts, len(weight))
 
 
 def weight_gradient(grad: Array, x: Array, shape: Sequence[int], window: Window) -> Array:
@@ -38,8 +38,8 @@ def weight_gradient(grad: Array, x: Array, shape: Sequence[int], window: Window)
                 "gop,gcp->goc", _planes(grad).reshape(window.groups, outputs, -1), columns
             )
         # The library repacks its right operand, and reads the left one in place.
-        by_group = stored(grad.reshape(-1, window.groups, outputs).swapaxes(0, 1))
-        return stored(einsum("gcp,gpo->gco", columns, by_group)).mT
+        by_group = materialize(grad.reshape(-1, window.groups, outputs).swapaxes(0, 1))
+        return materialize(einsum("gcp,gpo->gco", columns, by_group)).mT
 
     copied = math.prod((*grad.shape[:-1], x.shape[-1], *shape[2:]))
     if math.prod(shape) * len(x) > _PIECE_SIZE:  # each piece would give a large gradient
@@ -49,11 +49,11 @@ def weight_gradient(grad: Array, x: Array, shape: Sequence[int], window: Window)
 
 def _planes(x: Array) -> Array:
     """[channel, row, *pixel]."""
-    return turned(x.reshape(-1, x.shape[-1])).reshape(x.shape[-1], *x.shape[:-1])
+    return transpose_copy(x.reshape(-1, x.shape[-1])).reshape(x.shape[-1], *x.shape[:-1])
 
 
 def _columns(x: Array, kernel: Sequence[int], counts: Sequence[int], window: Window) -> Array:
     """[group, channel and tap, row and pixel]."""
     shifts = Shifts(_planes(x), 2, window.padding, window.stride)
     copies = shifts.at(tap_offsets(kernel, window.dilation), counts, 1)
-    return stored(copies).reshape(window.groups, -1, len(x) * math.prod(counts))
+    return materialize(copies).reshape(window.groups, -1, len(x) * math.prod(counts))

@@ -16,7 +16,7 @@ from dynamo_xla.lowering.ops.common import along
 from dynamo_xla.lowering.ops.pooling import Windows
 from dynamo_xla.lowering.promotion import lowest
 from dynamo_xla.lowering.targets.cpu import channels_last
-from dynamo_xla.lowering.targets.cpu.layouts import stored
+from dynamo_xla.lowering.targets.cpu.layouts import materialize
 from dynamo_xla.lowering.targets.cpu.overlaps import MAX_TERMS, Overlaps, taken, total
 from dynamo_xla.lowering.targets.cpu.target import CPU
 from dynamo_xla.lowering.targets.cpu.windows import tap_offsets, window_shifts
@@ -36,17 +36,17 @@ def _is_unrolled(windows: Windows) -> bool:
     return is_small and math.prod(windows.kernel) <= MAX_TERMS
 
 
-@CPU.replaces(pooling.window_total)
-def window_total(x: Array, windows: Windows) -> Array:
+@CPU.replaces(pooling.sum_pool)
+def sum_pool(x: Array, windows: Windows) -> Array:
     if not _is_unrolled(windows):
-        return context.portable_form(pooling.window_total)(x, windows)
-    return stored(total(window_shifts(x, 0, *windows.geometry().values())))
+        return context.portable_form(pooling.sum_pool)(x, windows)
+    return materialize(total(window_shifts(x, 0, *windows.geometry().values())))
 
 
-@CPU.replaces(pooling.located_maximum)
-def located_maximum(x: Array, windows: Windows) -> tuple[Array, Array]:
+@CPU.replaces(pooling.max_pool_with_indices)
+def max_pool_with_indices(x: Array, windows: Windows) -> tuple[Array, Array]:
     if not _is_unrolled(windows):
-        return context.portable_form(pooling.located_maximum)(x, windows)
+        return context.portable_form(pooling.max_pool_with_indices)(x, windows)
     shifts = [*window_shifts(x, lowest(x.dtype), *windows.geometry().values())]
     offsets = tap_offsets(windows.kernel, windows.dilation)
     best, at = shifts[0], jnp.int32(-1)
@@ -55,7 +55,7 @@ def located_maximum(x: Array, windows: Windows) -> tuple[Array, Array]:
         # The first maximum wins; among NaNs, the last. Padding never does.
         wins = (shift > best) | (shift != shift) | (at < 0)
         best, at = jnp.where(wins, shift, best), jnp.where(wins, position, at)
-    return stored(best), stored(at).astype(np.int64)
+    return materialize(best), materialize(at).astype(np.int64)
 
 
 def _positions(windows: Windows, offset: np.ndarray) -> Array:
@@ -71,18 +71,18 @@ def _positions(windows: Windows, offset: np.ndarray) -> Array:
     return jnp.where(inside, flat, -1)
 
 
-@CPU.replaces(pooling.back_to_maxima)
-def back_to_maxima(grad: Array, indices: Array, windows: Windows) -> Array:
+@CPU.replaces(pooling.max_pool_grad)
+def max_pool_grad(grad: Array, indices: Array, windows: Windows) -> Array:
     """Each pixel collects from the windows that cover it, if it was their maximum."""
     sizes, steps = windows.sizes, (windows.stride, windows.padding, windows.dilation)
     if not (_is_unrolled(windows) and grad.ndim == len(sizes) + 2 and channels_last.suits(grad)):
-        return context.portable_form(pooling.back_to_maxima)(grad, indices, windows)
+        return context.portable_form(pooling.max_pool_grad)(grad, indices, windows)
     flat = grad.shape[0], math.prod(windows.pooled), grad.shape[1]
-    grad = stored(channels_last.to_channels_last(grad)).reshape(flat)
-    winners = stored(channels_last.to_channels_last(indices).astype(np.int32)).reshape(flat)
+    grad = materialize(channels_last.to_channels_last(grad)).reshape(flat)
+    winners = materialize(channels_last.to_channels_last(indices).astype(np.int32)).reshape(flat)
     own = jnp.arange(math.prod(sizes), dtype=np.int32).reshape(*sizes, 1)
     terms = (
         jnp.where(exists[..., None] & (taken(winners, at, 1) == own), taken(grad, at, 1), 0)
         for exists, at, _ in Overlaps(sizes, windows.pooled, windows.kernel, *steps).terms()
     )
-    return channels_last.from_channels_last(stored(total(terms)))
+    return channels_last.from_channels_last(materialize(total(terms)))

@@ -39,8 +39,8 @@ def _repack_kernel(convolution: Node) -> None:
     window = Window.of(weight, *convolution.args[3:])
     layouts = {
         Algorithm.XLAS_OWN: _spatial_first,
-        Algorithm.RUNS: _spatial_first,
-        Algorithm.COLUMNS: _channels_last,
+        Algorithm.IM2COL_GROUPED: _spatial_first,
+        Algorithm.IM2COL: _channels_last,
         Algorithm.WINOGRAD: _by_taps,
     }
     if layout := layouts.get(choose(pixels, weight.shape, window, weight.is_floating_point())):

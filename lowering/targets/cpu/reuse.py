@@ -16,7 +16,7 @@ from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops import recurrent, scatter
 from dynamo_xla.lowering.targets import simplifier
 from dynamo_xla.lowering.targets.cpu import channels_last
-from dynamo_xla.lowering.targets.cpu.layouts import stored
+from dynamo_xla.lowering.targets.cpu.layouts import materialize
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 aten = torch.ops.aten
@@ -72,4 +72,4 @@ def in_place(written: Array) -> Array:
     return lax.optimization_barrier(written)
 
 
-CPU.replaces(recurrent.in_memory)(stored)
+CPU.replaces(recurrent.in_memory)(materialize)

@@ -27,10 +27,10 @@ class _Part(NamedTuple):
     start: int
 
 
-@CPU.replaces(slicing.among_zeros)
-def among_zeros(part: Array, sizes: Sequence[int], axis: int, start: Any) -> Array:
+@CPU.replaces(slicing.pad_with_zeros)
+def pad_with_zeros(part: Array, sizes: Sequence[int], axis: int, start: Any) -> Array:
     if not all(isinstance(number, int) for number in (start, sizes[axis], part.shape[axis])):
-        return context.portable_form(slicing.among_zeros)(part, sizes, axis, start)
+        return context.portable_form(slicing.pad_with_zeros)(part, sizes, axis, start)
     if part.shape[axis] == sizes[axis]:
         return part
     widths = [(0, 0)] * part.ndim

@@ -10,7 +10,7 @@ from jax import Array, lax
 from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops import reductions, sorting
 from dynamo_xla.lowering.promotion import is_float, widen
-from dynamo_xla.lowering.targets.cpu.layouts import stored
+from dynamo_xla.lowering.targets.cpu.layouts import materialize
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 _INT32 = np.iinfo(np.int32)
@@ -21,15 +21,15 @@ _LONG_ROW = 128
 _WHOLE_NUMBERS_IN_FLOAT32 = 1 << 24
 
 
-@CPU.replaces(sorting.sorting_order)
-def sorting_order(x: Array, axis: int, descending: bool) -> Array:
+@CPU.replaces(sorting.argsort)
+def argsort(x: Array, axis: int, descending: bool) -> Array:
     """Each value and its position go into one 64-bit integer, which also makes the sort stable."""
     is_small = isinstance(x.size, int) and 0 < x.size <= _INT32.max
     if not is_small or x.dtype.itemsize > 4 or x.dtype == np.uint32:
-        return context.portable_form(sorting.sorting_order)(x, axis, descending)
+        return context.portable_form(sorting.argsort)(x, axis, descending)
     keys = jnp.moveaxis(_keys(x), axis, -1)
     packed = (~keys if descending else keys).astype(np.int64) << 32 | jnp.arange(keys.shape[-1])
-    rows = stored(packed).reshape(-1, keys.shape[-1])
+    rows = materialize(packed).reshape(-1, keys.shape[-1])
     is_shared = x.size >= _SHARED_SIZE and len(rows) > 1 and not context.current().partitioned
     parts = [lax.sort(part, is_stable=False) for part in jnp.array_split(rows, 1 + is_shared)]
     return jnp.moveaxis(jnp.concatenate(parts).reshape(keys.shape) & _INT32.max, -1, axis)
@@ -50,16 +50,16 @@ def _has_long_rows(x: Array, axis: int) -> bool:
     return is_large and x.shape[axis] >= _LONG_ROW and not context.current().partitioned
 
 
-@CPU.replaces(sorting.places_of_largest)
-def places_of_largest(x: Array, k: int) -> Array:
+@CPU.replaces(sorting.top_k_indices)
+def top_k_indices(x: Array, k: int) -> Array:
     """They all lie in the `k` blocks that have the largest maxima."""
-    plain, length = context.portable_form(sorting.places_of_largest), x.shape[-1]
+    plain, length = context.portable_form(sorting.top_k_indices), x.shape[-1]
     if not (_has_long_rows(x, -1) and isinstance(k, int) and 0 < k * _LONG_ROW <= length):
         return plain(x, k)
     size = math.isqrt(length // k)
     keys = _in_total_order(x.view(np.int32))
     widths = [(0, 0)] * (x.ndim - 1) + [(0, -length % size)]
-    blocks = stored(jnp.pad(keys, widths, constant_values=_INT32.min))
+    blocks = materialize(jnp.pad(keys, widths, constant_values=_INT32.min))
     blocks = blocks.reshape(*x.shape[:-1], -1, size)
     chosen = jnp.sort(plain(_in_total_order(blocks.max(-1)).view(np.float32), k))
     found = jnp.take_along_axis(blocks, chosen[..., None], -2, mode="clip")
@@ -72,8 +72,8 @@ def _in_total_order(bits: Array) -> Array:
     return bits ^ (bits >> 31) & _INT32.max
 
 
-@CPU.replaces(reductions.place_of_extreme)
-def place_of_extreme(locate: Callable[..., Array], x: Array, axis: int) -> Array:
+@CPU.replaces(reductions.argminmax)
+def argminmax(locate: Callable[..., Array], x: Array, axis: int) -> Array:
     """Two plain maxima. One reduction of values and places together is not vectorised."""
     length = x.shape[axis]
     if not (is_float(x.dtype) and _has_long_rows(x, axis) and axis == x.ndim - 1):

@@ -10,7 +10,7 @@ from jax import Array, lax
 from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops import activations
 from dynamo_xla.lowering.promotion import is_float
-from dynamo_xla.lowering.targets.cpu.layouts import stored
+from dynamo_xla.lowering.targets.cpu.layouts import materialize
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 _LONG_ROW = 1 << 14
@@ -41,7 +41,7 @@ def _folded(combine: Callable[[Array, Array], Array], x: Array, axis: int) -> Ar
     x, height = lax.optimization_barrier(x), -(-length // _TERMS_PER_LOOP)
     whole = length - length % height
     bands = (lax.slice_in_dim(x, at, at + height, axis=axis) for at in range(0, whole, height))
-    folded = _folded(combine, stored(functools.reduce(combine, bands)), axis)
+    folded = _folded(combine, materialize(functools.reduce(combine, bands)), axis)
     if whole == length:
         return folded
     return combine(folded, _folded(combine, lax.slice_in_dim(x, whole, length, axis=axis), axis))

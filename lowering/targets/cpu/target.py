@@ -4,10 +4,10 @@ from typing import Any
 
 from dynamo_xla.lowering.target import EXACT_EVERYWHERE, Target
 
-LIBRARY_FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
+YNNPACK_FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
 REORDERING = "xla_cpu_copy_insertion_use_region_analysis"
 SKIPPED_PASSES = "xla_disable_hlo_passes"
-LONE_PRODUCTS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+UNFUSED_MATMULS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 
 _EXACT: dict[str, Any] = {
     **EXACT_EVERYWHERE,
@@ -17,7 +17,7 @@ _EXACT: dict[str, Any] = {
 }
 _TUNING: dict[str, Any] = {
     # Products and reductions go to YNNPACK one by one. Its other kinds of fusion are slower.
-    LIBRARY_FUSIONS: f"{LONE_PRODUCTS},LIBRARY_FUSION_TYPE_REDUCE",
+    YNNPACK_FUSIONS: f"{UNFUSED_MATMULS},LIBRARY_FUSION_TYPE_REDUCE",
     # Scratch memory is allocated, and faulted in, on every call. This order needs far less.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     # Finds an order in which weights can be updated without first being copied.

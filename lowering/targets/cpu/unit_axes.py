@@ -42,4 +42,3 @@ def _take_in_unit_axes(reduce: ir.Operation) -> None:
         result.replace_all_uses_except(back.result, back.operation)
 
 
-CPU.module_passes.append(sum_over_unit_axes)

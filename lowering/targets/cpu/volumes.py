@@ -7,16 +7,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from dynamo_xla.lowering.ops.convolution import Window
-from dynamo_xla.lowering.targets.cpu.layouts import stored
+from dynamo_xla.lowering.targets.cpu.layouts import materialize
 
 
 def images(x: Array, kernel: Sequence[int], window: Window) -> Array:
     """For each plane of the result, the planes that it reads, side by side as channels."""
     stride, pad, dilation = window.stride[0], window.padding[0], window.dilation[0]
     count = window.counts(x.shape[1:-1], kernel)[0]
-    x = stored(jnp.pad(x, [(0, 0), (pad, pad), (0, 0), (0, 0), (0, 0)]))
+    x = materialize(jnp.pad(x, [(0, 0), (pad, pad), (0, 0), (0, 0), (0, 0)]))
     planes = [x[:, tap * dilation :: stride][:, :count] for tap in range(kernel[0])]
-    return merged(stored(jnp.concatenate(planes, -1)))
+    return merged(materialize(jnp.concatenate(planes, -1)))
 
 
 def merged(volumes: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.targets.cpu.layouts import stored
+from dynamo_xla.lowering.targets.cpu.layouts import materialize
 
 
 def window_shifts(
@@ -17,7 +17,7 @@ def window_shifts(
 ) -> Iterator[Array]:
     """For each place in a sliding window, the element there at every position of the window."""
     x = lax.pad(x, jnp.asarray(fill, x.dtype), [(low, high, 0) for low, high in padding])
-    x = stored(x) if any(map(any, padding)) else x  # or every tap would test for the edge
+    x = materialize(x) if any(map(any, padding)) else x  # or every tap would test for the edge
     for place in itertools.product(*map(range, sizes)):
         starts = [p * d for p, d in zip(place, dilation, strict=True)]
         columns = zip(x.shape, sizes, place, dilation, strict=True)
@@ -42,7 +42,7 @@ class Shifts:
             steps = -(-(x.shape[axis] + 2 * pad) // stride)
             widths[axis] = pad, steps * stride - x.shape[axis] - pad
             shape += steps, stride
-        self._image = stored(jnp.pad(x, widths)).reshape(
+        self._image = materialize(jnp.pad(x, widths)).reshape(
             *shape, *x.shape[first_axis + len(strides) :]
         )
 

@@ -19,9 +19,9 @@ from dynamo_xla.lowering.workaround import workaround
 _MAX_UNROLLED_WINDOW = 64
 
 
-@CPU.replaces(reductions.extreme)
+@CPU.replaces(reductions.reduce_minmax)
 @workaround(fixed_in=(0, 12, 1))
-def extreme_that_keeps_nan(
+def reduce_minmax_keeping_nan(
     reduce: Callable[..., Array], x: Array, axes: tuple[int, ...], keepdims: bool
 ) -> Array:
     """The library's kernel for a large maximum or minimum drops NaN."""
@@ -31,26 +31,26 @@ def extreme_that_keeps_nan(
     return jnp.where(jnp.any(jnp.isnan(x), axes, keepdims=keepdims), np.nan, found)
 
 
-@CPU.replaces(common.larger)
+@CPU.replaces(common.maximum)
 @workaround(fixed_in=(0, 12, 1))
-def larger_that_keeps_nan(x: Array, y: Any) -> Array:
+def maximum_keeping_nan(x: Array, y: Any) -> Array:
     """An elementwise maximum drops NaN once it is fused into a large sum."""
     return jnp.where((x > y) | (x != x), x, y)
 
 
-@CPU.replaces(common.smaller)
-def smaller_that_keeps_nan(x: Array, y: Any) -> Array:
+@CPU.replaces(common.minimum)
+def minimum_keeping_nan(x: Array, y: Any) -> Array:
     return jnp.where((x < y) | (x != x), x, y)
 
 
-@CPU.replaces(pooling.window_maximum)
+@CPU.replaces(pooling.max_pool_values)
 @workaround(fixed_in=(0, 12, 1))
-def window_maximum_that_keeps_nan(x: Array, windows: pooling.Windows) -> Array:
+def max_pool_keeping_nan(x: Array, windows: pooling.Windows) -> Array:
     """The library's kernel for a window's maximum drops NaN. Shifted copies are also faster."""
     if math.prod(windows.kernel) > _MAX_UNROLLED_WINDOW:
-        return pooling.located_maximum(x, windows)[0]
+        return pooling.max_pool_with_indices(x, windows)[0]
     shifts = window_shifts(x, lowest(x.dtype), *windows.geometry().values())
-    return functools.reduce(larger_that_keeps_nan, shifts)
+    return functools.reduce(maximum_keeping_nan, shifts)
 
 
 @workaround(fixed_in=(0, 12, 1))

@@ -50,8 +50,8 @@ def attend(given: Attending) -> tuple[Array, Array]:
     return out if is_blind is None else jnp.where(is_blind, 0, out), logsumexp
 
 
-@CUDA.replaces(matmul.float8_product)
-def float8_product(x: Array, y: Array, scale_x: Array, scale_y: Array) -> Array:
+@CUDA.replaces(matmul.float8_matmul)
+def float8_matmul(x: Array, y: Array, scale_x: Array, scale_y: Array) -> Array:
     """The tensor cores take the 8-bit factors as they are."""
     product = lax.dot(x, y, precision=lax.Precision.DEFAULT, preferred_element_type=np.float32)
     return product * scale_x * scale_y
@@ -68,6 +68,6 @@ def _with_own_switch(kind: str, portable: Callable[..., Any]) -> Callable[..., A
 
 for _block in (convolution.convolve, convolution.weight_gradient):
     CUDA.replaces(_block)(_with_own_switch("convolutions", context.portable_form(_block)))
-CUDA.replaces(recurrent.product)(
-    _with_own_switch("recurrences", context.portable_form(recurrent.product))
+CUDA.replaces(recurrent.matmul)(
+    _with_own_switch("recurrences", context.portable_form(recurrent.matmul))
 )

@@ -9,7 +9,7 @@ import math
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from dynamo_xla.lowering.targets.cpu.compile_faults import product_apart_from_reduction
+from dynamo_xla.lowering.targets.cpu.compile_faults import matmul_apart_from_reduction
 from dynamo_xla.lowering.targets.cpu.modules import ops_named
 from dynamo_xla.lowering.targets.cpu.target import CPU
 from dynamo_xla.lowering.workaround import is_needed
@@ -20,7 +20,7 @@ _ARITHMETIC = {f"stablehlo.{name}" for name in ("add", "subtract", "multiply", "
 _VIEWS = {"stablehlo.reshape", "stablehlo.transpose"}
 
 
-def fence_products(module: ir.Module) -> None:
+def fence_matmuls(module: ir.Module) -> None:
     with module.context:
         for product in ops_named(module.operation, "stablehlo.dot_general"):
             for index in range(2):
@@ -59,5 +59,3 @@ def _fence(value: ir.Value) -> None:
         value.replace_all_uses_except(barrier.results[0], barrier)
 
 
-if is_needed(product_apart_from_reduction):
-    CPU.module_passes.append(fence_products)

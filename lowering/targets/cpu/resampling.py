@@ -9,7 +9,7 @@ from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops import taps
 from dynamo_xla.lowering.ops.taps import Taps
 from dynamo_xla.lowering.targets.cpu import channels_last
-from dynamo_xla.lowering.targets.cpu.layouts import stored
+from dynamo_xla.lowering.targets.cpu.layouts import materialize
 from dynamo_xla.lowering.targets.cpu.overlaps import MAX_TERMS, readers
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
@@ -17,8 +17,8 @@ from dynamo_xla.lowering.targets.cpu.target import CPU
 _MAX_WASTE = 12
 
 
-@CPU.replaces(taps.blended)
-def blended(x: Array, by_axis: Mapping[int, Taps]) -> Array:
+@CPU.replaces(taps.resample)
+def resample(x: Array, by_axis: Mapping[int, Taps]) -> Array:
     only_copies = all(each.positions.shape[1] == 1 for each in by_axis.values())
     prefers_it = channels_last.is_channels_last if only_copies else channels_last.suits
     is_moved = min(by_axis, default=0) >= 2 and prefers_it(x)
@@ -26,16 +26,16 @@ def blended(x: Array, by_axis: Mapping[int, Taps]) -> Array:
     # From the innermost axis on while the image grows: that gather has the shortest runs.
     grows = all(len(each.positions) >= x.shape[axis] for axis, each in by_axis.items())
     for axis in sorted(by_axis, reverse=grows):
-        y = stored(taps.blended_along(y, axis - is_moved, by_axis[axis]))
+        y = materialize(taps.resample_along(y, axis - is_moved, by_axis[axis]))
     return channels_last.from_channels_last(y) if is_moved else y
 
 
-@CPU.replaces(taps.blended_backward)
-def blended_backward(grad: Array, by_axis: Mapping[int, Taps], shape: Sequence[int]) -> Array:
+@CPU.replaces(taps.resample_backward)
+def resample_backward(grad: Array, by_axis: Mapping[int, Taps], shape: Sequence[int]) -> Array:
     turned = {axis: _transposed(each, shape[axis]) for axis, each in by_axis.items()}
     if all(_is_compact(each.positions) for each in turned.values()):
-        return blended(grad, turned)
-    return context.portable_form(taps.blended_backward)(grad, by_axis, shape)
+        return resample(grad, turned)
+    return context.portable_form(taps.resample_backward)(grad, by_axis, shape)
 
 
 def _transposed(forward: Taps, size: int) -> Taps:
