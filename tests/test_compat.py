@@ -58,8 +58,6 @@ def test_only_ops_that_some_supported_torch_lacks_are_skipped():
     assert ("aten.cholesky" in registry.skipped) != hasattr(torch.ops.aten, "cholesky")
 
 
-
-
 def test_a_patch_that_finds_nothing_is_an_error():
     with pytest.raises(AttributeError), patching.replaced(torch, "no_such_name", None):
         pass

@@ -10,6 +10,7 @@ from torch import nn
 
 import dynamo_xla
 from dynamo_xla.lowering.targets.cpu import matmul, winograd
+from dynamo_xla.runtime.staleness import copies_of
 from tests.helpers import assert_close, check, on_xla, xla
 
 
@@ -79,7 +80,7 @@ def test_a_frozen_weight_is_turned_for_few_rows_and_follows_writes():
         with on_xla(executions=1):
             assert_close(compiled(x), x @ weight)
         weight.neg_()
-    ((_, frozen),) = weight.untyped_storage()._xla_copies.values()
+    ((_, frozen),) = copies_of(weight).values()
     assert frozen.stride() == (1, 48)
 
 

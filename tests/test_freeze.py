@@ -7,6 +7,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import dynamo_xla
 from dynamo_xla import metrics
+from dynamo_xla.runtime.staleness import copies_of
 from tests.helpers import assert_close, on_xla, xla
 
 
@@ -64,7 +65,7 @@ def test_constants_fold_but_outputs_stay_the_callers_own():
 def test_a_deleted_model_frees_its_frozen_weights():
     model = network()
     xla(model, freeze=True)(torch.randn(2, 3, 9, 9))
-    (_, frozen), *_ = model[0].weight.untyped_storage()._xla_copies.values()
+    (_, frozen), *_ = copies_of(model[0].weight).values()
     alive = StorageWeakRef(frozen.untyped_storage())
     del model, frozen, _
     gc.collect()

@@ -14,6 +14,7 @@ from torch._subclasses import FakeTensorMode
 import dynamo_xla
 from dynamo_xla.bundle import tracing
 from dynamo_xla.lowering import targets
+from dynamo_xla.runtime.staleness import copies_of
 from tests.helpers import assert_close, check, gradients, on_xla
 
 
@@ -107,8 +108,8 @@ def test_frozen_weights_are_folded_everywhere_but_repacked_only_for_the_cpu(port
     x = torch.randn(2, 3, 9, 9)
     with on_xla(executions=1):
         assert_close(dynamo_xla.compile(model, freeze=True)(x), model(x))
-    ((_, folded),) = model[0].weight.untyped_storage()._xla_copies.values()
-    assert folded.is_contiguous() and not hasattr(model[2].weight.untyped_storage(), "_xla_copies")
+    ((_, folded),) = copies_of(model[0].weight).values()
+    assert folded.is_contiguous() and not copies_of(model[2].weight)
 
 
 class OnItsOwnDevice(Tuned):

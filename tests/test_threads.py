@@ -11,6 +11,7 @@ from torch._dynamo.utils import counters
 
 import dynamo_xla
 from dynamo_xla.runtime.memory import deferred_free
+from dynamo_xla.runtime.memory.deferred_free import host_memory
 from tests.helpers import assert_close, on_xla, run_python, xla
 
 
@@ -48,12 +49,12 @@ class Memory:
 
 def retired():
     memory = Memory()
-    deferred_free.free_when_safe(memory, own_executions=0)
+    host_memory.free_when_safe(memory, own_executions=0)
     return weakref.ref(memory)
 
 
 def test_left_memory_waits_for_a_thread_in_a_call_but_not_for_an_idle_one(monkeypatch):
-    monkeypatch.setattr(deferred_free, "waiting", [])
+    monkeypatch.setattr(host_memory, "waiting", [])
     gate, entered, done = threading.Lock(), threading.Event(), threading.Event()
 
     def work():
@@ -78,11 +79,11 @@ def test_left_memory_waits_for_a_thread_in_a_call_but_not_for_an_idle_one(monkey
         entered.wait()
         wait_until_it_is_in("work")
         alive = retired()
-        deferred_free.release()
+        host_memory.release()
         assert alive() is not None
         gate.release()
         wait_until_it_is_in("wait")
-        deferred_free.release()
+        host_memory.release()
         assert alive() is None and retired()() is None
     finally:
         done.set()

@@ -21,8 +21,8 @@ from dynamo_xla import environment
 from dynamo_xla.errors import warn_once
 
 _MAGIC = b"dynamo-xla executable 1\n"
-#: The kinds of file, by suffix. Release 0.1 wrote traces, which are only ever removed.
-EXECUTABLE, _TRACE, _PARTIAL = ".xla", ".xla-trace", ".partial"
+#: The kinds of file, by suffix.
+EXECUTABLE, _PARTIAL = ".xla", ".partial"
 _DIGEST_BYTES = 32
 _DEFAULT_MEGABYTES = 2048
 _ABANDONED_SECONDS = 3600
@@ -148,7 +148,7 @@ def entries(*kinds: str) -> list[tuple[Path, os.stat_result]]:
 
 
 def _evict(directory: Path) -> None:
-    stored, limit = entries(EXECUTABLE, _TRACE), limit_bytes()
+    stored, limit = entries(EXECUTABLE), limit_bytes()
     total = sum(status.st_size for _, status in stored)
     for path, status in stored:
         if total > limit:
@@ -164,6 +164,6 @@ def _evict(directory: Path) -> None:
 def clear() -> int:
     """Returns the number of executables that were removed."""
     stored = entries(EXECUTABLE)
-    for path, _ in stored + entries(_TRACE, _PARTIAL):
+    for path, _ in stored + entries(_PARTIAL):
         path.unlink(missing_ok=True)
     return len(stored)

@@ -40,14 +40,11 @@ class _OfThread(threading.local):
 
 
 _of_thread = _OfThread()
-#: Whether any thread has ever left one unread. It keeps other launches quick.
-expected = False
 
 
 def read_later(error: Callable[[], Exception | None]) -> None:
-    global expected
     optimizers.before_every_eager_step(_before_a_step)
-    _of_thread.mailbox.unread, expected = _Unread(error), True
+    _of_thread.mailbox.unread = _Unread(error)
 
 
 def _before_a_step(*_: Any) -> None:

@@ -15,7 +15,8 @@ from dynamo_xla.compat import pjrt
 from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.executable import DataError
 from dynamo_xla.runtime import async_errors, signals
-from dynamo_xla.runtime.memory import cuda, deferred_free, writeback
+from dynamo_xla.runtime.memory import cuda, writeback
+from dynamo_xla.runtime.memory.deferred_free import host_memory
 from dynamo_xla.runtime.memory.strategy import Strategy
 
 
@@ -39,23 +40,21 @@ class Launcher:
     def __call__(
         self, tensors: Sequence[Tensor], scalars: Sequence[Any], seeds: Any
     ) -> list[Tensor]:
-        if async_errors.expected:
-            async_errors.raise_unread()
-        if writeback.values and not self._memory.reads_stale_tensors:
-            writeback.sync_to_host([tensors[index] for index in self._signature.updated])
+        async_errors.raise_unread()
+        self._memory.sync_inputs(tensors)
         started = time.perf_counter()
         try:
-            deferred_free.executions.append(None)
+            host_memory.executions.append(None)
             if self._memory.needs_lock:
                 with self.device.state_lock, signals.held():
                     results = self._run(tensors, scalars, seeds)
             else:
                 results = self._run(tensors, scalars, seeds)
         finally:
-            deferred_free.executions.pop()
+            host_memory.executions.pop()
             metrics.total.execute_seconds += time.perf_counter() - started
-            if deferred_free.waiting:
-                deferred_free.release()
+            if host_memory.waiting:
+                host_memory.release()
         if self._checks and self._memory.async_errors:
             async_errors.read_later(functools.partial(self._error, results[-1]))
         elif self._checks and (error := self._error(results[-1])):
@@ -115,7 +114,7 @@ def sync() -> None:
     """Wait for every device, bring back state that has stayed there, and raise a late error."""
     if devices.forked:
         return
-    while deferred_free.executions:  # those of other threads
+    while host_memory.executions:  # those of other threads
         time.sleep(0.0005)
     for each in [*cuda.in_use.values()]:
         each.wait_for_all()

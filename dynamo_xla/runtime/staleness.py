@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import itertools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -10,31 +9,19 @@ from torch import Tensor, nn, optim
 
 from dynamo_xla.compat import optimizers, storages
 from dynamo_xla.runtime.memory import writeback
+from dynamo_xla.runtime.storage_state import state_of
 
-_COPIES = "_xla_copies"
 _MAX_CHANNELS = 1 << 16
 
 
-class _Copies(dict[Hashable, Any]):
-    """What has been made from one storage. It dies with the storage, or at `refresh`."""
-
-    _serial_numbers = itertools.count()
-
-    def __init__(self) -> None:
-        self.serial = next(self._serial_numbers)
-
-
-def copies_of(tensor: Tensor) -> _Copies:
-    return vars(tensor.untyped_storage()).get(_COPIES) or _attach(tensor)
-
-
-def _attach(tensor: Tensor) -> _Copies:
+def copies_of(tensor: Tensor) -> dict[Hashable, Any]:
+    """What has been derived from a tensor's storage. `refresh` drops it."""
     _watch_optimizers()
-    return vars(tensor.untyped_storage()).setdefault(_COPIES, _Copies())
+    return state_of(tensor.untyped_storage()).derived
 
 
 class Stamp(NamedTuple):
-    serial: int
+    generation: int
     offset: int
     version: int
     #: Of a vector. Batch norm writes its statistics without raising their version.
@@ -46,7 +33,10 @@ def stamp(tensor: Tensor) -> Stamp:
     may_be_statistics = tensor.dim() == 1 and not isinstance(tensor, nn.Parameter)
     content = _content(tensor) if may_be_statistics and len(tensor) <= _MAX_CHANNELS else None
     offset = int(tensor.storage_offset())
-    return Stamp(copies_of(tensor).serial, offset, storages.version(tensor), content)
+    _watch_optimizers()
+    return Stamp(
+        state_of(tensor.untyped_storage()).generation, offset, storages.version(tensor), content
+    )
 
 
 def _content(vector: Tensor) -> bytes:
@@ -83,4 +73,4 @@ def refresh(model: Any) -> None:
         raise TypeError(f"refresh takes a module or an optimizer, not {type(model).__name__}.")
     for tensor in tensors:
         if not tensor.is_sparse:
-            vars(tensor.untyped_storage()).pop(_COPIES, None)
+            state_of(tensor.untyped_storage()).invalidate()

@@ -11,24 +11,29 @@ import platform
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt(3)
 _GLIBCS_CAP, _OUR_CAP = 32 << 20, 512 << 20
 _USERS_SETTINGS = "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_", "GLIBC_TUNABLES"
-_largest_block = _largest_call = 1 << 20
 _malloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("PyMem_RawMalloc", ctypes.pythonapi))
 _free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("PyMem_RawFree", ctypes.pythonapi))
 
 
-def keep_for_reuse(scratch: int, results: int) -> None:
-    """A result above the first threshold is mapped anew: in the heap it would leave large holes."""
-    global _largest_block, _largest_call
-    block = max(_largest_block, scratch if scratch <= _OUR_CAP else 0)
-    call = max(_largest_call, block, min(scratch + results, _OUR_CAP))
-    is_known = (block, call) == (_largest_block, _largest_call)
-    if is_known or any(name in os.environ for name in _USERS_SETTINGS):
-        return
-    if platform.libc_ver()[0] == "glibc":
-        _largest_block, _largest_call, mallopt = block, call, ctypes.CDLL(None).mallopt
-        # Before 2.35, glibc refuses more than its cap.
-        if mallopt(_MMAP_THRESHOLD, max(block + (1 << 20), _GLIBCS_CAP)):
-            mallopt(_TRIM_THRESHOLD, 3 * max(call, _GLIBCS_CAP))
+class _Thresholds:
+    """The largest needs so far. glibc's thresholds hold for the process, and only ever rise."""
+
+    block = call = 1 << 20
+
+    def raise_for(self, scratch: int, results: int) -> None:
+        """A result above the mmap threshold is mapped anew: in the heap it would leave holes."""
+        block = max(self.block, scratch if scratch <= _OUR_CAP else 0)
+        call = max(self.call, block, min(scratch + results, _OUR_CAP))
+        if (block, call) == (self.block, self.call) or os.environ.keys() & _USERS_SETTINGS:
+            return
+        if platform.libc_ver()[0] == "glibc":
+            self.block, self.call, mallopt = block, call, ctypes.CDLL(None).mallopt
+            # Before 2.35, glibc refuses more than its cap.
+            if mallopt(_MMAP_THRESHOLD, max(block + (1 << 20), _GLIBCS_CAP)):
+                mallopt(_TRIM_THRESHOLD, 3 * max(call, _GLIBCS_CAP))
+
+
+keep_for_reuse = _Thresholds().raise_for
 
 
 def trim_heap() -> None:

@@ -21,11 +21,10 @@ import torch
 from dynamo_xla.compat import pjrt, storages
 from dynamo_xla.devices import Device
 from dynamo_xla.dtypes import TO_NUMPY
-from dynamo_xla.runtime.memory import deferred_free
 from dynamo_xla.runtime.memory.aliases import ALIGNMENT, Aliases
+from dynamo_xla.runtime.memory.deferred_free import host_memory
+from dynamo_xla.runtime.storage_state import Owner, state_of
 
-#: On a storage: whether it is mapped from a checkpoint; None once it has been seen just once.
-FROM_CHECKPOINT = "_xla_from_checkpoint"
 #: Below this size a copy per call is cheaper than a look at the process's mappings.
 _WORTH_A_LOOK_BYTES = 1 << 16
 
@@ -66,16 +65,12 @@ def are_sole_holders(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def _is_from_checkpoint(storage: torch.UntypedStorage, is_weight: bool) -> bool:
-    notes = vars(storage)
-    keeps_coming = FROM_CHECKPOINT in notes and storage.nbytes() >= _WORTH_A_LOOK_BYTES
-    if notes.setdefault(FROM_CHECKPOINT, None) is None and (is_weight or keeps_coming):
-        notes[FROM_CHECKPOINT] = _in_checkpoint_mapping(storage.data_ptr())
-    return bool(notes[FROM_CHECKPOINT])
-
-
-def forget_origin(storage: torch.UntypedStorage) -> None:
-    """After a move, being fixed means that `.numpy()` has been called."""
-    vars(storage)[FROM_CHECKPOINT] = False
+    state = state_of(storage)
+    recurs = state.was_seen and storage.nbytes() >= _WORTH_A_LOOK_BYTES
+    if state.from_checkpoint is None and (is_weight or recurs):
+        state.from_checkpoint = _in_checkpoint_mapping(storage.data_ptr())
+    state.was_seen = True
+    return bool(state.from_checkpoint)
 
 
 def _in_checkpoint_mapping(address: int) -> bool:
@@ -96,12 +91,6 @@ def _starts_like_safetensors(path: str) -> bool:
             return file.read(10)[4:] == b'\0\0\0\0{"'
     except OSError:
         return False
-
-
-#: On a storage: the XLA array that owns its memory. It lives exactly as long as the storage.
-_OWNER = "_xla_owner"
-#: On a storage: memory that it has left, and that something may still have the address of.
-_LEFT = "_xla_left"
 
 
 def is_misaligned(tensor: torch.Tensor) -> bool:
@@ -138,17 +127,19 @@ def realign(
 
 def _move(holders: Sequence[torch.Tensor], to: torch.UntypedStorage, own_executions: int) -> None:
     storage = holders[0].untyped_storage()
-    is_mapped = vars(storage).get(FROM_CHECKPOINT)
+    state = state_of(storage)
+    is_mapped = state.from_checkpoint
     drop = functools.partial(_drop_pages, storage.data_ptr(), storage.nbytes())
     storages.swap_memory(storage, to)
-    left = to, vars(storage).pop(_OWNER, None)
-    forget_origin(storage)
+    left = to, state.owner
+    # From now on, a storage that cannot be resized has been exported to NumPy.
+    state.owner, state.from_checkpoint = None, False
     if are_sole_holders(holders) and (is_mapped or to.resizable()):
-        deferred_free.free_when_safe(
+        host_memory.free_when_safe(
             left, own_executions=own_executions, then=drop if is_mapped else None
         )
     else:  # another thread took hold of it during the copy
-        setattr(storage, _LEFT, left)
+        state.abandoned = left
 
 
 def _drop_pages(address: int, nbytes: int) -> None:
@@ -162,7 +153,7 @@ def _drop_pages(address: int, nbytes: int) -> None:
 
 def owner_of(tensor: torch.Tensor, shape: tuple[int, ...], dtype: Any) -> jax.Array | None:
     """The XLA array whose memory this tensor is, if there is one of that shape and dtype."""
-    entry = getattr(tensor.untyped_storage(), _OWNER, None)
+    entry = state_of(tensor.untyped_storage()).owner
     if entry is None:
         return None
     array, address, held_shape, held_dtype = entry
@@ -189,7 +180,8 @@ def zeros_in_xla(shape: tuple[int, ...], dtype: torch.dtype, device: Device) -> 
 
 
 def _is_owner(tensor: torch.Tensor, array: jax.Array) -> bool:
-    return getattr(tensor.untyped_storage(), _OWNER, (None,))[0] is array
+    owner = state_of(tensor.untyped_storage()).owner
+    return owner is not None and owner.array is array
 
 
 def follow(tensor: torch.Tensor, donated: jax.Array, result: jax.Array) -> bool:
@@ -198,7 +190,7 @@ def follow(tensor: torch.Tensor, donated: jax.Array, result: jax.Array) -> bool:
         return False
     if result.unsafe_buffer_pointer() != tensor.data_ptr():  # XLA did not update it in place
         storages.swap_memory(tensor.untyped_storage(), _storage_over(result))
-        deferred_free.free_when_safe(donated, own_executions=1)
+        host_memory.free_when_safe(donated, own_executions=1)
     _set_owner(tensor, result)
     return True
 
@@ -220,4 +212,5 @@ def _storage_over(array: jax.Array) -> torch.UntypedStorage:
 
 
 def _set_owner(tensor: torch.Tensor, array: jax.Array) -> None:
-    setattr(tensor.untyped_storage(), _OWNER, (array, tensor.data_ptr(), array.shape, tensor.dtype))
+    owner = Owner(array, tensor.data_ptr(), array.shape, tensor.dtype)
+    state_of(tensor.untyped_storage()).owner = owner

@@ -1,4 +1,4 @@
-"""Memory that a storage has left, kept until no other thread can be reading it.
+"""Freeing the memory that a storage has left, once no other thread can be reading it.
 
 A thread inside one of torch's kernels holds the bare address, and nothing says of which tensor.
 So the memory waits until each thread that was busy has left the call that it was in.
@@ -15,10 +15,6 @@ from typing import Any
 
 from dynamo_xla.user_code import TORCH_FOLDER
 
-#: One item for each. Appending is atomic, so a call takes no lock.
-executions: list[None] = []
-
-
 #: A running frame, and the instruction that it is at.
 _Position = tuple[int, int]
 _STANDARD_FOLDER = sysconfig.get_path("stdlib") + os.sep
@@ -27,40 +23,44 @@ _WAITS = {"wait", "select", "poll", "accept", "get", "join", "_worker", "_wait_f
 #: Parts of Linux's names for waits that none of torch's kernels enters.
 _KERNEL_WAITS = ("poll", "select", "nanosleep")
 
-waiting: list[tuple[set[_Position], Any, Callable[[], None] | None]] = []
-_lock = threading.Lock()
-_calls = 0
 
+class DeferredFree:
+    def __init__(self) -> None:
+        #: An item for each execution under way on any thread. Appending is atomic.
+        self.executions: list[None] = []
+        self.waiting: list[tuple[set[_Position], Any, Callable[[], None] | None]] = []
+        self._lock, self._calls = threading.Lock(), 0
 
-def free_when_safe(
-    memory: Any, *, own_executions: int, then: Callable[[], None] | None = None
-) -> None:
-    """Drop the reference to `memory` and call `then`, now if that is safe."""
-    global _calls
-    busy = set(_busy_positions())
-    if busy or len(executions) > own_executions:
-        with _lock:
-            waiting.append((busy, memory, then))
-            _calls = 0
-    elif then is not None:
-        then()
-
-
-def release() -> None:
-    """Called after executions. It looks ever more rarely, since a thread may never move on."""
-    global _calls
-    if executions:
-        return
-    with _lock:
-        _calls += 1
-        if _calls.bit_count() != 1 and _calls % 256:
-            return
-        now = {_position(each) for top in _other_threads().values() for each in _stack(top)}
-        done = [entry for entry in waiting if now.isdisjoint(entry[0])]
-        waiting[:] = [entry for entry in waiting if not now.isdisjoint(entry[0])]
-    for _, _, then in done:
-        if then is not None:
+    def free_when_safe(
+        self, memory: Any, *, own_executions: int, then: Callable[[], None] | None = None
+    ) -> None:
+        """Drop the reference to `memory` and call `then`, now if that is safe."""
+        busy = set(_busy_positions())
+        if busy or len(self.executions) > own_executions:
+            with self._lock:
+                self.waiting.append((busy, memory, then))
+                self._calls = 0
+        elif then is not None:
             then()
+
+    def release(self) -> None:
+        """Free what is now safe. Checks back off exponentially, as a thread may never move on."""
+        if self.executions:
+            return
+        with self._lock:
+            self._calls += 1
+            if self._calls.bit_count() != 1 and self._calls % 256:
+                return
+            now = {_position(each) for top in _other_threads().values() for each in _stack(top)}
+            done = [entry for entry in self.waiting if now.isdisjoint(entry[0])]
+            self.waiting = [entry for entry in self.waiting if not now.isdisjoint(entry[0])]
+        for _, _, then in done:
+            if then is not None:
+                then()
+
+
+#: One for the process, since an execution on any device may read host memory.
+host_memory = DeferredFree()
 
 
 def _other_threads() -> dict[int, FrameType]:

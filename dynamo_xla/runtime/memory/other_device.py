@@ -39,8 +39,6 @@ def write_stored(tensor: Tensor, layout: Layout, stored: Tensor) -> None:
 
 
 class Resident(Strategy):
-    reads_stale_tensors = True
-
     def __init__(
         self,
         device: Device,
@@ -56,6 +54,9 @@ class Resident(Strategy):
         #: What shared tensors held when they were bound.
         self._before: dict[int, Tensor] = {}
         self._weight_bytes = {signature.inputs[index].nbytes for index in signature.weights}
+
+    def sync_inputs(self, tensors: Sequence[Tensor]) -> None:
+        """Nothing to do: `bind` takes a stale tensor's value from the device."""
 
     def bind(
         self, tensors: Sequence[Tensor], scalars: Sequence[Any], seeds: Any
@@ -85,7 +86,7 @@ class Resident(Strategy):
                 )
             else:
                 write_stored(tensor, layout, _to_torch(result))
-                writeback.values.pop(tensor.untyped_storage(), None)
+                writeback.stale.pop(tensor.untyped_storage(), None)
             staleness.copies_of(tensor)[key] = staleness.stamp(tensor), result
 
     def abandon(

@@ -14,19 +14,22 @@ from dynamo_xla.compat import pjrt
 from dynamo_xla.devices import Device
 from dynamo_xla.executable import Executable, Output, Signature
 from dynamo_xla.layout import Layout
-from dynamo_xla.runtime.memory import allocator
+from dynamo_xla.runtime.memory import allocator, writeback
 
 
 class Strategy(abc.ABC):
     #: Whether a failed check is read at the next call, so that the host need not wait for this one.
     async_errors = False
-    #: Whether it finds the tensors whose values are ahead on its device.
-    reads_stale_tensors = False
 
     def __init__(self, device: Device, executable: Executable, signature: Signature) -> None:
         self.device, self.executable, self.signature = device, executable, signature
         #: Whether a call holds the device's `state_lock`, and signals, from start to end.
         self.needs_lock = bool(signature.updated)
+
+    def sync_inputs(self, tensors: Sequence[Tensor]) -> None:
+        """Bring up to date the host copies that option `resident` has left stale."""
+        if writeback.stale:
+            writeback.sync_to_host([tensors[index] for index in self.signature.updated])
 
     @abc.abstractmethod
     def bind(

@@ -26,7 +26,7 @@ class Value:
     version: int = 0
 
 
-values: weakref.WeakKeyDictionary[torch.UntypedStorage, Value] = weakref.WeakKeyDictionary()
+stale: weakref.WeakKeyDictionary[torch.UntypedStorage, Value] = weakref.WeakKeyDictionary()
 _lock = threading.RLock()
 
 
@@ -40,17 +40,17 @@ step = _Step()
 
 def mark_host_stale(tensor: Tensor, value: Value) -> None:
     with _lock:
-        values[tensor.untyped_storage()] = value
+        stale[tensor.untyped_storage()] = value
 
 
 def value_of(tensor: Tensor) -> Value | None:
-    return values.get(tensor.untyped_storage()) if values else None
+    return stale.get(tensor.untyped_storage()) if stale else None
 
 
 def refuse_overwritten(tensors: Sequence[Tensor], updated: Sequence[int]) -> None:
     """Before a call with these inputs. If torch has written one, all come back, with an error."""
     updating = frozenset(updated)
-    for index, tensor in enumerate(tensors if values else ()):
+    for index, tensor in enumerate(tensors if stale else ()):
         if (value := value_of(tensor)) and _was_written(value, [tensor] * (index in updating)):
             sync_to_host([tensors[each] for each in updated])
 
@@ -64,13 +64,13 @@ def _was_written(value: Value, updating: Sequence[Tensor]) -> bool:
 
 
 def fetch(tensor: Tensor, updating: Sequence[Tensor] = ()) -> None:
-    if values:
+    if stale:
         _fetch([tensor.untyped_storage()], updating)
 
 
 def sync_to_host(updating: Sequence[Tensor] = ()) -> None:
-    if values:
-        _fetch([*values], updating)
+    if stale:
+        _fetch([*stale], updating)
         capturing.before_any_forward(None)
 
 
@@ -78,10 +78,10 @@ def _fetch(wanted: Sequence[torch.UntypedStorage], updating: Sequence[Tensor]) -
     overwritten = 0
     with _lock, modes.plain_torch():
         for storage in wanted:
-            if (value := values.get(storage)) is not None:
+            if (value := stale.get(storage)) is not None:
                 overwritten += _was_written(value, updating)
                 value.write(storage, value.array)
-                del values[storage]
+                del stale[storage]
     if overwritten:
         raise RuntimeError(
             f"{overwritten} tensors were changed in torch while their true values were on the "
@@ -121,4 +121,4 @@ def defer_writeback(modules: Sequence[nn.Module], owners: Sequence[Any]) -> Iter
         for result in results:
             if id(result.untyped_storage()) not in stay:
                 fetch(result)
-        capturing.before_any_forward(sync_first if values else None)
+        capturing.before_any_forward(sync_first if stale else None)

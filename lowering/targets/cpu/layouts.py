@@ -11,7 +11,6 @@ from jax.extend.mlir.dialects import stablehlo
 
 from dynamo_xla.lowering import context
 from dynamo_xla.lowering.targets.cpu.modules import ops_named
-from dynamo_xla.lowering.targets.cpu.target import CPU
 
 _ATTRIBUTES, _MARK = "mhlo.frontend_attributes", "row_major"
 
@@ -44,5 +43,3 @@ def _row_major(x: ir.Value) -> ir.Value:
     return stablehlo.CustomCallOp(
         [x.type], [x], "LayoutConstraint", operand_layouts=layouts, result_layouts=layouts
     ).result
-
-

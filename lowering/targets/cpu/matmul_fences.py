@@ -9,10 +9,7 @@ import math
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from dynamo_xla.lowering.targets.cpu.compile_faults import matmul_apart_from_reduction
 from dynamo_xla.lowering.targets.cpu.modules import ops_named
-from dynamo_xla.lowering.targets.cpu.target import CPU
-from dynamo_xla.lowering.workaround import is_needed
 
 _LARGE = 1 << 12
 _ARITHMETIC = {f"stablehlo.{name}" for name in ("add", "subtract", "multiply", "divide")}
@@ -57,5 +54,3 @@ def _fence(value: ir.Value) -> None:
             barrier = stablehlo.OptimizationBarrierOp([value]).operation
         barrier.move_after(maker)
         value.replace_all_uses_except(barrier.results[0], barrier)
-
-

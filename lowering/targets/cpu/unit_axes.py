@@ -9,7 +9,6 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from dynamo_xla.lowering.targets.cpu.modules import ops_named
-from dynamo_xla.lowering.targets.cpu.target import CPU
 
 #: The library takes no smaller reduction.
 _LARGE = 1 << 12
@@ -40,5 +39,3 @@ def _take_in_unit_axes(reduce: ir.Operation) -> None:
         back = stablehlo.ReshapeOp(declared, result)
         back.operation.move_after(reduce)
         result.replace_all_uses_except(back.result, back.operation)
-
-
