@@ -3,17 +3,31 @@
 import contextlib
 import sys
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-_QUIET_SECONDS, _TICK_SECONDS = 3.0, 0.5
-_CLEAR_LINE = "\r\x1b[K"
+from rich.console import Console
+from rich.progress import Progress, TextColumn
 
-#: What is under way in any thread, in the order of starting, and since when.
-_stages: dict[object, tuple[str, float]] = {}
+_QUIET_SECONDS = 3.0
+
+
+class _Display(Progress):
+    """Shows the latest stage of any thread, once the first has lasted for a while."""
+
+    def __init__(self) -> None:
+        text = TextColumn("dynamo-xla: {task.description} ({task.elapsed:.0f} s)", markup=False)
+        untouched = {"redirect_stdout": False, "redirect_stderr": False}
+        super().__init__(text, console=Console(stderr=True), transient=True, **untouched)  # type: ignore[arg-type]
+
+    def get_renderables(self) -> Iterable[Any]:
+        tasks = self.tasks
+        is_long = tasks and (tasks[0].elapsed or 0) >= _QUIET_SECONDS
+        yield self.make_tasks_table(tasks[-1:] if is_long else [])
+
+
+_display: list[_Display] = []
 _lock = threading.Lock()
-_finished = threading.Event()
-_is_shown = False
 
 
 @contextlib.contextmanager
@@ -21,34 +35,16 @@ def stage(description: str) -> Iterator[None]:
     if not (sys.stderr and sys.stderr.isatty()):
         yield
         return
-    global _finished, _is_shown
-    key = object()
     with _lock:
-        if not _stages:
-            _finished = threading.Event()
-            threading.Thread(target=_show, args=(_finished,), daemon=True).start()
+        if not _display:
+            _display.append(_Display())
+            _display[0].start()
         # A name is the user's text: it must not steer the terminal.
-        _stages[key] = "".join(filter(str.isprintable, description))[:60], time.monotonic()
+        task = _display[0].add_task("".join(filter(str.isprintable, description))[:60])
     try:
         yield
     finally:
         with _lock:
-            del _stages[key]
-            if not _stages:
-                _finished.set()
-                print(_CLEAR_LINE * _is_shown, end="", file=sys.stderr, flush=True)
-                _is_shown = False
-
-
-def _show(finished: threading.Event) -> None:
-    global _is_shown
-    finished.wait(_QUIET_SECONDS)
-    while True:
-        with _lock:
-            if finished.is_set():
-                return
-            description, started = next(reversed(_stages.values()))
-            line = f"dynamo-xla: {description} ({time.monotonic() - started:.0f} s)"
-            print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
-            _is_shown = True
-        finished.wait(_TICK_SECONDS)
+            _display[0].remove_task(task)
+            if not _display[0].tasks:
+                _display.pop().stop()

@@ -191,9 +191,10 @@ def test_executions_appear_by_name_in_the_profiler():
 
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_a_long_compile_shows_progress_on_a_terminal_alone(is_terminal, monkeypatch, capsys):
+    monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     dynamo_xla.compile(lambda x: x.sin().sum(), name="two\x1b\nlines")(torch.ones(3))
     shown = capsys.readouterr().err
     assert ("dynamo-xla: compiling twolines (0 s)" in shown) == is_terminal
-    assert shown.endswith("\r\x1b[K") == is_terminal
+    assert not progress._display and bool(shown) == is_terminal

@@ -4,13 +4,14 @@ import argparse
 
 import torch
 
-from dynamo_xla.cli.common import load_module, progress
+from dynamo_xla import progress
+from dynamo_xla.cli.common import load_module
 from dynamo_xla.diagnostics.explaining import explain_call
 
 
 def main(arguments: argparse.Namespace) -> int:
     model = load_module(arguments)
-    with torch.no_grad(), progress(f"Compiling {model.name}"):
+    with torch.no_grad(), progress.stage(f"compiling {model.name}"):
         explanation = explain_call(model.function, (), model.inputs, check=arguments.check)
     print(explanation)
     if arguments.html:

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from dynamo_xla import progress
 from dynamo_xla.bundle.writing import export_with_task
-from dynamo_xla.cli.common import load_module, progress
+from dynamo_xla.cli.common import load_module
 from dynamo_xla.compat import dynamo
 from dynamo_xla.integrations import tasks
 from dynamo_xla.model import Model, ModelError
@@ -17,7 +18,7 @@ def main(arguments: argparse.Namespace) -> int:
     platforms, task = arguments.platform or ["cpu"], model.task and tasks.packed(model)
     inputs, shapes = (model.inputs, None) if arguments.static else _with_free_sizes(model)
     try:
-        with progress(f"Exporting {model.name}"):
+        with progress.stage(f"exporting {model.name}"):
             export_with_task(model.function, inputs, arguments.path, shapes, platforms, task)
     except (dynamo.UserError, TypeError) as error:
         reason = str(error).strip().partition("\n")[0][:300]

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from dynamo_xla import metrics
+from dynamo_xla import metrics, progress
 from dynamo_xla.api import compile
-from dynamo_xla.cli.common import load_module, progress
+from dynamo_xla.cli.common import load_module
 from dynamo_xla.compat.pytree import tree_leaves
 from dynamo_xla.diagnostics.accuracy import excess_error
 
@@ -27,7 +27,7 @@ def main(arguments: argparse.Namespace) -> int:
     }
     with torch.no_grad():
         expected, started = calls["eager"](), time.perf_counter()
-        with progress(f"Compiling {model.name}"):
+        with progress.stage(f"compiling {model.name}"):
             actual = calls["xla"]()
         seconds, counts = time.perf_counter() - started, metrics.snapshot()
         pairs = [
@@ -51,7 +51,7 @@ def main(arguments: argparse.Namespace) -> int:
             return 1
         gaps = [float((a - e).abs().nan_to_num(0).max()) for a, e in pairs if e.is_floating_point()]
         print(f"Outputs:    match eager (largest difference {max(gaps, default=0):.1e})")
-        with progress("Timing"):
+        with progress.stage("timing"):
             eager, xla = _interleaved_medians(*calls.values())
     print(f"Eager:      {eager * 1e3:.3f} ms")
     print(f"XLA:        {xla * 1e3:.3f} ms ({eager / xla:.2f}x eager's speed)")
