@@ -8,17 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
-from dynamo_xla.compat import dynamo, operators
+from dynamo_xla.compat import operators
 from dynamo_xla.eager.graphs import Argument, graph_of
-from dynamo_xla.frontend import select_placement
+from dynamo_xla.frontend.aten import Origin, compile_aten
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.graph import events, fallback_reasons
 from dynamo_xla.graph.fallback_reasons import Cause, FallbackReason
 from dynamo_xla.graph.history import History
-from dynamo_xla.graph.partition import Piece, partition
-from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering import eager_checks, registry, support
 from dynamo_xla.lowering.passes import normalise
 from dynamo_xla.user_code import calling_frames
@@ -133,10 +131,5 @@ def _plan(op: Any, functional: Any, positional: int, template: Any, inputs: list
             and (reason := support.unsupported_reason(node) or _eager_refusal(node))
         ):
             return in_torch(reason)
-    history = History(str(op), quiet=True)
-
-    def make_segment(piece: Piece, ended_by: FallbackReason | None) -> Segment:
-        placement = select_placement.placement_for(piece.graph, Options())
-        return Segment(*piece, placement, history, str(op), Cause.EAGER_OP)
-
-    return dynamo.boxed(GraphModule({}, Graph()), partition(graph, make_segment, guarded=True).host)
+    origin = Origin(History(str(op), quiet=True), str(op), Cause.EAGER_OP)
+    return compile_aten(GraphModule({}, graph), Options(buckets=False), origin)[0]

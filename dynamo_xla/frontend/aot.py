@@ -1,7 +1,6 @@
 """From the ATen graphs that AOTAutograd makes of one of Dynamo's, to callables that run on XLA."""
 
 import dataclasses
-import functools
 import types
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -9,20 +8,16 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from dynamo_xla.compat import dynamo, modes
-from dynamo_xla.errors import GraphBreakError
+from dynamo_xla.compat import dynamo
 from dynamo_xla.frontend import select_placement, view_writes
+from dynamo_xla.frontend.aten import Origin, compile_aten, frozen_if_asked
 from dynamo_xla.frontend.options import Options
-from dynamo_xla.graph import freezing
-from dynamo_xla.graph.bucketing import BucketSizes
 from dynamo_xla.graph.fallback_reasons import Cause, FallbackReason
 from dynamo_xla.graph.freezing import Boxed
 from dynamo_xla.graph.history import History
 from dynamo_xla.graph.inputs import Input
-from dynamo_xla.graph.partition import Piece, partition
-from dynamo_xla.graph.segment import Segment
 from dynamo_xla.lowering import nodes
-from dynamo_xla.lowering.passes import normalise, recompute
+from dynamo_xla.lowering.passes import recompute
 from dynamo_xla.runtime import async_errors
 
 
@@ -68,17 +63,10 @@ class AotCompiler:
         if dynamo.writes_after_the_graph():  # from results, which must then be on the host
             self.options = dataclasses.replace(self.options, resident=False)
         written = dynamo.make_plain(module, len(self.inputs), resumes=self.ended_by is not None)
-        run = self.for_inference(module)
+        run = frozen_if_asked(module, self.options, self._compile)
         if written is not None and not self._has_fallbacks:  # the wrapper ends autocast for those
             self._shortcut = _unboxed(run, written)
         return run
-
-    def for_inference(self, module: GraphModule) -> Boxed:
-        """For a functional ATen graph, whatever has traced it."""
-        if not self.options.freeze:
-            return self._compile(module)
-        target = select_placement.placement_for(module.graph, self.options).target
-        return freezing.compile_frozen(module, target, self._compile)
 
     def _forward(self, module: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
         if self.options.freeze:
@@ -112,31 +100,16 @@ class AotCompiler:
 
     def _compile(self, module: GraphModule, cause: Cause = Cause.END) -> Boxed:
         is_backward = cause is Cause.BACKWARD
-        part = "backward" if is_backward else ""
-        name = f"{self.history.name} ({part})" if part else self.history.name
-        numbers = iter(range(len(module.graph.nodes)))
-
-        def make_segment(piece: Piece, ended_by: FallbackReason | None) -> Segment:
-            ended_by = ended_by or (None if is_backward else self.ended_by)
-            placement = select_placement.placement_for(piece.graph, self.options)
-            return Segment(
-                *piece,
-                placement=placement,
-                history=self.history,
-                name=name,
-                cause=ended_by.cause if ended_by else cause,
-                ended_by=ended_by,
-                place=(self.function, part, next(numbers)),
-                failed_guard=self.failed_guard,
-                bucket_sizes=BucketSizes.parse(self.options.buckets) if placement.may_pad else None,
-            )
-
-        normalise(module.graph)
-        parts = partition(module.graph, make_segment, guarded=not is_backward)
-        self._has_fallbacks = bool(parts.fallbacks)
-        if parts.fallbacks and self.options.full_graph:
-            return dynamo.boxed_function(functools.partial(refuse, parts.fallbacks[0], name))
-        return dynamo.boxed_function(_outside_modes(dynamo.boxed(module, parts.host)))
+        origin = Origin(
+            self.history,
+            f"{self.history.name} (backward)" if is_backward else self.history.name,
+            cause,
+            None if is_backward else self.ended_by,
+            (self.function, is_backward),
+            self.failed_guard,
+        )
+        run, self._has_fallbacks = compile_aten(module, self.options, origin)
+        return run
 
 
 def _split_forward_and_backward(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -150,20 +123,3 @@ def _unboxed(run: Boxed, written: Sequence[int]) -> Callable[..., Any]:
         return run([*args])
 
     return run_writing if written else lambda *args: run([*args])
-
-
-def _outside_modes(run: Boxed) -> Boxed:
-    """Eager mode must not take a compiled function's views and fallbacks for ops of its own."""
-
-    def run_graph(args: list[Any]) -> Any:
-        if not modes.has_dispatch_modes():
-            return run(args)
-        with modes.no_dispatch_modes():
-            return run(args)
-
-    return run_graph
-
-
-def refuse(fallback: FallbackReason, name: str, args: list[Any]) -> None:
-    """Raised at the call, where Dynamo does not wrap it in an error of its own."""
-    raise GraphBreakError(fallback.message(name))

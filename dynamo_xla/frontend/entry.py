@@ -15,7 +15,8 @@ from dynamo_xla.compat import dynamo, frames, graphs, node_meta
 from dynamo_xla.compat.dynamo_messages import original_name, resumed_line
 from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.frontend import aliasing, graph_breaks, sharding, view_writes
-from dynamo_xla.frontend.aot import AotCompiler, refuse
+from dynamo_xla.frontend.aot import AotCompiler
+from dynamo_xla.frontend.aten import refuse
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.frontend.recompiles import MissHandler
 from dynamo_xla.gc_tuning import collecting_rarely

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule
 
 from dynamo_xla.compat import dynamo, modes, node_meta, operators, pytree
-from dynamo_xla.frontend.aot import AotCompiler
+from dynamo_xla.frontend.aten import Origin, compile_aten, frozen_if_asked
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.gc_tuning import collecting_rarely
 from dynamo_xla.graph.history import History
@@ -31,9 +31,9 @@ class Recording:
 
     def compiled(self, name: str, options: Options) -> Callable[..., Sequence[Tensor]]:
         """The result must be given contiguous tensors of the recorded shapes."""
-        compiler = AotCompiler(options, History(name), (), None, None, None)
+        module, origin = GraphModule(torch.nn.Module(), self.graph), Origin(History(name), name)
         with collecting_rarely():
-            run = compiler.for_inference(GraphModule(torch.nn.Module(), self.graph))
+            run = frozen_if_asked(module, options, lambda x: compile_aten(x, options, origin)[0])
         weights = self.weights
         return lambda *inputs: run([*inputs, *weights])
 

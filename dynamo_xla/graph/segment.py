@@ -17,7 +17,7 @@ from dynamo_xla.compiling.memory_cache import ExecutableCache
 from dynamo_xla.compiling.source import Source
 from dynamo_xla.dtypes import name_of
 from dynamo_xla.errors import LoweringError, warn_once
-from dynamo_xla.executable import DataError, Description, Output, Signature
+from dynamo_xla.executable import DataError, Description, Executable, Output, Signature
 from dynamo_xla.graph import events
 from dynamo_xla.graph.bucketing import Bucketing, BucketSizes, PaddedSize
 from dynamo_xla.graph.fallback_reasons import Cause, FallbackReason
@@ -174,32 +174,35 @@ class Segment:
 
     def _fill(self, key: Hashable, call: Call) -> Launcher:
         def build() -> Launcher:
-            source, sizes = self.source(call), self.padded_sizes(call)
-            values = [*map(Layout.of, call.tensors), *[None] * self.scalar_count, *call.static]
-            inputs = {
-                self.input(index).name: value
-                for index, value in enumerate(values)
-                if not dynamo_messages.is_size(self.input(index).name)
-                and nodes.INPUT in self._meta(index)
-            }
-            launcher = self.placement.launcher(source)
+            launcher = self.placement.launcher(self.source(call))
             launcher.explain = functools.partial(_as_eager_error, self.graph)
-            guard = None if self._launchers else self.failed_guard
-            is_forward, executable = self.cause is not Cause.BACKWARD, launcher.executable
-            variant = self.place, executable.description.program
-            is_new = not self.history.has_seen(variant)
-            change = self.history.record(self.place, variant, inputs, guard, is_forward and is_new)
-            if self.history.limit is not None and call.padded is None:
-                self.history.exact.add(self._shapes_here(call.tensors))
-            unpadded = "; ".join(str(size) for size in sizes if size.static_reason)
-            if not sizes or unpadded not in self._unpadded:  # new buckets are no cause for concern
-                self._unpadded.append(unpadded)
-                self.history.warn_of_many(self.place, unpadded)
-            if is_new:
-                events.compiled(self, executable, change, sizes)
+            self._record_compile(call, launcher.executable)
             return launcher
 
         return self._launchers.fill(key, build)
+
+    def _record_compile(self, call: Call, executable: Executable) -> None:
+        """Note what has changed since the last compile. Raises past `max_different_graphs`."""
+        values = [*map(Layout.of, call.tensors), *[None] * self.scalar_count, *call.static]
+        inputs = {
+            name: value
+            for index, value in enumerate(values)
+            if not dynamo_messages.is_size(name := self.input(index).name)
+            if nodes.INPUT in self._meta(index)
+        }
+        guard, sizes = None if self._launchers else self.failed_guard, self.padded_sizes(call)
+        variant = self.place, executable.description.program
+        is_new = not self.history.has_seen(variant)
+        counts = is_new and self.cause is not Cause.BACKWARD
+        change = self.history.record(self.place, variant, inputs, guard, counts)
+        if self.history.limit is not None and call.padded is None:
+            self.history.exact.add(self._shapes_here(call.tensors))
+        unpadded = "; ".join(str(size) for size in sizes if size.static_reason)
+        if not sizes or unpadded not in self._unpadded:  # new buckets are no cause for concern
+            self._unpadded.append(unpadded)
+            self.history.warn_of_many(self.place, unpadded)
+        if is_new:
+            events.compiled(self, executable, change, sizes)
 
     def _meta(self, index: int) -> dict[str, Any]:
         return self._placeholders[index].meta
