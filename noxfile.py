@@ -27,7 +27,7 @@ _CONTRACT = [
     "tests/test_training_step.py::test_forms_of_a_step",
     "tests/test_training_step.py::test_state_is_updated_in_place",
 ]
-_PYTEST = "python", "-m", "pytest", "-q", "--numprocesses=2", "--dist=loadfile"
+_PYTEST = "python", "-m", "pytest", "-q", "--numprocesses=2", "--dist=worksteal"
 
 
 def _on(*names: str) -> list[nox.param]:

@@ -1,5 +1,5 @@
 import os
-import zlib
+from collections import defaultdict
 
 import pytest
 import torch
@@ -7,15 +7,21 @@ import torch
 from dynamo_xla import errors, metrics
 from tests import padding_helpers
 
+#: The quick tier runs this many cases of a parametrised test. The others are in the slow tier.
+_QUICK_CASES = 2
 
-def pytest_addoption(parser):
-    parser.addoption("--part", metavar="K/N", help="only the Kth of N parts of the tests, from 0")
 
-
-def pytest_collection_modifyitems(config, items):
-    if config.option.part:
-        part, count = map(int, config.option.part.split("/"))
-        items[:] = [x for x in items if zlib.crc32(x.nodeid.encode()) % count == part]
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    cases = defaultdict(list)
+    for item in items:
+        if not item.get_closest_marker("slow"):
+            cases[item.path, item.originalname].append(item)
+    for own in cases.values():
+        quick = own[:: -(-len(own) // _QUICK_CASES)]
+        for item in own:
+            if item not in quick:
+                item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)

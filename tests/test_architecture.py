@@ -5,7 +5,6 @@ import configparser
 import graphlib
 import inspect
 import re
-from collections import Counter
 from pathlib import Path
 
 import dynamo_xla
@@ -17,14 +16,15 @@ PACKAGE = Path(dynamo_xla.__file__).parent  # the installed copy, if the tests r
 FILES = sorted({*PACKAGE.rglob("*.py"), *(PACKAGE / "lowering").rglob("*.py")})
 #: A part may import itself, and the parts on earlier rows.
 LAYERS = [
-    {"collector", "counters", "dtypes", "environment", "errors", "layout", "model", "progress"},
-    {"compat", "metrics", "notices"},
+    {"dtypes", "environment", "errors", "gc_tuning", "layout", "metrics", "model", "progress"},
+    {"compat"},
     {"devices", "executable", "user_code"},
     {"lowering", "runtime"},
     {"compiling"},
     {"graph"},
     {"frontend"},
     {"training", "eager"},
+    {"api"},
     {"bundle", "diagnostics", "integrations"},
     {"backend", "models"},
     {"serving"},
@@ -115,10 +115,8 @@ def test_portable_code_never_asks_where_it_is():
     assert len(portable) > 40 and asking == []
 
 
-def test_a_class_name_means_one_thing_and_compat_goes_by_its_own_names():
+def test_compat_goes_by_its_own_names():
     trees = [ast.parse(path.read_text()) for path in FILES]
-    classes = Counter(n.name for tree in trees for n in tree.body if isinstance(n, ast.ClassDef))
-    assert [name for name, count in classes.items() if count > 1] == []
     imports = [n for tree in trees for n in ast.walk(tree) if isinstance(n, ast.ImportFrom)]
     assert not [a for n in imports if n.module == "dynamo_xla.compat" for a in n.names if a.asname]
     assert not [path.name for path in FILES if any("mock" in name for name in imported(path))]

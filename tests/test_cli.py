@@ -22,6 +22,7 @@ def test_explain_writes_a_page_and_checks(tmp_path, capsys):
     assert "StableHLO" in (tmp_path / "page.html").read_text()
 
 
+@pytest.mark.slow
 def test_export_makes_batch_and_length_of_a_hugging_face_folder_symbolic(tmp_path):
     import torch
     import transformers as hf

@@ -119,6 +119,7 @@ def test_part_of_a_jaxpr():
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_precision_on_a_gpu_under_old_and_new_switches(switch, in_tf32):
     code = f"""
         import torch

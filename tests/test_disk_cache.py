@@ -28,6 +28,7 @@ def test_a_second_compile_hits_and_another_program_does_not(disk_cache):
     assert stat.S_IMODE(os.stat(disk_cache).st_mode) == 0o700
 
 
+@pytest.mark.slow
 def test_linear_algebra_and_checks_work_from_a_warm_cache_in_fresh_processes(disk_cache):
     code = """
         import torch, dynamo_xla
@@ -86,6 +87,7 @@ def test_the_least_recently_used_entries_go_at_the_size_limit(disk_cache, monkey
     assert {path.stem for path, _ in cache.entries(cache.EXECUTABLE)} == set("acd")
 
 
+@pytest.mark.slow
 def test_processes_share_the_folder(disk_cache):
     code = (
         "from dynamo_xla.compiling import disk_cache as c\n"
@@ -105,6 +107,7 @@ def test_the_command_shows_and_clears_only_its_own_files(disk_cache, capsys):
     assert main(["cache", "clear"]) == 0 and os.listdir(disk_cache) == ["notes.txt"]
 
 
+@pytest.mark.slow
 def test_threads_follow_torchs_setting():
     code = """
         import os, torch

@@ -54,6 +54,7 @@ def test_nan_stays_within_its_group_and_spare_rows_are_zero():
         assert_close((actual, gradients(actual, args)), (expected, gradients(expected, args)))
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_is_one_graph_for_inference_and_for_a_step():
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 64}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}

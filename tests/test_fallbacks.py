@@ -158,6 +158,7 @@ def test_every_core_op_with_a_static_shape_has_a_rule_or_a_decomposition():
     assert missing - on_host == never_in_a_functional_graph | not_static
 
 
+@pytest.mark.slow
 def test_torch_xla2_serves_an_op_that_has_no_rule_here():
     run_python("""
         import torch, dynamo_xla

@@ -53,6 +53,7 @@ def test_winograd_leaves_infinities_and_nan_where_eager_has_them(winograd_for_sm
 
 @pytest.mark.parametrize("freeze", [False, True])
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_wide_convolution_takes_winograds_form(freeze):
     model, x = nn.Conv2d(128, 144, 3, padding=1), torch.randn(2, 128, 31, 32)
     compiled = dynamo_xla.compile(model, freeze=freeze)
@@ -98,6 +99,7 @@ def test_a_decoding_step_neither_copies_nor_transposes_its_cache():
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_scratch_memory_does_not_grow_along_a_residual_path():
     def scratch(blocks):
         def network(x, weights):

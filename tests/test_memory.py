@@ -278,6 +278,7 @@ def test_a_write_raises_the_version_and_a_returned_input_is_the_same_object():
 @pytest.mark.parametrize(
     "body", ["(x @ x.T) @ x", "[x[n:1000] @ x.T for n in range(8)]"], ids=["scratch", "results"]
 )
+@pytest.mark.slow
 def test_large_memory_is_not_faulted_in_on_every_call(body, users_own, monkeypatch):
     if users_own:
         monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "1000000")

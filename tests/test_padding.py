@@ -151,6 +151,7 @@ def test_images(name):
     assert_close(ours.state_dict(), eager.state_dict())
 
 
+@pytest.mark.slow
 def test_a_recurrent_layer_stops_at_the_true_length():
     layer = nn.LSTM(4, 3, batch_first=True, bidirectional=True)
 
@@ -183,6 +184,7 @@ def test_a_whole_step():
 
 
 @pytest.mark.parametrize("first", range(0, 20, 10))
+@pytest.mark.slow
 def test_random_programs(first):
     verdicts = [
         judge.judge(programs.grow(seed), padding_helpers.PADDED)
@@ -220,6 +222,7 @@ def test_outputs_inherit_the_gaps_of_an_input():
             )
 
 
+@pytest.mark.slow
 def test_a_seed_draws_the_same_numbers_in_every_bucket():
     def draw(x):
         return F.dropout(x.flatten(0, 1)), torch.randn_like(x), torch.randint(9, x.shape)

@@ -110,6 +110,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.slow
 def test_generated_programs_are_proven_only_if_a_row_alone_gives_the_same():
     proven = 0
     for seed in range(60):

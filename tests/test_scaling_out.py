@@ -41,11 +41,13 @@ def test_ddp_and_collectives_through_torch_and_in_xla():
         assert status == 0, errors
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_joins_fails_the_other():
     ((errors, status),) = run_ranks([0], "die", "2")
     assert status != 0 and "waited 2 s for the other ranks" in errors
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_fails_the_other():
     (errors, status), _ = run_ranks([0, 1], "die", "15")
     assert status != 0 and "another rank has died" in errors

@@ -160,6 +160,7 @@ def test_a_large_body_is_refused_before_it_is_sent(server):
     )
 
 
+@pytest.mark.slow
 def test_a_restart_is_warm_and_a_key_guards_all_but_health(server, home, tmp_path):
     environment = {"DYNAMO_XLA_CACHE_DIR": str(home / "cache"), "DYNAMO_XLA_API_KEY": "sesame"}
     with serve(tmp_path, "tagger", *FLAGS, **environment) as again:
@@ -174,6 +175,7 @@ def test_a_restart_is_warm_and_a_key_guards_all_but_health(server, home, tmp_pat
         assert "dynamo_xla_compiles_total 0.0" in text and "dynamo_xla_disk_hits_total 6.0" in text
 
 
+@pytest.mark.slow
 def test_batching_goes_off_where_rows_depend_on_each_other(tmp_path):
     with serve(tmp_path, "centred", "--max-batch=3", "--max-wait-ms=50") as started:
         assert "Batching and padding are off" in started.ready().log()
@@ -202,6 +204,7 @@ def test_the_port_is_open_while_the_model_loads(tmp_path):
         assert started.process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_stalled_connections_are_closed_and_do_not_hold_up_sigterm(tmp_path):
     with serve(tmp_path, "wide", "--backend=eager", "--max-batch=1", "--timeout=3") as started:
         with socket.create_connection(("127.0.0.1", started.port), 60) as half:
@@ -215,6 +218,7 @@ def test_stalled_connections_are_closed_and_do_not_hold_up_sigterm(tmp_path):
             assert started.process.wait(30) == 0
 
 
+@pytest.mark.slow
 def test_a_full_queue_a_hang_up_a_timeout_and_sigterm(tmp_path):
     with serve(
         tmp_path, "slow", "--backend=eager", "--max-batch=1", "--max-queue=2", "--timeout=3"
@@ -246,6 +250,7 @@ def test_a_full_queue_a_hang_up_a_timeout_and_sigterm(tmp_path):
         assert started.process.wait(30) == 0
 
 
+@pytest.mark.slow
 def test_a_bundle_is_served(tmp_path):
     batch, length = torch.export.Dim("batch"), torch.export.Dim("length", max=8)
     model, example = tagger()

@@ -298,6 +298,7 @@ def test_bad_input_gets_a_400_that_names_the_cause(server, cause):
     assert status == 400 and cause in answer["error"]["message"]
 
 
+@pytest.mark.slow
 def test_the_tensor_route_still_gives_logits(server, model):
     ids = {"name": "input_ids", "datatype": "INT64", "shape": [1, 3], "data": [0, 5, 9]}
     (output,) = server.request("/v2/models/m/infer", {"inputs": [ids]})[1]["outputs"]

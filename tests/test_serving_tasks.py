@@ -22,7 +22,7 @@ from tests.serving_helpers import in_process
 
 TEXTS = ["a cat", "", "the dog barks at night", "far too long " * 99]
 FEW = "--max-batch=2", "--lengths=32"
-FORMS = pytest.mark.parametrize("form", ["folder", "bundle"])
+FORMS = pytest.mark.parametrize("form", ["folder", pytest.param("bundle", marks=pytest.mark.slow)])
 
 
 def in_form(form, folder):
@@ -135,6 +135,7 @@ def assert_labels(answer, expected):
         ]
 
 
+@pytest.mark.slow
 def test_a_text_gets_the_pipelines_labels(tmp_path):
     folder = tiny_models.text_classifier(tmp_path, ["bad", "fine", "good"])
     pipeline = hf.pipeline("text-classification", str(folder), top_k=None, device="cpu")
@@ -150,6 +151,7 @@ def picture(mode, kind, **options):
 
 
 @FORMS
+@pytest.mark.slow
 def test_an_image_gets_the_pipelines_labels(form, tmp_path):
     folder = tiny_models.image_classifier(tmp_path)
     turned = Image.Exif()

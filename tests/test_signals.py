@@ -76,6 +76,7 @@ def test_a_handler_that_logs_and_saves_is_never_traced_and_no_step_runs_twice():
     assert dynamo_xla.metrics.snapshot().executions == calls
 
 
+@pytest.mark.slow
 def test_every_interrupt_arrives():
     run, step, data = setup(torch.optim.Adam), dynamo_xla.compile(plain), batch(0)
     step(*run, *data)

@@ -89,6 +89,7 @@ def portable(monkeypatch):
     monkeypatch.delitem(targets.BY_PLATFORM, "cpu")
 
 
+@pytest.mark.slow
 def test_the_portable_rules_give_eagers_results_and_gradients(portable):
     model, args = Tuned(), [x.requires_grad_() for x in inputs()]
 

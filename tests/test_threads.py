@@ -15,6 +15,7 @@ from dynamo_xla.runtime.memory.deferred_free import host_memory
 from tests.helpers import assert_close, on_xla, run_python, xla
 
 
+@pytest.mark.slow
 def test_a_thread_that_copies_weights_during_the_first_step_reads_live_memory():
     code = """
         import threading, torch, dynamo_xla

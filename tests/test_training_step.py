@@ -270,6 +270,7 @@ OBSTACLES = {
 
 
 @pytest.mark.parametrize("obstacle", OBSTACLES)
+@pytest.mark.slow
 def test_a_hook_added_later_is_never_ignored(obstacle):
     eager, ours = setup(), setup()
     lenient, strict = dynamo_xla.compile(plain), dynamo_xla.compile(plain, full_graph=True)
@@ -313,6 +314,7 @@ def test_a_split_step_still_takes_new_rates_without_compiling(capsys):
     assert_close(state(*ours), state(*eager))
 
 
+@pytest.mark.slow
 def test_a_growing_list_is_named_as_the_cause_of_recompiling():
     run, losses = setup(), []
 

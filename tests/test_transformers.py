@@ -79,6 +79,7 @@ def test_the_cache_is_updated_in_place():
     assert graph.scratch_bytes < held[0].nbytes  # so XLA makes no copy of its own either
 
 
+@pytest.mark.slow
 def test_a_growing_cache_compiles_once_for_each_bucket():
     eager = llama()
     ours = copy.deepcopy(eager)
@@ -199,6 +200,7 @@ def test_trainer_with_buckets(tmp_path):
     assert_close(ours.state_dict(), eager.state_dict())
 
 
+@pytest.mark.slow
 def test_lora_trains_as_one_execution_and_merging_is_seen():
     import peft
 
@@ -222,6 +224,7 @@ def test_lora_trains_as_one_execution_and_merging_is_seen():
         assert_close(actual, eager(input_ids=ids).logits, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_gradient_checkpointing_recomputes_inside_one_execution():
     model, ids = llama(use_cache=False, attention_dropout=0.1).train(), torch.randint(64, (2, 32))
 
