@@ -1,4 +1,4 @@
-"""`dynamo_xla.compile`."""
+"""`dynamo_xla.compile`, which compiles a module, a function or a whole training step."""
 
 import copy
 import functools
@@ -70,7 +70,7 @@ def checked_limit(limit: Any) -> int | None:
 
 
 def _late_bound(function: Any) -> Any:
-    """`optimizer.step` has to be looked up at each call, to find its stand-in."""
+    """Wrap `optimizer.step` so that each call looks it up, and finds the optimizer's proxy."""
     optimizer = getattr(function, "__self__", None)
     if not isinstance(optimizer, torch.optim.Optimizer) or function.__name__ != "step":
         return function
@@ -87,7 +87,7 @@ def inside(function: Any) -> "CompiledFunction | None":
 
 
 def expecting_many_shapes(compiled: Any) -> Any:
-    """For callers that bound the number of shapes themselves: no warning of many compiles."""
+    """Turn off the warning of many compiles, for a caller that bounds the shapes itself."""
     compiled._xla_compiled.history.quiet = True
     return compiled
 
@@ -153,7 +153,10 @@ class CompiledFunction:
 
 
 class CompiledModule(nn.Module):
-    """Shares all of the module's attributes, so `state_dict()` keys and `train()` are its own."""
+    """A compiled module.
+
+    It shares the module's attributes, so `state_dict()` keys and `train()` are the same.
+    """
 
     __slots__ = ("_xla_compiled",)
     _xla_compiled: CompiledFunction

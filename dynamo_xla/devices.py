@@ -32,7 +32,7 @@ forked = False
 
 
 def own_cpu() -> Device:
-    """On a client of this package's own, apart from the one that the user's JAX starts."""
+    """The CPU, on a PJRT client that is separate from the one that the user's JAX starts."""
     return of(None)
 
 
@@ -74,7 +74,10 @@ def _mark_forked() -> None:
 
 @contextlib.contextmanager
 def _start_settings() -> Iterator[None]:
-    """XLA reads these from the environment, once, when a client starts. The user's own win."""
+    """Set the environment variables that XLA reads when a client starts.
+
+    The user's own values win.
+    """
     global cpu_threads
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = environment.integer(min(torch.get_num_threads(), cores or 1), "PJRT_NPROC")

@@ -1,4 +1,4 @@
-"""Tracing makes millions of objects that live on, which Python would walk again and again."""
+"""Collecting garbage less often while tracing, which makes millions of long-lived objects."""
 
 import contextlib
 import gc

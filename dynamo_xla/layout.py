@@ -70,7 +70,7 @@ class Layout:
 
     @cached_property
     def strides(self) -> tuple[int, ...]:
-        """Those of a dense tensor with this layout."""
+        """The strides of a dense tensor with this layout."""
         stored = [1 if d in self.expanded else size for d, size in enumerate(self.shape)]
         packed = dense_strides(stored, self.order)
         return tuple(0 if d in self.expanded else stride for d, stride in enumerate(packed))

@@ -40,7 +40,7 @@ class SourceLine:
 
 
 def user_frames(frames: Iterable[traceback.FrameSummary]) -> list[SourceLine]:
-    """Outermost first."""
+    """The frames of the user's own code, outermost first."""
     return [
         SourceLine(frame.filename, frame.lineno or 0, original_name(frame.name))
         for frame in frames

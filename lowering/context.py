@@ -66,7 +66,7 @@ class Trace:
     notes: dict[tuple[Hashable, int], tuple[Any, Any]] = field(default_factory=dict)
     #: While a padded op draws random numbers: where eager has each element of its result.
     true_positions: Array | None = None
-    #: While a padded op writes by index: which of its indices are not junk.
+    #: While a padded op writes by index: which of its indices are not padding.
     true_indices: Array | None = None
 
 
@@ -94,7 +94,7 @@ def building_block(portable: Function) -> Function:
 
 
 def portable_form(block: Function) -> Function:
-    """For a replacement that covers only some cases."""
+    """The portable function behind a building block, for a target to fall back on."""
     return inspect.unwrap(block)
 
 

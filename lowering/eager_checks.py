@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 from dynamo_xla.compat import graphs, modes, operators, pytree, symints
 from dynamo_xla.lowering import nodes
 
-#: In elements: a call past the first is tried shrunk as well, and past the second only so.
+#: In elements. A call larger than `_SMALL` is tried shrunk first; one past `_AFFORDABLE` only so.
 _SMALL, _AFFORDABLE = 1 << 14, 1 << 25
 #: Sizes up to this one are never shrunk: they are often a kernel's or a rank's, and must match.
 _KEPT_SIZE = 8
@@ -101,7 +101,10 @@ def _gpus(specs: list[_Spec]) -> list[int]:
 
 
 def _shrunk(value: Any, smaller: Mapping[int, int]) -> Any:
-    """Equal sizes stay equal, and unequal ones keep their order. So do those in a list of sizes."""
+    """Replace large sizes by small ones, in tensors and in lists of sizes.
+
+    Equal sizes stay equal, and unequal ones keep their order.
+    """
     if isinstance(value, _Spec):
         return _Spec(_shrunk(value.shape, smaller), value.dtype, value.device)
     if isinstance(value, Mapping):

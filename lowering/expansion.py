@@ -96,7 +96,10 @@ class Recorder(modes.TorchDispatchMode):
 
 
 def expand(op: Any, args: Any, kwargs: Any) -> Graph:
-    """The graph takes the `TensorSpec` leaves of the arguments, in order."""
+    """Trace an op's decomposition.
+
+    The graph's inputs are the `TensorSpec` leaves of the arguments, in order.
+    """
     leaves, structure = pytree.tree_flatten((args, kwargs))
     # `repr` tells 1 from 1.0 and True, and 0.0 from -0.0.
     return _expand(op, tuple(leaves), structure, repr(leaves), torch.get_default_dtype())
@@ -112,7 +115,7 @@ def plain_containers(value: Any) -> Any:
 
 
 def expand_symbolically(op: Any, args: Any, kwargs: Any) -> tuple[Graph, list[Any]]:
-    """For traced arguments. Also returns what the decomposition has assumed of their sizes."""
+    """Trace an op's decomposition with symbolic sizes. Also returns the guards that it adds."""
     leaves, structure = pytree.tree_flatten((args, kwargs))
     sizes = symints.Sandbox()
 

@@ -57,14 +57,17 @@ def use_torch_xla2(*, prefer: bool = False) -> int:
 
 
 def _has_fixed_result(op: Any) -> bool:
-    """Its random rules ignore torch's seed, and XLA cannot give shapes that depend on data."""
+    """Whether an op is neither random nor of a data-dependent shape.
+
+    torch-xla2's random rules ignore torch's seed.
+    """
     tags = torch.Tag
     unfit = {tags.nondeterministic_seeded, tags.dynamic_output_shape, tags.data_dependent_output}
     return operators.is_functional_kernel(op) and not unfit & set(op.tags)
 
 
 def _with_eager_dtypes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Its rules follow JAX's promotion."""
+    """Cast the results of a torch-xla2 rule, which follow JAX's type promotion."""
     results, structure = jax.tree.flatten(function(*args, **kwargs))
     count = len(nodes.tensors_in(nodes.example(context.current().node)))
     cast = [jax.numpy.asarray(r, context.result_dtype(i)) for i, r in enumerate(results[:count])]

@@ -110,7 +110,7 @@ def _frame_at(line: SourceLine) -> Callable[..., Any]:
 
 
 def rule_here(op: Any) -> registry.Rule | None:
-    """With the target's function in place of the portable one, if it has one."""
+    """An op's rule on the current target: the target's replacement, or else the portable one."""
     rule, own = registry.rule_for(op), context.current().target.replacements.get(op)
     return dataclasses.replace(rule, function=own) if rule and own and not rule.external else rule
 
@@ -141,7 +141,7 @@ def _check_scalars(node: Node, args: Any, kwargs: Any) -> None:
 
 @context.building_block
 def apply_rule(node: Node, rule: registry.Rule, args: Any, kwargs: Any) -> Any:
-    """A target's passes over the operands and results of every rule go around this."""
+    """Call a rule, and cast its results. A target replaces this to run passes around every rule."""
     return cast_like(rule.function(*args, **kwargs), nodes.example(node))
 
 

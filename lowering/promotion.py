@@ -57,7 +57,10 @@ def cast(value: Any, dtype: Any) -> Array:
 
 @functools.cache
 def _eager_saturates() -> bool:
-    """That type has no infinity. Older versions of torch give NaN for what is too large."""
+    """Whether eager clamps to the range of float8_e4m3fn, which has no infinity.
+
+    Older torch gives NaN.
+    """
     with modes.plain_torch():
         return bool(torch.tensor(1e9, device="cpu").to(torch.float8_e4m3fn).float() == 448)
 
@@ -72,7 +75,7 @@ def convert(x: Array, dtype: np.dtype) -> Array:
 
 
 def integer_on_the_way(dtype: np.dtype) -> Any:
-    """torch takes a float through a wide integer, and then wraps: -1.0 is 255 in uint8."""
+    """The wide integer that torch casts a float through, before it wraps: -1.0 is 255 in uint8."""
     return np.int32 if dtype in (np.int8, np.int16, np.int32) else np.int64
 
 
@@ -87,7 +90,9 @@ def accumulator(dtype: np.dtype) -> np.dtype:
 
 
 def rounded_operand(value: Any) -> Any:
-    """Most of torch's CPU kernels round a number to the tensor's type before they compute."""
+    """Round a scalar to a 16-bit tensor's type, as most of torch's CPU kernels do before they
+    compute.
+    """
     result = context.result_example()
     is_narrow = result.is_cpu and result.is_floating_point() and result.itemsize == 2
     return cast(value, context.result_dtype()) if is_narrow else value

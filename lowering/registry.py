@@ -56,7 +56,7 @@ class OpName:
 
 
 def overloads(ops: Iterable[Any]) -> list[Any]:
-    """A packet stands for its functional overloads; an overload stands for itself."""
+    """Expand ops to overloads. A packet stands for its functional ones."""
     present = [x for op in ops for x in (op.resolved() if isinstance(op, OpName) else [op])]
     return [
         overload
@@ -90,7 +90,7 @@ def lowers(
 
 
 def lowers_by_name(name: str) -> Callable[[Function], Function]:
-    """For an op that another library defines, whenever that is imported."""
+    """Register the rule of an op that another library defines, whenever that is imported."""
 
     def register(function: Function) -> Function:
         _by_name[name] = Rule(function)
@@ -116,7 +116,7 @@ def add_external(op: Any, rule: Rule) -> None:
 
 
 def revision() -> int:
-    """Changes whenever the table does."""
+    """A number that changes whenever the op table does."""
     return _revision
 
 

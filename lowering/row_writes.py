@@ -1,6 +1,6 @@
 """Making a write to a few rows of an input conditional, without touching the other rows.
 
-`select(ok, new, old)` would copy a whole key-value cache for each token. Instead the checks run
+`select(ok, new, old)` would copy a whole KV cache for each token. Instead the checks run
 first, and the write is left out if one has failed.
 """
 

@@ -72,7 +72,7 @@ def tensor_refusal(tensor: torch.Tensor) -> str | None:
 
 
 def is_tensor_op(node: Node) -> bool:
-    """False for the graph's plumbing: inputs, tuple access, arithmetic on sizes."""
+    """Whether a node computes tensors. Inputs, tuple access and arithmetic on sizes do not."""
     if node.op != "call_function" or nodes.is_getitem(node):
         return False
     if node.target is aten._local_scalar_dense.default:

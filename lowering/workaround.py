@@ -17,10 +17,11 @@ class Workaround:
 
     @property
     def is_needed(self) -> bool:
-        """By version, because a probe for a crash would be one.
+        """Whether the installed jaxlib has the fault. It goes by version, since a probe for a crash
+        would crash.
 
-        Only those that act at compile time ask. A rule's result may be exported, and then run on
-        any version.
+        Only workarounds that act at compile time ask. A rule's result may be exported, and then run
+        on any version.
         """
         return self.fixed_in is None or self.fixed_in > versions.JAXLIB
 

@@ -107,15 +107,15 @@ def test_part_of_a_jaxpr():
     "switch, in_tf32",
     [
         ("pass", "convolutions recurrences"),
-        ("torch.set_float32_matmul_precision('medium')", "products convolutions recurrences"),
-        ("cuda.matmul.allow_tf32, cudnn.allow_tf32 = True, False", "products"),
+        ("torch.set_float32_matmul_precision('medium')", "matmuls convolutions recurrences"),
+        ("cuda.matmul.allow_tf32, cudnn.allow_tf32 = True, False", "matmuls"),
         (
             "cuda.matmul.fp32_precision, cudnn.conv.fp32_precision = 'tf32', 'ieee'",
-            "products recurrences",
+            "matmuls recurrences",
         ),
         (
             "torch.backends.fp32_precision, cudnn.rnn.fp32_precision = 'tf32', 'ieee'",
-            "products convolutions",
+            "matmuls convolutions",
         ),
     ],
 )

@@ -51,7 +51,7 @@ def damaged(folder: Path, how: str) -> BundleError:
 
 
 def out_of_reach(folder: Path, manifest: Mapping[str, Any], why: str) -> BundleError:
-    # The first release did not say, and ran on one version only.
+    # A manifest without `written_by` was written by this version.
     writer = manifest.get("written_by", {"jax": "0.10.2"})["jax"]
     return BundleError(
         f"jax {jax.__version__} cannot run the program in {folder}, which jax {writer} wrote: "
@@ -60,13 +60,13 @@ def out_of_reach(folder: Path, manifest: Mapping[str, Any], why: str) -> BundleE
 
 
 def checksum(manifest: Mapping[str, Any]) -> str:
-    """Of the manifest's content, so that reformatting it does no harm."""
+    """The hash of a manifest's content, which reformatting does not change."""
     content = {key: value for key, value in manifest.items() if key != "sha256"}
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def path_of(folder: Path, entry: Mapping[str, Any]) -> Path:
-    """Inside the folder, whatever the manifest says."""
+    """The path of a listed file. It is inside the folder, whatever the manifest says."""
     return folder / Path(entry["name"]).name
 
 

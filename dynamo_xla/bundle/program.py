@@ -22,7 +22,10 @@ _ARTIFACT_SLOT, _CALLING_CONVENTION_SLOT = 30, 32
 
 
 def read(data: bytes, manifest: Mapping[str, Any], weights: Sequence[Tensor]) -> Callable[..., Any]:
-    """Raises ValueError if the installed JAX cannot run it."""
+    """Load a program file as a JAX function.
+
+    Raises ValueError if the installed JAX cannot run it.
+    """
     table = Table(data, int.from_bytes(data[:4], "little"))
     artifact = table.Offset(_ARTIFACT_SLOT)
     start = table.Vector(artifact)

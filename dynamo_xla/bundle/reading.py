@@ -1,4 +1,4 @@
-"""`dynamo_xla.load`."""
+"""Loading and calling an exported bundle."""
 
 import os
 from collections.abc import Sequence

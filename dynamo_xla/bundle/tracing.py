@@ -137,7 +137,10 @@ def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence
 
 
 def _has_independent_rows(graph: torch.fx.Graph, inputs: Sequence[Node]) -> bool:
-    """A server batches requests only then."""
+    """Whether each output row depends on the same input row alone.
+
+    Only then may a server batch it.
+    """
     firsts = {symints.expr_or_int(x.shape[0] if x.dim() else 1) for x in nodes.example([*inputs])}
     batch = firsts.pop() if len(firsts) == 1 else None
     return getattr(batch, "is_Symbol", False) and batch_independence.mixing_op(graph, batch) is None
@@ -146,7 +149,10 @@ def _has_independent_rows(graph: torch.fx.Graph, inputs: Sequence[Node]) -> bool
 def _exported(
     program_for: Callable[..., Program], types: Sequence[Any], platforms: Sequence[str], draws: int
 ) -> tuple[jax.export.Exported, Results]:
-    """Each platform gets the program of its own target. Also returns the results of the last."""
+    """Export one program for each platform, from its own target.
+
+    Also returns the last one's results.
+    """
     results: list[Results] = []
 
     def run_on(platform: str, *arrays: jax.Array) -> Sequence[jax.Array]:
@@ -179,7 +185,7 @@ def _exported(
 
 
 def _decompositions() -> dict[Any, Any]:
-    """Ops without a rule are decomposed ahead here, because their sizes may be symbolic."""
+    """The decompositions of ops without a rule, applied ahead since their sizes may be symbolic."""
     table = torch.export.default_decompositions().materialize() | operators.torch_decompositions()
     table |= registry.own_decompositions()
     return {op: function for op, function in table.items() if registry.rule_for(op) is None}

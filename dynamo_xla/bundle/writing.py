@@ -1,4 +1,4 @@
-"""`dynamo_xla.export`."""
+"""Writing a model as a bundle, without damaging an earlier one."""
 
 import contextlib
 import json
@@ -101,7 +101,10 @@ def _write(traced: Traced, task: bytes | None, folder: Path) -> None:
 
 
 def _replace(folder: Path, staged: Path) -> None:
-    """Files are named by content, so the old bundle stays whole until its manifest is replaced."""
+    """Move a finished bundle into place.
+
+    Files are named by content, so the old bundle stays whole until its manifest is replaced.
+    """
     with FileLock(folder / ".lock"):
         names = sorted(
             (path.name for path in staged.iterdir()), key=lambda name: name == format_.FILE

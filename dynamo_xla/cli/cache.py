@@ -1,4 +1,4 @@
-"""`dynamo-xla cache`."""
+"""`dynamo-xla cache`: showing and clearing the disk cache."""
 
 import argparse
 

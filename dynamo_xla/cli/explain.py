@@ -1,4 +1,4 @@
-"""`dynamo-xla explain`."""
+"""`dynamo-xla explain`: reporting a model's graphs, breaks and fallbacks."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""`dynamo-xla export`."""
+"""`dynamo-xla export`: writing a model as a bundle."""
 
 import argparse
 from typing import Any
@@ -29,7 +29,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _with_free_sizes(model: Model) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The batch is symbolic, and so is the length of tokenised text."""
+    """Example inputs and `dynamic_shapes` with a symbolic batch, and a symbolic length for text."""
     inputs, shapes = dict(model.inputs), dict.fromkeys(model.inputs)
     batch, length = torch.export.Dim("batch"), torch.export.Dim("length", max=model.max_length)
     for name, tensor in model.tensors.items():

@@ -1,4 +1,4 @@
-"""`dynamo-xla run`."""
+"""`dynamo-xla run`: checking a model against eager, and timing both."""
 
 import argparse
 import statistics

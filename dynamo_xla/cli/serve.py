@@ -1,4 +1,4 @@
-"""`dynamo-xla serve`."""
+"""`dynamo-xla serve`: from the flags to a loaded model and the server's settings."""
 
 import argparse
 import functools

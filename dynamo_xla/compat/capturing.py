@@ -46,7 +46,7 @@ def traced_a_backward() -> bool:
 
 
 class _Unlogged(set[Any]):
-    """torch 2.11 logs a copy of its settings as JSON, and prints a traceback for functions."""
+    """A set that copies as empty. torch 2.11 logs its settings as JSON, and fails on functions."""
 
     def __deepcopy__(self, memo: Any) -> set[Any]:
         return set()
@@ -85,13 +85,16 @@ def uncompiled(function: Any) -> Any:
 
 
 def with_own_code(function: Any, name: str, namespace: dict[str, Any]) -> Any:
-    """A copy with other globals. Dynamo keeps graphs and changing sizes by code object and name."""
+    """Copy a function with its own code object and globals. Dynamo caches graphs by code object."""
     code = function.__code__.replace(co_name=name)
     return types.FunctionType(code, namespace, name, None, function.__closure__)
 
 
 def make_broadcast_traceable() -> None:
-    """Dynamo rewrites the other in-place collectives to functional ones, but not this one."""
+    """Map `dist.broadcast` to its functional form.
+
+    Dynamo rewrites the other in-place collectives to functional ones, but not this one.
+    """
     from torch.distributed import _functional_collectives as functional
 
     def broadcast_inplace(

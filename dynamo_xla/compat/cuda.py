@@ -28,7 +28,7 @@ _OLDEST_CARD = 8.0
 
 @functools.cache
 def has_cudnn_attention() -> bool:
-    """With no GPU in the machine, the program is being compiled for one elsewhere."""
+    """Whether cuDNN's attention can be used. With no GPU here, assume that the target has it."""
     if _cudnn.cuda_versions is None:
         return False
     with contextlib.suppress(RuntimeError):
@@ -39,7 +39,7 @@ def has_cudnn_attention() -> bool:
 def cudnn_attention(
     query: Array, key: Array, value: Array, bias: Array | None, scale: float, is_causal: bool
 ) -> tuple[Array, Array]:
-    """From and to [batch, position, head, feature]; the logarithm is [batch, head, position].
+    """cuDNN's attention in [batch, position, head, feature], and its logsumexp.
 
     JAX's public form would round the logsumexp to 16 bits.
     """

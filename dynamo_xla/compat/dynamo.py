@@ -108,7 +108,10 @@ def _splice_results(graph: Graph, where: slice, new: Sequence[Node]) -> None:
 
 
 def marked_as_compiling() -> contextlib.AbstractContextManager[None]:
-    """torch 2.11 omits this, so other threads' calls take the trace for theirs, and raise."""
+    """Make `is_compiling()` true.
+
+    torch 2.11 omits that, so other threads take the trace for theirs.
+    """
     if torch.compiler.is_compiling():
         return contextlib.nullcontext()
     session = getattr(torch.compiler, "_compile_session_context", None)
@@ -162,7 +165,10 @@ def input_views(graph: Graph) -> list[int]:
 
 
 def mend_detached_results() -> None:
-    """Given `view, view.detach()`, the wrapper would take the same view again, of the view."""
+    """Fix the metadata for returning `view, view.detach()`.
+
+    AOTAutograd would apply the view twice.
+    """
     facts = _TracingContext.get().fw_metadata
     for each in facts.output_info if facts else ():
         is_from_result = each.output_type.name == "alias_of_intermediate_base_is_user_output"
@@ -262,7 +268,10 @@ def failed_guard(code: types.CodeType) -> str | None:
 
 
 def set_up_inductor(graphs: int, *, freezes: bool) -> None:
-    """For the whole process. Dynamo reads the setting for freezing too, so no option will do."""
+    """Configure Inductor for the whole process.
+
+    Dynamo reads the freezing setting too, so no option will do.
+    """
     import torch._inductor.config
 
     config.recompile_limit = max(config.recompile_limit, graphs)

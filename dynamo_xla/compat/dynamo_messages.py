@@ -6,7 +6,10 @@ from collections.abc import Sequence
 
 
 class BreakKind(enum.Enum):
-    """Each value is a pattern in Dynamo's message. The first that matches decides."""
+    """The kinds of graph break.
+
+    Each value is a pattern in Dynamo's message. The first that matches decides.
+    """
 
     BRANCH = r"Data-dependent branching|generic_jump|data-dependent jump|guard on data-dependent"
     SHAPE = r"Dynamic shape operator|dynamic output shape|dynamic_output_shape"
@@ -27,7 +30,7 @@ _WRAPPERS_ARGUMENT = r"L\['(args|kwargs)'\]\[([^\]]+)\]"
 
 
 def _without_hints(message: str) -> str:
-    """Hints name causes other than the one at hand."""
+    """Cut the hints from a break's message. They name causes other than the one at hand."""
     return re.sub(r"\n\s*(Hint:|For more details).*", "", message)
 
 
@@ -50,7 +53,7 @@ def explanation(message: str) -> str:
 
 
 def original_name(function: str) -> str:
-    """Dynamo renames the rest of a function after a graph break."""
+    """A function's own name, from the one that Dynamo gives its rest after a graph break."""
     resumed = _RESUMED.fullmatch(function)
     return original_name(resumed[1]) if resumed else function
 

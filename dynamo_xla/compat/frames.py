@@ -27,7 +27,10 @@ _ALIASED = "its inputs share memory as they did"
 
 
 class Miss:
-    """A frame that Dynamo has no graph for. Methods give verdicts, which an `Around` returns."""
+    """A frame that Dynamo has no graph for.
+
+    Its methods give the results that Dynamo's callback may return.
+    """
 
     def __init__(self, callback: Any, frame: Any, args: Any, kwargs: Any) -> None:
         self._callback, self._frame, self._arguments = callback, frame, (args, kwargs)
@@ -53,11 +56,13 @@ class Miss:
         ]
 
     def graph_made_meanwhile(self) -> Any | None:
-        """By a thread that missed at the same time, and traced while this one waited its turn."""
+        """Reuse a graph that another thread traced while this one waited for the lock, if there is
+        one.
+        """
         for entry in self._own_entries():
             is_live = not isinstance(entry.guard_manager, DeletedGuardManagerWrapper)
             if is_live and entry.guard_manager.check(self._frame.f_locals):
-                # A verdict's code always gets an entry. No later call will match this one.
+                # Dynamo always caches returned code, so this duplicate gets a guard that fails.
                 guards: Any = DeletedGuardManagerWrapper(TWIN)
                 guards.root.add_lambda_guard(lambda _: False, [TWIN], None)
                 guards.diff_guard_root = guards.root
@@ -66,7 +71,7 @@ class Miss:
 
     @staticmethod
     def in_eager_this_time() -> Any:
-        """Dynamo will ask again at the next call."""
+        """Tell Dynamo to run the frame in eager, and to ask again at the next call."""
         strategy = FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.RUN_ONLY)
         return ConvertFrameReturn(frame_exec_strategy=strategy, apply_to_code=False)
 
@@ -90,7 +95,7 @@ class _Wrapped:
         return getattr(self._torchdynamo_orig_backend, name)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A copy of a compiled module is torch's alone, until it calls the backend."""
+        """Copy as Dynamo's plain callback. The copy is wrapped again when it calls the backend."""
         return operator.getitem, ([self._torchdynamo_orig_backend], 0)
 
 
@@ -103,7 +108,7 @@ def compiled(function: Any, backend: Any, around: Around, *, one_graph: bool) ->
 
 
 def wrap_running_callback(make_around: Callable[[], Around]) -> None:
-    """From within a backend: the later traces of this `torch.compile` happen within an `Around`."""
+    """Wrap the callback of the `torch.compile` that is calling the backend, for later traces."""
     frame = inspect.currentframe()
     while frame and frame.f_code is not _convert_frame.CatchErrorsWrapper.__call__.__code__:
         frame = frame.f_back
@@ -132,5 +137,5 @@ def hit_the_limit(verdict: Any) -> bool:
 
 
 def is_tracing() -> bool:
-    """On this thread."""
+    """Whether Dynamo is tracing on this thread."""
     return CompileContext.try_get() is not None

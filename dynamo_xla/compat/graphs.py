@@ -25,7 +25,7 @@ _ASKING_AUTOGRAD = {"requires_grad_", "detach_", "retain_grad", "register_hook",
 
 
 def rewrite_calls(module: GraphModule, rewrite: Callable[[Node], bool]) -> None:
-    """In subgraphs too, such as a checkpointed block's. `rewrite` says if it changed the node."""
+    """Apply `rewrite` to each node, in subgraphs too. It returns whether it changed the node."""
     for part in module.modules():
         if isinstance(part, GraphModule) and sum(map(rewrite, part.graph.nodes)):
             part.recompile()
@@ -66,7 +66,7 @@ _ASSERT = torch.ops.aten._assert_scalar.default
 
 @contextlib.contextmanager
 def traceable_tensor_checks() -> Iterator[None]:
-    """torch 2.11 puts the whole function into the graph, and then fails on its read of a value."""
+    """Make `torch._check_tensor_all` traceable. torch 2.11 fails on its read of a value."""
     check = torch._check_tensor_all_with
 
     def check_without_reading(error: Any, condition: Any, message: Any = None) -> None:
@@ -135,7 +135,7 @@ def keeping_checks(module: GraphModule) -> Iterator[None]:
 
 
 def _drop_unwanted_weights(node: Node) -> bool:
-    """Tracing gives an empty tensor for attention weights that were not asked for; eager, None."""
+    """Return None for attention weights that were not asked for. Tracing gives an empty tensor."""
     if node.target is not torch._native_multi_head_attention:
         return False
     if node.args[10] if len(node.args) > 10 else node.kwargs.get("need_weights", True):
@@ -192,7 +192,7 @@ def _traced_whole(function: Any) -> Callable[..., Any]:
 
 
 def _suits_the_native_op(argument: Any) -> bool:
-    """It cannot be traced with symbolic sizes, and no rule takes integers."""
+    """Whether an argument lets interpolation stay whole: no symbolic size, and no integers."""
     if isinstance(argument, torch.Tensor):
         return argument.is_floating_point() and all(type(size) is int for size in argument.shape)
     return not isinstance(argument, torch.SymInt | torch.SymFloat)

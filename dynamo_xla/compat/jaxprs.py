@@ -29,7 +29,9 @@ _WIDELY_READ_VERSION = "1.15.0"
 
 
 def widely_readable(exported: jax.export.Exported) -> jax.export.Exported:
-    """In a StableHLO version that every supported JAX reads, unless it needs newer features."""
+    """Serialise a program in a StableHLO version that every supported JAX reads, if its features
+    allow.
+    """
     try:
         with _mlir.make_ir_context() as context:
             module = _jax.mlir.deserialize_portable_artifact(
@@ -48,7 +50,7 @@ def artifact_as_function(
     arguments: Sequence[jax.ShapeDtypeStruct],
     results: Sequence[jax.ShapeDtypeStruct],
 ) -> Callable[..., Any]:
-    """Raises ValueError if this JAX cannot read it."""
+    """Load a StableHLO artifact as a JAX function. Raises ValueError if this JAX cannot read it."""
     oldest = jax.export.minimum_supported_calling_convention_version
     if not oldest <= calling_convention <= jax.export.maximum_supported_calling_convention_version:
         raise ValueError(f"it has calling convention {calling_convention}")

@@ -73,7 +73,7 @@ def fake_mode_of(example: torch.Tensor) -> FakeTensorMode:
 
 
 def is_being_traced() -> bool:
-    """By Dynamo or by `torch.export`, on this thread."""
+    """Whether Dynamo or `torch.export` is tracing on this thread."""
     return torch.compiler.is_dynamo_compiling() or (
         torch.compiler.is_exporting()
         and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

@@ -60,7 +60,9 @@ def written_arguments(op: OpOverload) -> tuple[str, ...]:
 
 @functools.cache
 def is_functional_kernel(op: OpOverload) -> bool:
-    """False for `out=` variants and for the overloads on named dimensions or Python numbers."""
+    """Whether an overload is a plain one: not `out=`, and not on named dimensions or Python
+    numbers.
+    """
     schema = op._schema
     in_dispatcher = torch._C._dispatch_has_kernel(op.name())
     return in_dispatcher and not schema.is_mutable and "Dimname" not in str(schema)

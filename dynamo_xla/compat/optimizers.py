@@ -14,7 +14,7 @@ _own_hooks: set[int] = set()
 
 
 def after_every_eager_step(hook: Callable[..., None]) -> None:
-    """A captured step leaves this hook out, and is no obstacle."""
+    """Register a global post-step hook that a captured step leaves out."""
 
     def unless_traced(*args: Any) -> None:
         if not torch.compiler.is_dynamo_compiling():
@@ -25,12 +25,12 @@ def after_every_eager_step(hook: Callable[..., None]) -> None:
 
 @functools.cache
 def before_every_eager_step(hook: Callable[..., None]) -> None:
-    """It is registered once, and is no obstacle either."""
+    """Register a global pre-step hook, once, that a captured step leaves out."""
     _own_hooks.add(_optimizer.register_optimizer_step_pre_hook(hook).id)
 
 
 def is_initialised(optimizer: torch.optim.Optimizer) -> bool:
-    """Wrappers subclass `Optimizer` for its type alone, and never call its `__init__`."""
+    """Whether `Optimizer.__init__` has run. Wrappers subclass it for its type alone."""
     return "_optimizer_step_pre_hooks" in vars(optimizer)
 
 
@@ -52,12 +52,12 @@ def is_schedulers(step: Any) -> bool:
 
 
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
-    """Schedulers warn if they step before this is set."""
+    """Record that the optimizer has stepped. Schedulers warn if they step first."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
 def is_given_a_loss_scale(optimizer: torch.optim.Optimizer) -> bool:
-    """GradScaler sets these for the length of a fused optimizer's step."""
+    """Whether a `GradScaler` is in the middle of a fused optimizer's step."""
     return any(getattr(optimizer, name, None) is not None for name in ("grad_scale", "found_inf"))
 
 
@@ -86,7 +86,7 @@ def is_stock(scaler: GradScaler) -> bool:
 
 
 def scale_and_streak(scaler: Any) -> tuple[Tensor, Tensor]:
-    """The streak counts the steps since the last overflow or growth."""
+    """A scaler's scale, and its count of steps since the last overflow or growth."""
     if scaler._scale is None:
         scaler._lazy_init_scale_growth_tracker(torch.device(scaler._device))
     return scaler._scale, scaler._growth_tracker

@@ -7,7 +7,10 @@ from typing import Any
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Raises AttributeError if there is nothing to replace, so that no patch misses silently."""
+    """Replace an attribute within a block.
+
+    Raises AttributeError if it is missing, so no patch misses silently.
+    """
     original, is_own = getattr(owner, name), name in vars(owner)
     setattr(owner, name, value)
     try:

@@ -112,7 +112,7 @@ def own_jax_settings() -> Iterator[None]:
 
 
 def forget_lowered_programs() -> None:
-    """Two of JAX's caches would grow with every compile."""
+    """Clear the two caches of JAX that would grow with every compile."""
     # From jax 0.11 an entry of this weak cache holds its own key, and so its executable.
     _pxla._dce_jaxpr.cache_clear()
     if kept_traces() > _MAX_KEPT_TRACES:
@@ -124,5 +124,8 @@ def kept_traces() -> int:
 
 
 def calls_python(lowered: jax.stages.Lowered) -> bool:
-    """Such an executable holds addresses of this process, so it cannot be saved."""
+    """Whether a program has a Python callback.
+
+    It then holds this process's addresses, and cannot be saved.
+    """
     return bool(lowered._lowering.compile_args.get("host_callbacks"))  # type: ignore[attr-defined]

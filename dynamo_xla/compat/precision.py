@@ -8,13 +8,16 @@ _AS_JAX_SAYS = {"highest": "highest", "high": "tensorfloat32", "medium": "bfloat
 
 
 class Precision(NamedTuple):
-    products: str
+    matmuls: str
     convolutions: str
     recurrences: str
 
 
 def _switch(kind: str) -> str:
-    """The older switches set these too. One that is "none" takes after the more general ones."""
+    """Read torch's TF32 switch for one kind of op.
+
+    One that is "none" follows the more general ones.
+    """
     read = torch._C._get_fp32_precision_getter
     found = read("cuda", kind), read("cuda", "all"), read("generic", "all")
     is_tf32 = next((each for each in found if each != "none"), "ieee") == "tf32"
@@ -27,7 +30,7 @@ def on_cuda() -> Precision:
 
 def elsewhere() -> Precision:
     try:
-        products = _AS_JAX_SAYS[torch.get_float32_matmul_precision()]
+        matmuls = _AS_JAX_SAYS[torch.get_float32_matmul_precision()]
     except RuntimeError:  # it raises once the newer `fp32_precision` switches have been used
-        products = _switch("matmul")
-    return Precision(products, products, products)
+        matmuls = _switch("matmul")
+    return Precision(matmuls, matmuls, matmuls)

@@ -94,14 +94,17 @@ class _Fields:
 
 @functools.cache
 def _fields() -> _Fields | None:
-    """None unless the fields are found, and writing them works on scratch storages."""
+    """Find and verify the offsets of StorageImpl's fields.
+
+    None if that fails on scratch storages.
+    """
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         fields = _found_fields()
         return fields if fields is not None and _work(fields) else None
 
 
 def _found_fields() -> _Fields | None:
-    """By reading alone: by watching torch itself change them."""
+    """Find the offsets without writing, by watching torch change the fields."""
 
     def snapshot(storage: torch.UntypedStorage) -> bytes:
         return ctypes.string_at(storage._cdata, _PROBED_WORDS * _WORD)

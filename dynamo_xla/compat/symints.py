@@ -11,7 +11,7 @@ from torch._dynamo.source import ConstantSource, TensorProperty
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import _config as _fx_config
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv, guard_bool
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 
 #: What a size that only data decides is taken to be.
@@ -46,13 +46,6 @@ def looks_contiguous(tensor: torch.Tensor) -> bool:
 
 def expr_or_int(size: Any) -> Any:
     return symbolic_expr(size) if isinstance(size, torch.SymInt) else size
-
-
-def assume_equal(these: Sequence[Any], those: Sequence[Any]) -> None:
-    """For sizes that are equal as traced. The graph is then guarded on their being so."""
-    for this, that in zip(these, those, strict=True):
-        if expr_or_int(this) != expr_or_int(that):
-            guard_bool(this == that)
 
 
 def fixes_a_symbol(condition: Any) -> bool:
@@ -90,7 +83,9 @@ def origin(size: torch.SymInt, symbol: Any) -> tuple[str, int | None]:
 
 
 class Sandbox:
-    """For tracing with a finished trace's symbols, without adding to its guards."""
+    """A shape environment for tracing with a finished trace's symbols, without adding to its
+    guards.
+    """
 
     def __init__(self) -> None:
         self._env = ShapeEnv()

@@ -45,7 +45,7 @@ def lower(source: Source, device: Device) -> tuple[jax.stages.Lowered, Descripti
         for kind, sharding in zip(types, shardings, strict=True)
     ]
     donated, precision = [*source.signature.updated], _precision(device)
-    with pjrt.own_jax_settings(), jax.default_matmul_precision(precision and precision.products):
+    with pjrt.own_jax_settings(), jax.default_matmul_precision(precision and precision.matmuls):
         whole: Any = function
         if source.signature.brings_outputs:
             traced = jax.make_jaxpr(function)(*arguments)

@@ -139,7 +139,7 @@ def store(key: str, description: Any, content: bytes) -> None:
 
 
 def entries(*kinds: str) -> list[tuple[Path, os.stat_result]]:
-    """Least recently used first."""
+    """The cache's files of these kinds, least recently used first."""
     found = []
     for path in (path for kind in kinds for path in folder().glob(f"*{kind}")):
         with contextlib.suppress(OSError):  # another process may be evicting too
@@ -162,7 +162,7 @@ def _evict(directory: Path) -> None:
 
 
 def clear() -> int:
-    """Returns the number of executables that were removed."""
+    """Empty the cache, and return the number of executables removed."""
     stored = entries(EXECUTABLE)
     for path, _ in stored + entries(_PARTIAL):
         path.unlink(missing_ok=True)

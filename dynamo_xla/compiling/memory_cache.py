@@ -20,7 +20,7 @@ _SHARE_OF_MEMORY = 1 / 4
 
 
 def _number_in(path: str) -> float:
-    """Infinity where the system has no such limit."""
+    """Read a limit from a file. It is infinity where the system has no such limit."""
     try:
         return int(Path(path).read_text())
     except (OSError, ValueError):
@@ -33,7 +33,7 @@ def max_mappings() -> float:
 
 
 def mappings_in_use() -> int:
-    """By the whole process. Without Linux's `/proc` there is no such limit either."""
+    """The process's count of memory mappings. Without Linux's `/proc` there is no limit on it."""
     try:
         return Path("/proc/self/maps").read_bytes().count(b"\n")
     except OSError:
@@ -72,14 +72,17 @@ class ExecutableCache(dict[Hashable, Any]):
     __eq__ = object.__eq__
 
     def hit(self, key: Hashable) -> Any:
-        """None on a miss. Takes no lock."""
+        """Look an entry up without a lock. None on a miss."""
         entry = self.get(key)
         if entry is not None:
             entry.last_used = next(_clock)
         return entry
 
     def fill(self, key: Hashable, build: Callable[[], Entry]) -> Entry:
-        """Threads that miss the same key wait for one build, and block no other."""
+        """Build an entry that is missing.
+
+        Threads that miss the same key wait for one build, and block no other.
+        """
         with _lock:
             turn = _building.setdefault((id(self), key), threading.RLock())
         with turn:

@@ -1,4 +1,4 @@
-"""`dynamo_xla.allow_execution`."""
+"""Refusing executions that a value read, a break or a fallback forces early."""
 
 import contextlib
 from collections.abc import Iterator

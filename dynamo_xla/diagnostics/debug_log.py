@@ -14,7 +14,7 @@ log = logging.getLogger("dynamo_xla")
 
 
 def _level() -> int:
-    """Also listens to executions, or stops, as the level now says."""
+    """Read the debug level, and start or stop listening to executions to match it."""
     level = environment.integer(0, "DYNAMO_XLA_DEBUG_LEVEL", "PT_XLA_DEBUG_LEVEL")
     if (level >= 2) != (_executing in events.executing):
         (events.executing.append if level >= 2 else events.executing.remove)(_executing)

@@ -1,4 +1,4 @@
-"""`dynamo_xla.explain`."""
+"""Running a function once, and recording its graphs, breaks and fallbacks."""
 
 import dataclasses
 import warnings
@@ -38,7 +38,7 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Explanation:
 def explain_call(
     fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, check: bool
 ) -> Explanation:
-    """With `check`, also compare every op with eager."""
+    """Explain one call. With `check`, also compare every op with eager."""
     sync()
     given, plain = api.inside(fn), api.uncompiled(fn)
     options = (

@@ -11,7 +11,10 @@ _FREE = {
 
 
 def count_flops(jaxpr: Any) -> int:
-    """Two per multiply-add, one per element otherwise. A loop of unknown length counts once."""
+    """Count two FLOPs per multiply-add, and one per element otherwise.
+
+    A loop of unknown length counts once.
+    """
     return sum(map(_of_equation, jaxpr.eqns))
 
 

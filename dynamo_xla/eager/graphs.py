@@ -26,7 +26,10 @@ class Argument:
 
 
 def graph_of(op: Any, functional: Any, positional: int, template: Any, inputs: list[Any]) -> Graph:
-    """`template` holds the op's arguments by name, with a `Argument` for each of `inputs`."""
+    """Build the graph of one op.
+
+    `template` holds its arguments by name, with an `Argument` for each input.
+    """
     graph, targets = Graph(), operators.written_arguments(op)
     with modes.plain_torch(), modes.fake_mode():
         placeholders = [_placeholder(graph, index, value) for index, value in enumerate(inputs)]

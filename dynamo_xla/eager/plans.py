@@ -64,7 +64,10 @@ _located: set[str | None] = set()
 
 
 def _with_line(fallback: FallbackReason) -> FallbackReason:
-    """Only the first fallback of an op is warned of, so only it needs a look at the stack."""
+    """Add the user's line to a fallback.
+
+    Only an op's first is warned of, so only that one walks the stack.
+    """
     _located.add(fallback.op)
     return dataclasses.replace(fallback, where=next(reversed(calling_frames()), None))
 

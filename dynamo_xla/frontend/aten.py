@@ -73,7 +73,7 @@ def frozen_if_asked(
 
 
 def _outside_modes(run: Boxed) -> Boxed:
-    """Eager mode must not take a compiled function's views and fallbacks for ops of its own."""
+    """Run a graph with dispatch modes off, so that eager mode leaves its fallbacks alone."""
 
     def run_graph(args: list[Any]) -> Any:
         if not modes.has_dispatch_modes():
@@ -85,5 +85,8 @@ def _outside_modes(run: Boxed) -> Boxed:
 
 
 def refuse(fallback: FallbackReason, name: str, args: list[Any]) -> None:
-    """Raised at the call, where Dynamo does not wrap it in an error of its own."""
+    """Raise `GraphBreakError`.
+
+    It runs at the call, where Dynamo does not wrap it in an error of its own.
+    """
     raise GraphBreakError(fallback.message(name))

@@ -33,7 +33,7 @@ class NotCaptured(Exception):
 
 
 def cannot_capture(reason: str, fix: str) -> NotCaptured:
-    """For something that the user may take away again, such as a hook."""
+    """Make the error for a cause that the user may remove again, such as a hook."""
     return NotCaptured(FallbackReason(Cause.BREAK, reason, fix, None), lasting=False)
 
 
@@ -108,7 +108,10 @@ class _Call(threading.local):
 
 @dataclasses.dataclass(eq=False)
 class _Backend:
-    """Dynamo keeps its backends for good, so this must not lead to the function or its model."""
+    """The backend of one captured function.
+
+    Dynamo keeps backends for good, so it must not hold the model.
+    """
 
     options: Options
     history: History
@@ -171,7 +174,10 @@ def _detached(value: Any) -> Any:
 
 
 def _with_detached_results(function: Any) -> Callable[..., Any]:
-    """Dynamo refuses to return a loss whose graph a traced backward() has used up."""
+    """Wrap a function to detach its results.
+
+    Dynamo refuses to return a loss after a traced backward().
+    """
     # It runs among the function's own globals, so it has to close over all that it uses.
     # Dynamo would otherwise import the function's module, which a script may not have.
     backward_has_run, tree_map, detached = _backward_has_run, pytree.tree_map, _detached

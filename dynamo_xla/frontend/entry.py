@@ -66,7 +66,10 @@ def compile_graph(
     weight_names: Mapping[int, str] | None = None,
     rename: Callable[[str], str] = str,
 ) -> Callable[..., Any]:
-    """`weight_names`, by `id`, and `rename` improve on Dynamo's names for the graph's inputs."""
+    """Compile one of Dynamo's graphs.
+
+    `weight_names`, by `id`, and `rename` improve on Dynamo's names for the graph's inputs.
+    """
     events.starting()
     code = dynamo.traced_code()
     found = graph_breaks.around(module, code)
@@ -157,7 +160,7 @@ def _in_eager(
 
 
 def _realign(weights: Sequence[Any]) -> None:
-    """Now is the best time: autograd does not hold the weights yet."""
+    """Move misaligned weights to 64-byte aligned memory, before autograd takes references."""
     plain = [w for w in weights if type(w) in (torch.Tensor, torch.nn.Parameter)]
     dense = [w for w in plain if w.is_cpu and w.layout == torch.strided and not w.is_quantized]
     if any(map(cpu_storage.is_misaligned, dense)) and not devices.forked:

@@ -16,7 +16,7 @@ LIMIT_FIX = "Keep what changes in a tensor, or raise torch._dynamo.config.recomp
 
 
 class MissHandler:
-    """A `frames.Around`."""
+    """Decides what to do with a frame that Dynamo has no graph for."""
 
     def __init__(self) -> None:
         self._exhausted: weakref.WeakKeyDictionary[types.CodeType, Any] = (
@@ -46,8 +46,8 @@ class MissHandler:
         events.record_fallback(fallback)
 
     def trace(self, miss: frames.Miss) -> Any:
-        # Twins and other backends' graphs do not count. torch's `isolate_recompiles` would see to
-        # the latter, but it is one switch for all threads, and older versions lack it.
+        # Exclude duplicate entries and other backends from the recompile limit. torch's
+        # `isolate_recompiles` is one switch for all threads, and older versions lack it.
         others, limits = miss.graph_counts()[1], ("recompile_limit", "accumulated_recompile_limit")
         raised = {name: getattr(dynamo.config, name) + others for name in limits}
         with dynamo.config.patch(raised), graphs.traceable_tensor_checks():

@@ -30,7 +30,7 @@ class Recording:
     weights: Sequence[Tensor]
 
     def compiled(self, name: str, options: Options) -> Callable[..., Sequence[Tensor]]:
-        """The result must be given contiguous tensors of the recorded shapes."""
+        """Compile the recording. The result takes contiguous tensors of the recorded shapes."""
         module, origin = GraphModule(torch.nn.Module(), self.graph), Origin(History(name), name)
         with collecting_rarely():
             run = frozen_if_asked(module, options, lambda x: compile_aten(x, options, origin)[0])
@@ -44,7 +44,10 @@ def record(
     faking: contextlib.AbstractContextManager[Any] | None = None,
     updated: int = 0,
 ) -> Recording:
-    """The function's first `updated` results are the new values of its first inputs."""
+    """Trace a function on fake tensors.
+
+    Its first `updated` results are the new values of its first inputs.
+    """
     with (
         collecting_rarely(),
         torch.no_grad(),
@@ -84,7 +87,9 @@ def _run_under(
 
 @contextlib.contextmanager
 def attributes_restored(model: torch.nn.Module) -> Iterator[None]:
-    """A forward that keeps something for later would keep a recording's fake tensors."""
+    """Restore a model's attributes after the block, so that it keeps none of a recording's fake
+    tensors.
+    """
     tables = [vars(part) for part in model.modules()]
     tables += [value for table in tables for value in table.values() if isinstance(value, dict)]
     saved = [dict(table) for table in tables]

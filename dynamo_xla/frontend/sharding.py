@@ -29,7 +29,10 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def spec_for(options: Options, name: str, shape: Sequence[int], is_weight: bool) -> Sequence[Any]:
-    """The first pattern that matches decides. Other tensors are replicated."""
+    """An input's PartitionSpec, by the first pattern that matches its name.
+
+    The default is replicated.
+    """
     specs: Mapping[str, Any] = (options.param_specs if is_weight else options.in_specs) or {}
     owner = name.removesuffix(STATE_SUFFIX)
     spec = next((tuple(s) for pattern, s in specs.items() if _matches(owner, pattern)), ())

@@ -25,7 +25,7 @@ class DynamicHints(NamedTuple):
 
 
 class Tracer(MissHandler):
-    """Its settings hold only during a trace, so no other code sees them."""
+    """Applies Dynamo's settings for the length of a trace only, so no other code sees them."""
 
     def __init__(
         self, history: History, hints: DynamicHints, *, whole_step: bool, full_graph: bool

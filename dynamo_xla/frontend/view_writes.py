@@ -71,9 +71,10 @@ def _windows(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
 
 
 def take_from_inputs(graph: Graph) -> None:
-    """AOTAutograd applies such a result's strides and offset to the input's own storage.
+    """Rewrite returned views of an updated input as views of the input itself.
 
-    It traces a view of the new value, which starts a storage of its own. So view the input.
+    AOTAutograd traces a view of the new value, and then applies its strides and offset to the
+    input's storage.
     """
     if not (positions := dynamo.input_views(graph)):
         return

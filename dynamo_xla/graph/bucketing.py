@@ -40,13 +40,16 @@ class BucketSizes:
         return cls({dim: sorted(sizes) for dim, sizes in given.items()})
 
     def rounded_up(self, size: int, dim: int | None, fineness: int = 0) -> int:
-        """Each step of `fineness` halves the distance between the default buckets."""
+        """The bucket of a size.
+
+        Each step of `fineness` halves the distance between the default buckets.
+        """
         sizes = self.given.get(dim) or self.given.get(None, ())
         if sizes and size <= sizes[-1]:
             return sizes[bisect.bisect_left(sizes, size)]
         if size <= 2:
             return size
-        # 4, 6, 8, 12, 16, 24, 32, 48, ...: less than a third of a bucket is junk.
+        # 4, 6, 8, 12, 16, 24, 32, 48, ...: less than a third of a bucket is padding.
         step = max(max(1 << ((size - 1).bit_length() - 2), 2) >> fineness, 1)
         return -(-size // step) * step
 
@@ -73,7 +76,7 @@ Values = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Choice:
-    """For one set of true sizes."""
+    """The bucket that one set of true sizes gets."""
 
     bucket: Bucket
     key: Hashable
@@ -196,7 +199,7 @@ class Bucketing:
         return tuple([static[i] if dim is None else tensors[i].shape[dim] for i, dim in places])
 
     def choice(self, tensors: Sequence[Tensor], static: Sequence[Any]) -> Choice | None:
-        """None if this call needs an exact executable."""
+        """Choose a call's bucket. None if it needs an exact executable."""
         return self._choose(self._values(tensors, static)) if self.symbols else None
 
     def give_up(self, static_reason: StaticReason) -> None:
@@ -205,7 +208,10 @@ class Bucketing:
         self.symbols = frozenset()
 
     def should_specialize(self, shapes: Hashable) -> bool:
-        """Counts a call with these shapes. Sizes that the user has given are kept to."""
+        """Count a call, and say whether its shapes are frequent enough for an exact executable.
+
+        Never when the user has set the buckets.
+        """
         if self._bucket_sizes.given:
             return False
         self._call_count += 1
@@ -223,7 +229,7 @@ class Bucketing:
         return Choice(self._bucket(extents), extents, true_sizes)
 
     def _wastes_too_much(self, values: Values, extents: Values) -> bool:
-        """One size wastes under a third of its bucket, but the waste of several multiplies."""
+        """Whether the padding of several sizes, multiplied, makes the graph's tensors too large."""
         if (
             self._bucket_sizes.given
             or len({*zip(values, extents, strict=True)} - {*zip(values, values, strict=True)}) < 2

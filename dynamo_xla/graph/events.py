@@ -12,15 +12,15 @@ from dynamo_xla.runtime.memory import writeback
 
 
 class Event(list[Callable[..., Any]]):
-    """Its listeners. A call on a hot path first asks whether there are any."""
+    """A list of listeners. A hot path first checks that it is not empty."""
 
     def __call__(self, *facts: Any) -> bool:
-        """Returns whether a listener has answered True."""
+        """Tell every listener, and return whether one has answered True."""
         return any([listener(*facts) for listener in tuple(self)])  # noqa: C419  # all must hear
 
     @contextlib.contextmanager
     def heard_by(self, listener: Callable[..., Any]) -> Iterator[None]:
-        """On this thread, and ahead of earlier listeners."""
+        """Add a listener for the length of a block, on this thread, ahead of earlier ones."""
         thread = threading.get_ident()
 
         def on_this_thread(*facts: Any) -> Any:
@@ -41,7 +41,7 @@ compiled = Event()
 executing = Event()
 #: The `FallbackReason` that the next execution will end at, or that is happening.
 about_to_fall_back = Event()
-#: An `FallbackReason`. A listener that answers True reports it in place of the count and warning.
+#: A `FallbackReason`. A listener that answers True reports it in place of the count and warning.
 fell_back = Event()
 #: The `FallbackReason` for which a training step runs as several graphs.
 step_split = Event()
@@ -50,7 +50,7 @@ padding_failed = Event()
 
 
 def record_fallback(fallback: FallbackReason, *, counted: bool = True) -> None:
-    """Called each time that eager takes over."""
+    """Count and warn that eager is taking over, after syncing stale tensors."""
     writeback.sync_to_host()
     if about_to_fall_back:
         about_to_fall_back(fallback)

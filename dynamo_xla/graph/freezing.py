@@ -126,7 +126,10 @@ class _Recipe:
         return done[node]
 
     def result(self, args: Sequence[Any]) -> Tensor:
-        """Kept with the first source, so that the graphs for all input shapes share one copy."""
+        """The frozen tensor.
+
+        It is cached on its first source, so the graphs for all shapes share one copy.
+        """
         sources = [args[index] for index in self.sources]
         copies, stamps = staleness.copies_of(sources[0]), [*map(staleness.stamp, sources)]
         key = self._key, sources[0].storage_offset(), sources[0].stride()

@@ -1,4 +1,4 @@
-"""One call's way into a bucket's executable, and its results' way out."""
+"""Padding one call's inputs to its bucket, and cutting its results back."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -45,7 +45,7 @@ def _traced_order(example: Tensor) -> tuple[int, ...]:
 
 
 class PaddedCall:
-    """It depends on the call's shapes and strides, but holds none of its tensors."""
+    """The padded layouts of one set of shapes and strides. It holds none of the call's tensors."""
 
     def __init__(
         self, shapes: Shapes, choice: Choice, tensors: Sequence[Tensor], static: Sequence[Any]
@@ -101,6 +101,6 @@ def _evaluated(sizes: Sequence[Any], known: Mapping[Any, int]) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _layout(dtype: torch.dtype, shape: Any, strides: Any, padded: tuple[int, ...]) -> Layout:
-    """That of the padded copy: its dimensions keep their order in memory."""
+    """The layout of an input's padded copy, whose dimensions keep their order in memory."""
     true = Layout.strided(dtype, shape, strides)
     return Layout.strided(dtype, padded, Layout(dtype, padded, true.order, true.expanded).strides)

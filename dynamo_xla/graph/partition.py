@@ -44,7 +44,10 @@ class Partition:
 
 
 def partition(graph: Graph, make_segment: SegmentMaker, *, guarded: bool) -> Partition:
-    """`guarded` says that the graph's static inputs always have their traced sizes and strides."""
+    """Cut a graph into segments and a host graph.
+
+    `guarded` says that the graph's static inputs always have their traced sizes and strides.
+    """
     return _Partitioner(graph, make_segment, guarded).run()
 
 
@@ -131,7 +134,10 @@ class _Partitioner:
         self.emit(node)
 
     def reads_host_storage(self, node: Node) -> bool:
-        """Only torch can apply strides to memory that XLA did not lay out."""
+        """Whether an op applies strides to memory that XLA did not lay out.
+
+        Only torch can run it.
+        """
         return node.target is aten.as_strided.default and nodes.view_root(node) not in self.members
 
     def needs_open_segment(self, node: Node) -> bool:
@@ -278,7 +284,10 @@ def _items_of(node: Node) -> Iterable[Node]:
 
 
 def _is_runtime(number: Node, shaping: set[Any], segment: set[Node]) -> bool:
-    """A number that decides no shape never becomes part of a cache key."""
+    """Whether a number is a run-time input.
+
+    One that decides no shape never becomes part of a cache key.
+    """
     decided_by_shapes = symbolic.symbols_of(nodes.example(number)) <= shaping
     return (number.meta.get(nodes.RUNTIME) or not decided_by_shapes) and all(
         support.accepts_runtime_scalar(user, number) for user in number.users if user in segment

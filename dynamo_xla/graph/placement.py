@@ -44,11 +44,11 @@ class Placement:
         return target_for(self.platform)
 
     def placed(self, source: Source) -> Source:
-        """With the shardings of its arguments."""
+        """Add this placement's shardings and calling convention to a source."""
         return source
 
     def launcher(self, source: Source) -> Launcher:
-        """For a source that has been `placed`."""
+        """Compile a source that has been `placed`, and make its launcher."""
         with signals.let_through(), progress.stage(f"compiling {source.name}"), collecting_rarely():
             executable = compile_source(source, self.device)
         return self._launcher(source, executable)
@@ -86,7 +86,10 @@ class OnCuda(OnDevice):
 
 
 class OnMesh(OnDevice):
-    """`spec_for` gives an input's spec from its name, its shape, and whether it is a weight."""
+    """CPU tensors, sharded over a mesh.
+
+    `spec_for` gives an input's spec from its name, its shape, and whether it is a weight.
+    """
 
     partitioned, may_pad = True, False
 

@@ -53,7 +53,10 @@ class Call(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Segment:
-    """The graph follows the convention of `lowering.program.Program`."""
+    """A graph that is one XLA execution, with its executables.
+
+    It follows `lowering.program.Program`.
+    """
 
     graph: Graph
     tensor_count: int

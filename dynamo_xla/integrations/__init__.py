@@ -1,1 +1,1 @@
-"""All that knows the names of other libraries."""
+"""transformers, sentence-transformers and peft: loading their models, and compiling them."""

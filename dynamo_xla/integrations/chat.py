@@ -73,7 +73,7 @@ class Generation:
 
     @classmethod
     def restore(cls, folder: Path, settings: Any, weights: Mapping[str, Tensor]) -> "Generation":
-        """Steps are traced from transformers' own code, with the bundle's weights."""
+        """Rebuild a bundle's model from transformers' own class, whose code the server traces."""
         import transformers
 
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)

@@ -31,7 +31,7 @@ class Classification:
         self.takes_images = limit is None
 
     def scores(self, logits: Tensor) -> Tensor:
-        """As transformers' pipelines have them."""
+        """Turn logits into scores, as transformers' pipelines do."""
         problem = getattr(self._config, "problem_type", None)
         if problem == "regression":
             return logits

@@ -1,4 +1,4 @@
-"""A transformers decoder as one pure step over a key-value cache that many sequences share."""
+"""A transformers decoder as one pure step over a KV cache that many sequences share."""
 
 import contextlib
 import functools
@@ -92,12 +92,15 @@ def _first_token() -> Rows:
 
 
 def _as_stored(entry: Tensor) -> Tensor:
-    """To write a row of 16-bit floats, XLA:CPU would widen the whole cache."""
+    """View 16-bit floats as int16.
+
+    To write a row of floats, XLA:CPU would widen the whole cache.
+    """
     return entry.view(torch.int16) if entry.itemsize == 2 else entry
 
 
 def _position_limit(config: Any) -> int | None:
-    """Past its original length, LongRoPE would change the keys that are in the cache."""
+    """The longest sequence. Past its original length, LongRoPE would change the cached keys."""
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         return rope["original_max_position_embeddings"]
@@ -105,7 +108,10 @@ def _position_limit(config: Any) -> int | None:
 
 
 class _Slots(transformers.Cache):
-    """Without `held` tensors, it keeps what the model gives it."""
+    """A transformers cache over the shared slots.
+
+    Without `held` tensors, it records what the model gives it.
+    """
 
     is_compileable = True
 
@@ -141,7 +147,10 @@ class _Slots(transformers.Cache):
 
 @contextlib.contextmanager
 def _masks_by_row(positions: Tensor) -> Iterator[None]:
-    """transformers' masks take all rows to be at one position. Its rules for them are kept."""
+    """Make transformers' masks use each row's own positions.
+
+    They assume one position for all rows.
+    """
 
     def by_row(make: Callable[..., Any], *, mask_function: Any, **settings: Any) -> Any:
         def allows(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -161,7 +170,9 @@ def _masks_by_row(positions: Tensor) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _fixed_frequencies(model: Any) -> Iterator[None]:
-    """These kinds of RoPE read the largest position, but change nothing within `limit`."""
+    """Turn off dynamic RoPE scaling, which reads the largest position but changes nothing within
+    `limit`.
+    """
     kinds = {part: getattr(part, "rope_type", None) for part in model.modules()}
     growing = {part: kind for part, kind in kinds.items() if kind in ("dynamic", "longrope")}
     try:

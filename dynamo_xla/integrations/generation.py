@@ -27,7 +27,7 @@ _BYPASSED = FallbackReason(
 def compile_generation(model: Any, **options: Any) -> Any:
     """Compile a transformers model, in place, for `model.generate(...)`. Returns the model.
 
-    Where the model supports one, the key-value cache becomes a static one, updated in place,
+    Where the model supports one, the KV cache becomes a static one, updated in place,
     whose length is a power of two. `options` are those of `dynamo_xla.compile`.
     """
     inner = wrapping.under_peft(api.uncompiled(model))
@@ -45,7 +45,10 @@ def compile_generation(model: Any, **options: Any) -> Any:
 
 
 def supports_static_cache(model: Any) -> bool:
-    """As transformers declares it. ALiBi's biases come from the mask, which that cache changes."""
+    """Whether transformers declares a static cache for the model.
+
+    ALiBi's biases would change with one.
+    """
     config = model.config.get_text_config(decoder=True)
     return getattr(model, "_can_compile_fullgraph", False) and not getattr(config, "alibi", False)
 

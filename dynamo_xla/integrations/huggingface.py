@@ -119,7 +119,7 @@ def _require_all_weights(source: str, module: Any, missing: Sequence[str]) -> No
 
 
 def without_cache(module: torch.nn.Module) -> None:
-    """Outputs are then tensors alone. Parts of a model may hold their own copy of the config."""
+    """Turn `use_cache` off in every part's config, so that outputs are tensors alone."""
     for config in (getattr(part, "config", None) for part in module.modules()):
         if hasattr(config, "use_cache"):
             config.use_cache = False  # type: ignore[union-attr]
@@ -183,6 +183,6 @@ def unpadded(batch: Any) -> list[dict[str, Tensor]]:
 
 
 def clipped(text: str, tokenizer: Any, limit: int) -> str:
-    """Without what is so far past `limit` tokens that it need not be tokenised."""
+    """Cut off text that lies so far past `limit` tokens that it need not be tokenised."""
     size = limit * _CHARACTERS_PER_TOKEN
     return text[-size:] if tokenizer.truncation_side == "left" else text[:size]

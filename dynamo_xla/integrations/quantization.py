@@ -20,7 +20,10 @@ class _Int8(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """Models read its dtype. A compiled graph drops the values if nothing uses them."""
+        """The dequantised weight.
+
+        Models read its dtype; a compiled graph drops the values if unused.
+        """
         return self.integers * self.scales[:, None]
 
 
@@ -47,7 +50,7 @@ class Int8Embedding(_Int8):
 
 
 def to_int8(model: nn.Module) -> None:
-    """In place, for plain linear layers and embeddings. Tied weights stay tied."""
+    """Quantise plain linear layers and embeddings in place. Tied weights stay tied."""
     done: dict[tuple[int, bool], tuple[Tensor, Tensor, Tensor]] = {}
 
     def rounded(weight: Tensor, is_turned: bool = False) -> tuple[Tensor, Tensor]:

@@ -25,7 +25,7 @@ _USUAL_LIMIT = 512
 
 
 def with_task(model: Model, trust_remote_code: bool) -> Model:
-    """The model itself, unless its files say that it embeds, classifies or generates."""
+    """Attach a task to a model whose files say that it embeds, classifies, reranks or generates."""
     if model.source is None:
         return model
     module, source = model.function, model.source

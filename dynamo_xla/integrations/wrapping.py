@@ -33,7 +33,7 @@ class Wrapping:
     )
 
     def applied_to(self, plain: Any, module: nn.Module | None, ready: Any = None) -> Run:
-        """`ready` is what `torch.compile` has already made of `plain`."""
+        """Compile `plain`. `ready` is what `torch.compile` has already made of `plain`."""
         name = self.name or (None if module is None else type(module).__name__)
         hints = DynamicHints(self.symbolic, _GRAPHS)
         inner = api.CompiledFunction(plain, self.options, name, self.limit, hints)
@@ -77,7 +77,10 @@ def _alias(tensor: Tensor) -> Tensor:
 def _with_symbolic_text(
     run: Run, names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    """Dynamo would wait for a second size, and then trace and compile the first one again."""
+    """Mark the batch and length as dynamic.
+
+    Dynamo would wait for a second size, and trace again.
+    """
     given = {**dict(zip(names, args, strict=False)), **kwargs}
     texts = [x for name in _TEXTS if isinstance(x := given.get(name), Tensor) and x.dim() > 1]
     if all(text.shape[1] == 1 for text in texts):
@@ -140,5 +143,5 @@ def compile_in_place(module: nn.Module, wrapping: Wrapping) -> None:
 
 
 def under_peft(model: Any) -> Any:
-    """peft's `generate` goes straight to the model that it wraps."""
+    """The model inside a peft wrapper, which peft's `generate` calls directly."""
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model

@@ -19,7 +19,7 @@ from dynamo_xla.models import builtin
 def load_model(
     spec: str | None, *, trust_remote_code: bool = False, dtype: Any = torch.float32
 ) -> Model:
-    """`dtype` is for Hugging Face models, and may be "auto"."""
+    """Load MODEL with example inputs. `dtype` is for Hugging Face models, and may be "auto"."""
     if spec is None:
         return _from_pair("small-gpt", builtin.small_gpt())
     file, colon, factory = spec.rpartition(":")
@@ -41,7 +41,10 @@ def load_model(
 def load_for_serving(
     spec: str, *, trust_remote_code: bool, dtype: str | None, int8: bool, device: str | None
 ) -> Model:
-    """With its task. Without `dtype`, a Hugging Face model is float32, and others stay as given."""
+    """Load MODEL with its task.
+
+    Without `dtype`, a Hugging Face model is float32, and others stay as given.
+    """
     if _is_bundle(spec):
         if int8 or dtype not in (None, "auto"):
             raise ModelError("A bundle's dtypes are fixed. Leave out --dtype and --quantize.")

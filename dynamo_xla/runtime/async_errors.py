@@ -21,7 +21,7 @@ class _Unread:
 
 
 class _Mailbox:
-    """A thread's errors are its own. It has at most one unread, as each launch reads the last."""
+    """One thread's unread error. There is at most one, as each launch reads the last."""
 
     unread: _Unread | None = None
 

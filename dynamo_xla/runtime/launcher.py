@@ -68,7 +68,7 @@ class Launcher:
     def _run(
         self, tensors: Sequence[Tensor], scalars: Sequence[Any], seeds: Any, is_retry: bool = False
     ) -> list[jax.Array]:
-        """Returns the results that follow the updated inputs."""
+        """Bind, execute and write back. Returns the results that follow the updated inputs."""
         memory, updated = self._memory, self._signature.updated
         try:
             arrays = memory.bind(tensors, scalars, seeds)
@@ -105,7 +105,7 @@ class Launcher:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """XLA:CPU reports a failed allocation under the code INTERNAL."""
+    """Whether an error is a failed allocation. XLA:CPU reports those under the code INTERNAL."""
     words = "RESOURCE_EXHAUSTED", "Out of memory"
     return isinstance(error, MemoryError) or any(each in str(error) for each in words)
 

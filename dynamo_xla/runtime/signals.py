@@ -42,7 +42,10 @@ def _on_main_thread() -> bool:
 
 @contextlib.contextmanager
 def held() -> Iterator[None]:
-    """Handlers run at the block's end; or during a compile, if nothing has been updated yet."""
+    """Defer signal handlers to the block's end.
+
+    They run during a compile, if nothing has been updated yet.
+    """
     global _holding, _updated
     if _holding or not _on_main_thread():
         yield
@@ -68,7 +71,7 @@ def held() -> Iterator[None]:
 
 @contextlib.contextmanager
 def let_through() -> Iterator[None]:
-    """For a compile, which is long and changes no state."""
+    """Let signals through during a compile, which is long and changes no state."""
     global _compiling
     if _compiling or (_updated and _holding) or not _on_main_thread():
         yield
@@ -82,7 +85,7 @@ def let_through() -> Iterator[None]:
 
 
 def updating() -> None:
-    """From here to the end of `held`, nothing lets a signal through."""
+    """Block signals from here to the end of `held`."""
     global _updated
     if _on_main_thread():
         _updated = True

@@ -29,7 +29,7 @@ class Stamp(NamedTuple):
 
 
 def stamp(tensor: Tensor) -> Stamp:
-    """Changes with every write that torch's own ops make, and at `refresh`."""
+    """A value that changes with every write by torch's own ops, and at `refresh`."""
     may_be_statistics = tensor.dim() == 1 and not isinstance(tensor, nn.Parameter)
     content = _content(tensor) if may_be_statistics and len(tensor) <= _MAX_CHANNELS else None
     offset = int(tensor.storage_offset())
@@ -46,7 +46,7 @@ def _content(vector: Tensor) -> bytes:
 
 @functools.cache
 def _watch_optimizers() -> None:
-    """A fused optimizer raises no version either, and may change any few of a weight's values."""
+    """Refresh after each step of a fused optimizer, which raises no version counter."""
 
     def forget_fused(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
         if any(group.get("fused") for group in optimizer.param_groups):

@@ -33,7 +33,7 @@ class Telemetry:
         prometheus.ProcessCollector(registry=self.registry)
 
     def start_at_zero(self, route: str) -> None:
-        """A rate would miss a counter's first step from absent to 1."""
+        """Create a route's counters at 0. A rate would miss their first step from absent to 1."""
         self.requests.labels(route)
         for status in _FAILURES:
             self.failures.labels(route, status)

@@ -1,1 +1,1 @@
-"""`dynamo_xla.compile`: a module, a function or a whole training step as one graph."""
+"""Capturing a whole training step, optimizer included, as one graph."""

@@ -1,4 +1,4 @@
-"""What a stand-in would silently leave out of an optimizer's step. Each keeps it from capture."""
+"""Why an optimizer cannot be captured: whatever its proxy would silently leave out of a step."""
 
 import functools
 import inspect
@@ -34,7 +34,7 @@ def before_call(optimizer: optim.Optimizer, proxy: OptimizerProxy) -> str | None
 
 
 def at_step(optimizer: optim.Optimizer, proxy: OptimizerProxy) -> str | None:
-    """Those that can also arise between the start of a split step and its update."""
+    """The reasons that can also arise between the start of a split step and its update."""
     name, groups = type(optimizer).__name__, optimizer.param_groups
     if any(each.get("differentiable") for each in (optimizer.defaults, *groups)):
         return f"{name} is differentiable"
@@ -86,7 +86,7 @@ def in_trace(optimizer: optim.Optimizer, proxy: OptimizerProxy) -> str | None:
 
 @functools.cache
 def unknown_arguments(kind: str) -> dict[str, Any]:
-    """Those that this torch's optimizer has and its formula lacks, with their defaults."""
+    """The arguments that this torch's optimizer has and our formula lacks, with their defaults."""
     known = {*stock.STOCK[kind].hyperparameters, *_HARMLESS}
     parameters = inspect.signature(getattr(optim, kind)).parameters
     return {key: each.default for key, each in parameters.items() if key not in known}

@@ -55,7 +55,9 @@ class Reachable:
 
 
 def reach_of(function: Any, arguments: Iterable[Any], names: Iterable[str] = ()) -> Reachable:
-    """Follows arguments, closures, globals, containers, and the attributes that the code names."""
+    """Find a function's optimizers and modules, through arguments, closures, globals and
+    attributes.
+    """
     reach = Reachable(names=set(names))
     while True:
         known = len(reach.names)

@@ -23,7 +23,7 @@ def _decayed(xp: Any, p: Any, g: Any, h: Any, low: Low) -> tuple[Any, Any]:
 
 
 def _between(xp: Any, start: Any, end: Any, share: Any) -> Any:
-    """As `lerp`, which starts from the nearer end."""
+    """Interpolate as `torch.lerp` does, from the nearer end."""
     is_near = share < 0.5
     return xp.where(is_near, start, end) + xp.where(is_near, share, share - 1) * (end - start)
 

@@ -15,8 +15,11 @@ from dynamo_xla.compat.optimizers import READY, STEPPED, UNSCALED
 from dynamo_xla.training.optimizer_proxy import Pairs, StockOptimizerProxy, shadowing
 
 
-class ScalerStandIn:
-    """It raises where the scaler would. The step is then run in pieces, with the real one."""
+class ScalerProxy:
+    """A traceable `GradScaler`.
+
+    It raises where the real one would, and the step then runs in pieces.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -97,13 +100,13 @@ class ScalerStandIn:
         self._note(index, UNSCALED, overflowed.float())
 
 
-_stand_ins: weakref.WeakKeyDictionary[GradScaler, ScalerStandIn] = weakref.WeakKeyDictionary()
+_stand_ins: weakref.WeakKeyDictionary[GradScaler, ScalerProxy] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
-def standing_in(scaler: GradScaler, pairs: Pairs) -> Iterator[None]:
-    """A scaler that is off, or that has methods of its own, is traced as it is."""
-    proxy = _stand_ins.setdefault(scaler, ScalerStandIn())
+def proxied(scaler: GradScaler, pairs: Pairs) -> Iterator[None]:
+    """Shadow a stock scaler's methods with its proxy's. Any other scaler is traced as it is."""
+    proxy = _stand_ins.setdefault(scaler, ScalerProxy())
     with proxy.lock, contextlib.ExitStack() as stack:
         if scaler.is_enabled() and optimizers.is_stock(scaler):
             proxy.prepare(scaler, pairs)

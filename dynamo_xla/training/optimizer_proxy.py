@@ -17,7 +17,7 @@ from dynamo_xla.training.update import update_in_place
 
 
 class OptimizerProxy:
-    """For an optimizer that is not a stock one: its own `step`, without torch's graph breaks."""
+    """Traces a custom optimizer's own `step`, without the graph breaks that torch adds."""
 
     def __init__(self, optimizer: optim.Optimizer) -> None:
         self.lock = threading.RLock()
@@ -53,7 +53,7 @@ class OptimizerProxy:
 
 
 def _plain_twin(optimizer: optim.Optimizer) -> Any:
-    """The optimizer's methods on a class that Dynamo gives no special treatment."""
+    """The optimizer's methods on a class that Dynamo gives no special padding rule."""
     own = [cls for cls in reversed(type(optimizer).__mro__) if cls not in (optim.Optimizer, object)]
     members = {k: v for cls in own for k, v in vars(cls).items() if not k.startswith("__")}
     members["step"] = optimizers.without_step_hooks(type(optimizer).step)
@@ -61,7 +61,10 @@ def _plain_twin(optimizer: optim.Optimizer) -> Any:
 
 
 class StockOptimizerProxy(OptimizerProxy):
-    """Hyperparameters become one tensor per group, and missing state is made ahead of the step."""
+    """Traces a stock optimizer.
+
+    Hyperparameters are one tensor per group, and state is made ahead.
+    """
 
     def __init__(self, optimizer: optim.Optimizer, kind: str) -> None:
         super().__init__(optimizer)
@@ -74,13 +77,13 @@ class StockOptimizerProxy(OptimizerProxy):
         self._made: dict[int, dict[str, Tensor]] = {}
         #: Per group: hyperparameters that are tensors, by position. They are read in the graph.
         self._tensors: list[dict[int, Tensor]] = []
-        #: Per group: its switches and its list of parameters, as the slots were made for them.
+        #: Per group: its switches and its list of parameters, as `updates` was made for them.
         self._prepared: list[tuple[list[Any], list[Tensor]]] = []
         #: Whether the trace under way has changed one of those before the step.
         self.is_outdated = False
         #: For each step of this call: whether a `GradScaler` skipped it, or None without one.
         self.skips: tuple[Tensor | None, ...] = ()
-        #: Per parameter: where its slot has a count that the host advances, or -1. Bringing a
+        #: Per parameter: where its state has a count that the host advances, or -1. Bringing a
         #: count back from a GPU would make the host wait.
         self._host_counts: list[int] = []
         self._counted: tuple[int, ...] = ()
@@ -130,7 +133,10 @@ class StockOptimizerProxy(OptimizerProxy):
         return made | present
 
     def finish(self, optimizer: optim.Optimizer) -> None:
-        """Only parameters that were stepped get state, as in eager."""
+        """Hand the new state to the optimizer.
+
+        Only parameters that were stepped get any, as in eager.
+        """
         super().finish(optimizer)
         if counts := [self.updates[i][2][self._host_counts[i]] for i in self._counted]:
             optimizers.add_to_each(counts, 1)
@@ -146,7 +152,7 @@ class StockOptimizerProxy(OptimizerProxy):
         self.updates = []  # state that the user drops must not live on here
 
     def _keeps_state(self, optimizer: optim.Optimizer) -> bool:
-        """A fused Adam makes its state even for a step that it skips."""
+        """Whether a skipped step still creates state, as a fused Adam's does."""
         is_fused = optimizers.unscales_by_itself(optimizer) and self.kind != "SGD"
         return is_fused or not all(self.skips)
 
@@ -186,7 +192,7 @@ class StockOptimizerProxy(OptimizerProxy):
         return True
 
     def _current_numbers(self, index: int) -> Tensor:
-        """The function may have set its own learning rate, or changed a tensor that holds it."""
+        """Read a group's hyperparameters again. The function may have set its own learning rate."""
         loaded, changed = self.numbers[index], self._tensors[index]
         if self._was_written(index):
             group, (switches, parameters) = self.groups[index], self._prepared[index]

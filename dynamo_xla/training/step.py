@@ -82,7 +82,7 @@ class TrainingStep:
                     optimizer_proxy.shadowing(wrapper, **accelerate.traceable_methods(wrapper))
                 )
             for scaler in reach.scalers:
-                stack.enter_context(loss_scale.standing_in(scaler, pairs))
+                stack.enter_context(loss_scale.proxied(scaler, pairs))
             if self.options.resident:
                 stack.enter_context(writeback.defer_writeback(reach.modules, reach.optimizers))
             return self.whole(args, kwargs)
@@ -139,7 +139,7 @@ class TrainingStep:
         return loss
 
     def _untraced(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        """Dynamo stays out of `step`, but the closure that it calls is compiled again."""
+        """Keep Dynamo out of `step`, but compile the closure that it calls."""
 
         def optimizer_step(closure: Callable[[], Any] | None = None) -> Any:
             return step(closure and functools.partial(self.closure, (closure,), {}))
@@ -152,7 +152,7 @@ def _call(closure: Callable[[], Any]) -> Any:
 
 
 def _weight_names(reach: Reachable, pairs: Pairs) -> dict[int, str]:
-    """State goes by its parameter's name, so that it is sharded like it."""
+    """Name weights and state for sharding. State goes by its parameter's name."""
     names = reach.weight_names()
     for _, proxy in pairs:
         for state, p in proxy.state_owners():

@@ -16,11 +16,11 @@ from dynamo_xla.training import formulas
 
 Group = Mapping[str, Any]
 FLAGS = ("maximize", "nesterov", "decoupled_weight_decay")
-#: The keys of a param group that decide a `UpdateSpec`, by being zero or not.
+#: The keys of a param group that decide an `UpdateSpec`, by being zero or not.
 SWITCHES = (*FLAGS, "amsgrad", "centered", "momentum", "dampening")
 #: State with one number per parameter, which formulas get in float64.
 SCALAR_STATE = ("step", "mu_product", "eta", "mu")
-#: Keys of a param group whose values are part of a `UpdateSpec`.
+#: Keys of a param group whose values are part of an `UpdateSpec`.
 CONSTANTS = ("ns_steps", "adjust_lr_fn")
 #: Hyperparameters that are several numbers. So is Adafactor's `eps`.
 _LENGTHS = {"betas": 2, "etas": 2, "step_sizes": 2, "ns_coefficients": 3}
@@ -123,7 +123,7 @@ STOCK = {
 
 @dataclass(frozen=True)
 class UpdateSpec:
-    """All about one parameter's update that is part of the compiled program."""
+    """The part of one parameter's update that is compiled into the program."""
 
     kind: str
     #: Those of `FLAGS` that are on.
@@ -139,7 +139,7 @@ class UpdateSpec:
         return cls(kind, flags, STOCK[kind].state(p, group) if may_step else (), constants)
 
     def encoded(self) -> str:
-        """An op's argument cannot be an object."""
+        """The spec as a string, since an op's argument cannot be an object."""
         return _encoded(self.kind, self.flags, self.state, *self.constants.items())
 
     @classmethod
@@ -160,7 +160,10 @@ def kind_of(optimizer: optim.Optimizer) -> str | None:
 
 
 def initial_state(key: str, p: Tensor, group: Group, defaults: Group) -> Tensor:
-    """State that starts from the learning rate is NaN here, and the first step sets it."""
+    """Make one piece of state.
+
+    If it starts from the learning rate it is NaN, and the first step sets it.
+    """
     if key in SCALAR_STATE:
         value = {"step": 0.0, "eta": math.nan}.get(key, 1.0)
         double = torch.get_default_dtype() == torch.float64 and not group.get("fused")

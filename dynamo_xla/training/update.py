@@ -47,7 +47,7 @@ def _apply(xp: Any, spec: UpdateSpec, numbers: Any, grad: Any, old: Sequence[Any
 
 @torch.library.custom_op("dynamo_xla::optimizer_update", mutates_args=())
 def optimizer_update(spec: str, numbers: Tensor, grad: Tensor, old: list[Tensor]) -> list[Tensor]:
-    """From the parameter and its state to their new values."""
+    """Compute the new values of a parameter and its state."""
     arrays = [numpy_copy(tensor) for tensor in (numbers, grad, *old)]
     with np.errstate(all="ignore"):
         results = _apply(np, UpdateSpec.decoded(spec), arrays[0], arrays[1], arrays[2:])
@@ -70,7 +70,10 @@ def _rule(spec: str, numbers: Array, grad: Array, old: Sequence[Array]) -> list[
 def update_in_place(
     spec: str, numbers: Tensor, grad: Tensor, old: list[Tensor], skips: Tensor | None, kept: int
 ) -> None:
-    """The tensor at position `kept`, if there is one, is only read."""
+    """Update a parameter and its state.
+
+    The tensor at position `kept`, if there is one, is only read.
+    """
     news = optimizer_update(spec, numbers, grad, old)
     for at, (tensor, new) in enumerate(zip(old, news, strict=True)):
         if at != kept:

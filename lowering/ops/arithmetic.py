@@ -90,7 +90,10 @@ def scaled(x: Array, factor: Number | Array) -> Array:
 
 
 def _term(x: Array, alpha: Number | Array) -> Array:
-    """Eager multiplies even by 1, which takes an infinity in one part to NaN in the other."""
+    """`alpha * x`.
+
+    Eager multiplies a complex `x` even by 1, so an infinite part makes the other NaN.
+    """
     if is_complex(x.dtype) and not isinstance(alpha, jax.Array) and alpha == 1:
         return lax.complex(x.real - 0 * x.imag, x.imag + 0 * x.real)
     return scaled(x, alpha)

@@ -33,7 +33,10 @@ BAND_SCORES, _FEWEST_QUERIES = 1 << 27, 16
 
 @dataclasses.dataclass(frozen=True)
 class Attending:
-    """Arrays are [batch, head, position, feature]. Keys and values may have fewer heads."""
+    """The operands of one attention call.
+
+    Arrays are [batch, head, position, feature]. Keys and values may have fewer heads.
+    """
 
     query: Array
     key: Array
@@ -62,7 +65,7 @@ def by_query_head(x: Array) -> Array:
 
 
 def within_reach(queries: Any, key: Array, value: Array, mask: Any) -> tuple[Array, Array, Any]:
-    """For causal attention. Later rows may be unwritten, and zero times NaN is NaN."""
+    """Drop the keys that no causal query sees. They may be unwritten, and zero times NaN is NaN."""
     if not (isinstance(queries, int) and isinstance(key.shape[2], int)):
         return key, value, mask
     return key[:, :, :queries], value[:, :, :queries], None if mask is None else mask[..., :queries]
@@ -80,7 +83,7 @@ def _kept(given: Attending, rows: Array) -> Array:
 
 
 def _band(given: Attending, rows: Array) -> tuple[Array, Array]:
-    """`rows` are the positions of the queries that `given` holds."""
+    """Attention for one band of queries, whose positions are `rows`."""
     heads, wide = given.key.shape[1], widen(given.query).dtype
     query = by_key_head(given.query, heads).astype(given.query.dtype)
     scores = jnp.einsum("bhgqd,bhkd->bhgqk", query, given.key, preferred_element_type=wide)
@@ -132,12 +135,15 @@ def _in_bands(given: Attending) -> tuple[Array, Array]:
 
 @context.building_block
 def attend(given: Attending) -> tuple[Array, Array]:
-    """The result, and the logarithm of each query's total weight."""
+    """The attention output, and each query's logsumexp."""
     return _in_bands(given)
 
 
 def gradients(given: Attending, grad: Array, of_bias: bool = False) -> Sequence[Array]:
-    """Of the queries, keys and values, and perhaps the bias. The weights are computed again."""
+    """The gradients of the query, key and value, and perhaps the bias.
+
+    The softmax is recomputed.
+    """
     names = ("query", "key", "value", "bias")[: 3 + of_bias]
     form: Callable[..., Any] = _in_bands if of_bias else attend
 
@@ -166,7 +172,7 @@ def attention(
 
 
 def _attention_labels(is_causal: bool, mask: Operand | None) -> tuple[Any, Any, Any]:
-    """Of the queries, of the keys, and of the mask."""
+    """The padding labels of the queries, the keys and the mask."""
     query, key = (ORDERED, ORDERED) if is_causal else ("query", "key")
     scores = ["batch", EXACT, query, key]
     return ["batch", EXACT, query], ["batch", EXACT, key], scores[4 - mask.rank :] if mask else []
@@ -181,7 +187,7 @@ def _equal_lengths(query: Operand, key: Operand, value: Operand, mask: Operand |
 def mask_padded_keys(
     op: PaddedOp, query: Operand, keys: Sequence[Operand], is_causal: bool, mask: Array | None
 ) -> Array | None:
-    """Clears the junk in the keys and values, and returns a mask that hides it."""
+    """Clears the padding in the keys and values, and returns a mask that hides it."""
     for each in keys:
         op[each] = op[each].masked([2], 0)
     axis = op[keys[0]].axes[2]

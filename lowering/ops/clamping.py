@@ -17,7 +17,10 @@ from dynamo_xla.lowering.promotion import for_compute
 
 @functools.cache
 def _eager_ignores_loose_bounds() -> bool:
-    """Up to torch 2.14 it raises, or wraps a negative bound for an unsigned type."""
+    """Whether eager accepts a bound that the dtype cannot hold.
+
+    Up to torch 2.14 it raises or wraps.
+    """
     with modes.plain_torch():
         return not torch.zeros((), dtype=torch.uint8, device="cpu").clamp(-1).item()
 

@@ -78,7 +78,10 @@ def broadcast(x: Array, source: int, group_name: str) -> Array:
 
 
 def agreed_failure(failure: Array) -> Array:
-    """Bad data on one rank fails the call on all, or their weights would drift apart."""
+    """Share a failed check among all ranks.
+
+    Bad data on one rank fails the call on all, or their weights would drift apart.
+    """
     if not any(map(is_collective, context.current().graph.nodes)):
         return failure
     failures = lax.all_gather(failure, AXIS)

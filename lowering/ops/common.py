@@ -95,7 +95,10 @@ def refuse_complex(node: Node) -> str | None:
 
 
 def unless_valid(is_valid: Callable[..., Any], *names: str) -> Refusal:
-    """For arguments that tracing lets through. The op then runs in eager, which raises."""
+    """Make a `refuses=` test for arguments that tracing lets through.
+
+    Eager then runs the op, and raises.
+    """
 
     def refusal(node: Node) -> str | None:
         is_ok = is_valid(*(nodes.argument(node, name) for name in names))
@@ -109,7 +112,7 @@ def wrap_dim(dim: int, rank: int) -> int:
 
 
 def reduction_axes(dims: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
-    """No dimensions means all of them."""
+    """Normalise a reduction's `dim` argument. None or an empty list means all axes."""
     if rank == 0:
         return ()
     if isinstance(dims, int):
@@ -118,7 +121,7 @@ def reduction_axes(dims: int | Sequence[int] | None, rank: int) -> tuple[int, ..
 
 
 def accepts_0d(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a shape-preserving op along a dimension: torch lets a 0-d tensor act as 1-d."""
+    """Let a shape-preserving op along a dimension take a 0-d tensor as 1-d, as torch does."""
 
     @functools.wraps(function)
     def rule(x: Array, *args: Any, **kwargs: Any) -> Any:

@@ -97,7 +97,7 @@ def assert_async(condition: Array, message: str = "Assertion failed") -> None:
 def assert_tensor_metadata(
     x: Array, size: Any = None, stride: Any = None, dtype: Any = None, **placement: Any
 ) -> None:
-    """Tracing has already checked this."""
+    """Do nothing: tracing has already checked the metadata."""
 
 
 padding_rule(aten._assert_tensor_metadata)(creation_padding)

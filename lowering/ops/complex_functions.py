@@ -15,7 +15,7 @@ Function = Callable[[Array], Array]
 
 
 def quotient(x: Array, y: Array) -> Array:
-    """Smith's formula."""
+    """Complex division, by Smith's formula."""
     is_wide = jnp.abs(y.real) >= jnp.abs(y.imag)
     maximum, minimum = jnp.where(is_wide, y.real, y.imag), jnp.where(is_wide, y.imag, y.real)
     ratio = minimum / maximum
@@ -31,12 +31,15 @@ def _reciprocal(z: Array) -> Array:
 
 
 def _times(z: Array, factor: float) -> Array:
-    """Part by part, so that an infinity in one leaves the other alone."""
+    """Scale the real and imaginary parts apart, so that an infinity in one spares the other."""
     return lax.complex(z.real * factor, z.imag * factor)
 
 
 def _infinite_with(z: Array, size: Array) -> Array:
-    """One infinite part makes a number infinitely large, even if the other is NaN."""
+    """Make a result infinite where either part of the operand is.
+
+    One infinite part makes a number infinitely large, even if the other is NaN.
+    """
     return jnp.where(jnp.isinf(z.real) | jnp.isinf(z.imag), np.inf, size)
 
 

@@ -69,14 +69,14 @@ def from_channels_last(x: Array) -> Array:
 
 @context.building_block
 def convolve(x: Array, weight: Array, window: Window) -> Array:
-    """Channels-last in and out; the weight is in torch's order."""
+    """Convolve an NHWC image with a weight in torch's OIHW order."""
     if window.transposed:
         return _transposed(x, weight, window)
     return _sliding(x, weight, window.stride, [(p, p) for p in window.padding], None, window)
 
 
 def reversed_kernel(weight: Array, groups: int) -> Array:
-    """Inputs and outputs swapped, and taps in reverse: what a transposed convolution slides."""
+    """The kernel that a transposed convolution slides: channels swapped, and taps reversed."""
     inputs, outputs, *kernel = weight.shape
     grouped = weight.reshape(groups, inputs // groups, outputs, *kernel)
     swapped = grouped.swapaxes(1, 2).reshape(groups * outputs, inputs // groups, *kernel)
@@ -205,7 +205,10 @@ def convolution_backward_padding(
 
 
 def _image_gradient(grad: Array, x: Array, weight: Array, window: Window) -> Array:
-    """A convolution and its transposed form are each other's gradient."""
+    """The gradient of a convolution's input.
+
+    A convolution and its transposed form are each other's gradient.
+    """
     sizes, spans = x.shape[1:-1], window.spans(weight.shape[2:])
     columns = zip(sizes, window.padding, spans, window.stride, strict=True)
     unvisited = tuple(0 if window.transposed else (n + 2 * p - r - 1) % s for n, p, r, s in columns)

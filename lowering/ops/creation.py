@@ -110,7 +110,10 @@ def arange_from_zero(end: Any, **options: Any) -> Array:
     *(prims.full, aten.arange),
 )
 def creation_padding(result: Operand, *arguments: Any) -> PaddingRule:
-    """These take only a dtype from a tensor, and their lists are sizes and strides."""
+    """Make the result at the bucket's size.
+
+    Tensor arguments give only a dtype, and lists are sizes.
+    """
     operands = {x: [FREE] * x.rank for x in leaves(arguments, Operand)}
     lists = [each for each in arguments if isinstance(each, list | tuple)]
     return PaddingRule(operands, [result.labels()], shapes=lists)

@@ -81,7 +81,10 @@ def _bag_of_each(indices: Array, offsets: Array) -> Array:
 
 
 def _fitted(values: Array, result: int) -> Array:
-    """Eager sizes its bookkeeping outputs by the kernel that it picks."""
+    """Pad or cut a bookkeeping result to eager's shape.
+
+    Eager sizes its bookkeeping outputs by the kernel that it picks.
+    """
     shape = context.result_shape(result)
     if values.ndim != len(shape):
         return jnp.zeros(shape, values.dtype)

@@ -25,7 +25,10 @@ def _unscaled(x: Array, dims: Sequence[int], forward: bool) -> Array:
 
 
 def _normalised(y: Array, shape: Sequence[int], dims: Sequence[int], normalization: int) -> Array:
-    """Mode 0 leaves the result, 1 divides by the root of the length, 2 by the length."""
+    """Scale a transform.
+
+    Mode 0 leaves the result, 1 divides by the root of the length, 2 by the length.
+    """
     return y * math.prod(shape[dim] for dim in dims) ** (-normalization / 2)
 
 

@@ -38,7 +38,7 @@ def _refuses_debug_mask(node: Node) -> str | None:
 
 
 def _unexpanded(bias: Optional) -> Optional:
-    """torch expands a mask over all heads before it calls these ops."""
+    """Undo torch's expansion of an attention mask over all heads."""
     source = context.noted(bias, EXPANDED_FROM)
     return bias if source is None else source
 
@@ -74,7 +74,7 @@ def backward(
 
 
 def _from_the_end(query: Array, key: Array, is_causal: bool) -> Any:
-    """Flash attention alone lets the last query see the last key."""
+    """The causal offset of flash attention, whose last query sees the last key."""
     return key.shape[2] - query.shape[2] if is_causal else None
 
 
@@ -188,7 +188,7 @@ _OPS = [f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient
 
 
 def _agree(query: Operand, key: Operand, value: Operand, bias: Operand | None) -> bool:
-    """Tracing these ops does not tie the sizes that must be equal, so they may be two symbols."""
+    """Whether sizes that must be equal have one symbol. Tracing these ops does not tie them."""
     batch, _, queries, _ = query.example.shape
     keys = key.example.shape[2]
     pairs = [(key.example.shape[0], batch), (value.example.shape[0], batch)]

@@ -56,7 +56,7 @@ def lstm_cell(
     input_bias: Tensor | None = None,
     hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    """The last result holds the four gates, for the backward pass."""
+    """One LSTM step. The last result holds the four gates, for the backward pass."""
     terms = [_wide(x) for x in (from_input, from_hidden, input_bias, hidden_bias) if x is not None]
     admit, keep, content, show = sum(terms[1:], terms[0]).chunk(4, 1)
     gates = admit.sigmoid(), keep.sigmoid(), content.tanh(), show.sigmoid()

@@ -1,4 +1,4 @@
-"""Products in groups of uneven size, as mixtures of experts have them.
+"""Grouped matmuls of uneven size, as mixtures of experts have them.
 
 `ends` holds where each group ends. Rows past the last group give zeros.
 """

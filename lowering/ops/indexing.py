@@ -56,7 +56,10 @@ def index(x: Array, indices: Indices) -> Array:
 def check_true_size(
     op: PaddedOp, index: Operand, x: Operand, dim: int, error: Any, *, wraps: bool = False
 ) -> None:
-    """The rule checks an index against the extent; this checks it against the true size."""
+    """Check an index against a padded dimension's true size.
+
+    The op's rule knows only the bucket's.
+    """
     if op[x].padded_dims([dim]):
         op[index] = checked_index(op[index].array, op[x].size(dim).true, error, wraps=wraps)
 
@@ -177,7 +180,10 @@ def gather(x: Array, dim: int, index: Array, *, sparse_grad: bool = False) -> Ar
 
 
 def gather_labels(group: Sequence[Operand], dim: int) -> list[Any]:
-    """An index may be smaller than its tensors. Then positions count from the start."""
+    """The padding labels of a gather or scatter.
+
+    An index may be smaller than its tensors, so the true elements must then come first.
+    """
     labels = []
     for each in range(group[0].rank):
         found = {symints.expr_or_int(x.example.shape[each]) for x in group if x.rank}

@@ -191,7 +191,10 @@ def inverse(a: Array, *, check_errors: bool = False) -> tuple[Array, Array]:
 
 
 def _determinant_factors(a: Array) -> tuple[Array, ...]:
-    """Eager factors the transpose of a contiguous real matrix, and its backward relies on that."""
+    """The LU factors that a determinant returns.
+
+    Eager factors the transpose of a contiguous real matrix, and its backward relies on that.
+    """
     example = nodes.example(context.current().node.args[0])
     return lu_factor(a.mT if symints.looks_contiguous(example) and not example.is_complex() else a)[
         :2
@@ -278,6 +281,6 @@ def matrix_exp(a: Array) -> Array:
     *(aten.linalg_qr, aten.linalg_lu, aten.linalg_lu_factor_ex, aten.linalg_matrix_exp),
 )
 def batched_matrix_padding(result: Operand, x: Operand, *_: Any) -> PaddingRule:
-    """Junk matrices are copies of true ones, since LAPACK may take long over others."""
+    """Pad only the batch, with copies of true matrices: LAPACK may take long over NaN."""
     batch = range(x.rank - 2)
     return PaddingRule({x: batch}, [batch], checked=[x])

@@ -52,7 +52,7 @@ def nll_loss(
 
 
 def _loss_labels(x: Operand) -> tuple[list[Any], list[Any]]:
-    """Of the scores, and of the targets."""
+    """The padding labels of the scores and of the targets."""
     labels = x.labels([min(x.rank - 1, 1)], ORDERED)
     return labels, [label for label in labels if label != ORDERED]
 

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix multiplication."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,12 +30,12 @@ CONTRACTED = "contracted"
 
 @context.building_block
 def operand(x: Array) -> Array:
-    """A factor in the type that it is multiplied in."""
+    """Cast a matmul's operand to the type that the target multiplies in."""
     return x
 
 
 def einsum(equation: str, x: Array, y: Array) -> Array:
-    """A product that accumulates in at least 32 bits."""
+    """An einsum that accumulates in at least 32 bits."""
     return jnp.einsum(equation, operand(x), operand(y), preferred_element_type=widened(x.dtype))
 
 
@@ -63,7 +63,7 @@ def int_mm(x: Array, y: Array) -> Array:
 
 @padding_rule(aten.mm, aten.bmm, aten.mv, aten.dot, aten.vdot, aten._int_mm)
 def matmul_padding(result: Operand, x: Operand, y: Operand, *_: Any) -> PaddingRule:
-    """Both factors are masked, as zero times NaN is NaN."""
+    """Zero the padding of both operands along the contraction, as zero times NaN is NaN."""
     labels = result.labels()
     batch = labels[: x.rank - 2] if x.rank > 2 else []
     left = [*labels[: x.rank - 1], CONTRACTED]

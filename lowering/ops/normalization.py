@@ -304,7 +304,10 @@ def batch_norm_that_writes_nothing(
     eps: Any,
     **mask: Optional,
 ) -> tuple[Array, ...]:
-    """Tracing and eager mode both turn the form that updates statistics into the functional op."""
+    """Batch norm without the new running statistics.
+
+    Tracing and eager mode both turn the form that updates statistics into the functional op.
+    """
     return batch_norm(x, weight, bias, mean, var, training, momentum, eps, **mask)[:3]
 
 

@@ -1,4 +1,4 @@
-"""Padding, and cutting images into columns and back."""
+"""Constant, reflection and replication padding; im2col and col2im."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -33,7 +33,9 @@ Positions = Callable[[Any, Any], Any]
 
 
 def _widths(pad: Sequence[int], rank: int) -> list[tuple[int, int]]:
-    """torch lists the last dimension first."""
+    """The (before, after) widths of each axis, from torch's list, which has the last dimension
+    first.
+    """
     given = list(zip(pad[::2], pad[1::2], strict=True))
     return [(0, 0)] * (rank - len(given)) + given[::-1]
 

@@ -16,7 +16,10 @@ _HIGH_DEGREE = 8
 def _by_recurrence(
     first: Array, step: Callable[[Array, Array, Array], Array], degree: Array
 ) -> Array:
-    """From the degree-1 member and `step(k, P[k], P[k-1]) = P[k+1]`. It ends early at NaN."""
+    """Evaluate a polynomial from its degree-1 member and `step(k, P[k], P[k-1]) = P[k+1]`.
+
+    It ends early at NaN.
+    """
     first, degree = jnp.broadcast_arrays(first, jnp.trunc(degree))
     degree = jnp.where(jnp.abs(degree) < 2.0**63, degree, -1)  # as eager's cast to an integer
 

@@ -105,7 +105,7 @@ def max_pool_values(x: Array, windows: Windows) -> Array:
 
 
 def _better(a: Pair, b: Pair) -> Pair:
-    """The first maximum wins; among NaNs, the last."""
+    """Choose between two (value, index) pairs. The first maximum wins; among NaNs, the last."""
     a_nan, b_nan = jnp.isnan(a[0]), jnp.isnan(b[0])
     ordered = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
     keep = jnp.where(a_nan & b_nan, a[1] > b[1], a_nan | ordered)

@@ -53,7 +53,7 @@ def draws(*ops: Any, runtime: tuple[str, ...] = ()) -> Any:
 
 
 def threefry(seed: Array, x: Array, y: Array) -> tuple[Array, Array]:
-    """Two random words from two that count. It fuses into its consumer, unlike JAX's loop."""
+    """Threefry-2x32, unrolled, so that it fuses into its consumer. JAX's own is a loop."""
     low, high = seed.astype(np.uint32), (seed >> np.uint64(32)).astype(np.uint32)
     keys = low, high, low ^ high ^ np.uint32(0x1BD11BDA)
     x, y = jnp.broadcast_arrays(x + low, y + high)
@@ -67,7 +67,7 @@ def threefry(seed: Array, x: Array, y: Array) -> tuple[Array, Array]:
 
 
 def _random_words(shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """From each element's position."""
+    """Two random 32-bit words for each element, from the seed and the element's position."""
     size, position = math.prod(shape), context.current().true_positions
     dtype = np.uint64 if isinstance(size, int) and size >= 2**32 else np.uint32
     position = lax.iota(dtype, size).reshape(shape) if position is None else position
@@ -179,7 +179,7 @@ def randint(low: Any, high: Any, size: Any, **options: Any) -> Array:
 
 @draws(aten.randint_like, runtime=("low", "high"))
 def randint_like(x: Array, bound: Any, high: Any = None, **options: Any) -> Array:
-    """One bound alone is the upper one."""
+    """Random integers in a range. One bound alone is the upper one."""
     return _integers(0, bound) if high is None else _integers(bound, high)
 
 

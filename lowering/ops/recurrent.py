@@ -57,7 +57,9 @@ def _in_torch(kind: str, reverse: bool, operands: Sequence[Tensor]) -> list[Tens
 
 @torch.library.custom_op("dynamo_xla::recurrence", mutates_args=())
 def recurrence(kind: str, reverse: bool, operands: list[Tensor]) -> list[Tensor]:
-    """From [gates, hidden, cell, weight, bias, projection?] to [outputs, hidden, cell]."""
+    """One recurrent layer: from [gates, hidden, cell, weight, bias, projection?] to [outputs,
+    hidden, cell].
+    """
     return _in_torch(kind, reverse, operands)
 
 
@@ -99,12 +101,15 @@ def matmul(x: Array, y: Array) -> Array:
 
 @context.building_block
 def in_memory(value: Array) -> Array:
-    """Where a target does better to write a value out than to work it out in each reader."""
+    """Mark a value that a target may materialise, rather than recompute in each reader."""
     return value
 
 
 class _Layer:
-    """If `steps` is an array, later steps leave the state as it is."""
+    """One recurrent layer as a scan.
+
+    If `steps` is an array, later steps leave the state as it is.
+    """
 
     def __init__(self, kind: str, reverse: bool, operands: Sequence[Array], steps: Any) -> None:
         self.kind, self.reverse = kind, reverse
@@ -126,7 +131,10 @@ class _Layer:
         return lax.scan(step, self.start, (self.gates, self.is_true), reverse=self.reverse)
 
     def backward(self, outputs: Array, hidden: Array, cell: Array) -> list[Array]:
-        """The loop only carries the state's gradient. Each weight's is one product after it."""
+        """Backpropagate through time.
+
+        The loop carries only the state's gradient, and each weight's is one matmul after it.
+        """
 
         def step(later: Pair, item: Any) -> tuple[Pair, Any]:
             is_true, output, *given = item

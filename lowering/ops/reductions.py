@@ -127,7 +127,7 @@ _pad_with(1, aten.prod, prims.prod)
 def reduce_minmax(
     reduce: Callable[..., Array], x: Array, axes: tuple[int, ...], keepdims: bool
 ) -> Array:
-    """`reduce` is `jnp.max` or `jnp.min`."""
+    """Reduce with `jnp.max` or `jnp.min`."""
     return reduce(x, axes, keepdims=keepdims)
 
 

@@ -86,6 +86,6 @@ lowers(aten.cummin)(_cumulative_minmax(jnp.less_equal))
     aten.cumsum, aten.cumprod, aten.logcumsumexp, aten._logcumsumexp, aten.cummax, aten.cummin
 )
 def scan_padding(result: Operand, x: Operand, dim: int, *_: Any) -> PaddingRule:
-    """Junk comes last, but a target may work on blocks that hold some."""
+    """Put the padding last, and zero it: a target may scan blocks that hold some."""
     labels = x.labels([dim], ORDERED)
     return PaddingRule({x: labels}, [labels], reduced=[ORDERED])

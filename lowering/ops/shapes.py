@@ -45,7 +45,7 @@ def cat_padding(result: Operand, parts: Sequence[Operand], dim: int) -> PaddingR
     def lower(op: PaddedOp) -> Array:
         whole, start = op.plain(), 0
         for part in parts:
-            if not isinstance(start, int):  # it moves up, over the junk of the ones before it
+            if not isinstance(start, int):  # it moves up, over the padding of the ones before it
                 array = cast(op[part].array, whole.dtype)
                 whole = lax.dynamic_update_slice_in_dim(whole, array, start, dim)
             start += op[part].size(dim).true

@@ -55,7 +55,7 @@ def slice_(x: Array, dim: int = 0, start: Any = None, end: Any = None, step: int
 
 
 def _true_start(start: Any, size: Size) -> Any:
-    """An int if it is the same in every call."""
+    """A slice's start, wrapped and clamped to the true size. It is an int if no call changes it."""
     if start is None:
         return 0
     if isinstance(start, int) and (start >= 0 or not size.is_padded):
@@ -67,7 +67,7 @@ def _window(x: Array, dim: int, start: Any, count: Size, step: int = 1) -> Array
     span = max((count.extent - 1) * step + 1, 0)
     if isinstance(start, int):
         return sliced(x, start, start + span, step, dim)
-    if count.is_padded:  # its junk may reach past the end, where XLA would move the whole slice
+    if count.is_padded:  # its padding may reach past the end, where XLA would move the whole slice
         return taken(x, dim, start + step * jnp.arange(count.extent))
     return sliced(lax.dynamic_slice_in_dim(x, start, span, dim), 0, span, step, dim)
 
@@ -93,7 +93,7 @@ def sliced(x: Array, start: int, stop: int, step: int, axis: int) -> Array:
 
 @context.building_block
 def written_values(values: Array) -> Array:
-    """What is about to be written into an array that it may have been read from."""
+    """Mark values that are about to be written into an array that they may have been read from."""
     return values
 
 

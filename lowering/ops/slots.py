@@ -1,4 +1,4 @@
-"""Attention to a key-value cache that many sequences share, each in a slot of its own.
+"""Attention to a KV cache that many sequences share, each in a slot of its own.
 
 It reads only the blocks that are in use, so one executable is fast at every length.
 """

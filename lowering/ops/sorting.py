@@ -39,7 +39,10 @@ def sort(x: Array, dim: int = -1, descending: bool = False, *, stable: Any = Non
 
 
 def _sorted_last(dtype: Any) -> Any:
-    """Sorts are stable, so junk also follows the true elements that equal it."""
+    """The value that sorts last.
+
+    Sorts are stable, so padding also follows true elements that equal it.
+    """
     return np.nan if is_float(dtype) else highest(dtype)
 
 
@@ -83,7 +86,7 @@ def topk_padding(
 
 @context.building_block
 def top_k_indices(x: Array, k: int) -> Array:
-    """Along the last axis of float32 values, in their total order."""
+    """The indices of the `k` largest float32 values along the last axis, in their total order."""
     return lax.top_k(x, k)[1]
 
 

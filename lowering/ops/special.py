@@ -28,7 +28,7 @@ _OVERFLOWING = 2.5e13
 
 
 def _in_double(function: Callable[..., Array]) -> Callable[..., Array]:
-    """XLA's single-precision series for these are several digits short of torch's."""
+    """Compute a function in float64. XLA's float32 series are several digits short of torch's."""
 
     @functools.wraps(function)
     def rule(*operands: Array) -> Array:
@@ -50,7 +50,10 @@ def _digamma(x: Array) -> Array:
 
 
 def _zeta(power: Array, q: Array) -> Array:
-    """Hurwitz's. XLA's series holds only for positive `q`, so the terms up to there are summed."""
+    """The Hurwitz zeta function.
+
+    XLA's series holds only for positive `q`, so earlier terms are summed.
+    """
     at_pole = (q <= 0) & (q == jnp.floor(q))
     undefined = (power < 1) | ((q < 0) & ~at_pole & (power != jnp.floor(power)))
 
@@ -67,7 +70,10 @@ def _zeta(power: Array, q: Array) -> Array:
 
 
 def _incomplete_gamma(function: Callable[..., Array], at_zero: int) -> Callable[..., Array]:
-    """The limits, in the order in which eager tries them. `at_zero` is the value where x is 0."""
+    """Add eager's special cases to an incomplete gamma function.
+
+    `at_zero` is its value at x = 0.
+    """
 
     def rule(a: Array, x: Array) -> Array:
         undefined = (a < 0) | (x < 0) | ((a == 0) & ~(x > 0)) | (jnp.isinf(a) & jnp.isinf(x))

@@ -12,7 +12,10 @@ from dynamo_xla.lowering.ops.common import along, input_gradient
 
 
 class Taps(NamedTuple):
-    """Both [output, tap]. A negative position is no tap: even with weight 0 it would spread NaN."""
+    """The positions and weights of a resampling, each [output, tap].
+
+    A negative position is no tap: even with weight 0 it would spread NaN.
+    """
 
     positions: np.ndarray
     weights: np.ndarray | None = None

@@ -194,7 +194,10 @@ def unfold_padding(result: Operand, x: Operand, dim: int, *_: Any) -> PaddingRul
 
 @lowers(aten.unfold_backward)
 def unfold_backward(grad: Array, sizes: Sequence[int], dim: int, size: int, step: int) -> Array:
-    """Also how a write through the view reaches its base, so it takes any type."""
+    """Add up overlapping windows.
+
+    A write through the view reaches its base this way, so any dtype may come.
+    """
     if not sizes:
         return jnp.sum(grad, dtype=grad.dtype)
     dim %= len(sizes)

@@ -34,7 +34,7 @@ class StaticReason(NamedTuple):
 
 @dataclass
 class Step:
-    """An op that involves symbolic sizes. It has a treatment, or else a graph of simpler ops."""
+    """An op that involves symbolic sizes. It has a padding rule, or else a graph of simpler ops."""
 
     args: Any
     kwargs: Any
@@ -110,7 +110,10 @@ class _Analyser:
             self.found.static_reasons.setdefault(symbol, static_reason)
 
     def visit(self, graph: Graph, expanded: Node | None) -> None:
-        """Pins name the op that the user called, not the ones that it expands to."""
+        """Analyse a graph's ops.
+
+        Reasons name the op that the user called, not those that it expands to.
+        """
         for node in graph.nodes:
             shapes = [t.shape for t in nodes.tensors_in(nodes.example(node))]
             exprs = [symints.symbolic_expr(n) for s in shapes for n in s if type(n) is not int]
@@ -170,7 +173,10 @@ class _Analyser:
 
 
 def _is_beyond_rules(node: Node) -> bool:
-    """With symbolic sizes a decomposition may take another way than the one that was checked."""
+    """Whether a decomposition holds an op with no rule.
+
+    Symbolic sizes may take it down another path.
+    """
     return support.is_tensor_op(node) and support.unsupported_reason(node) is not None
 
 

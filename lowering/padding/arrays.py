@@ -1,4 +1,4 @@
-"""An array with junk in it, and the ways to remove, replace or move that junk."""
+"""A padded array, and the ways to mask, replace or move its padding."""
 
 import dataclasses
 import functools
@@ -24,7 +24,10 @@ Dims = Iterable[int] | None
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Padded:
-    """Methods that take `dims` skip those that are not padded. None means all."""
+    """An array and the arrangement of its padding.
+
+    Methods that take `dims` skip those that are not padded. None means all.
+    """
 
     array: Array
     axes: tuple[Axis, ...]
@@ -47,7 +50,10 @@ class Padded:
         return validity_of(self.axes, self.padded_dims(dims))
 
     def masked(self, dims: Dims, identity: Any) -> Array:
-        """With `identity` in place of the junk. It may be a function of the dtype."""
+        """The array with `identity` in place of its padding.
+
+        `identity` may be a function of the dtype.
+        """
         dims, x = self.padded_dims(dims), self.array
         if not dims:
             return x
@@ -65,13 +71,13 @@ class Padded:
         return "masked", *((dim, self.axes[dim]) for dim in dims), repr(identity)
 
     def zeroed(self) -> Array:
-        """Masking the result with zeros again costs nothing."""
+        """The array with zeros for all its padding, noted so that masking it again costs nothing."""
         result = self.masked(None, 0)
         context.note(result, self._masking(self.padded_dims(), 0), result)
         return result
 
     def edged(self, dims: Dims = None) -> Array:
-        """With copies of the last true elements in place of the junk, so that it passes checks."""
+        """The array with its last true elements repeated as padding, which then passes checks."""
         dims, x = self.padded_dims(dims), self.array
         source = context.noted(x, common.EXPANDED_FROM)
         is_expanded = source is not None and all(source.shape[dim] > 1 for dim in dims)
@@ -96,7 +102,7 @@ class Padded:
         return Padded(x, (*self.axes[:dim], axis, *self.axes[dim + 1 :]))
 
     def compact(self, dims: Dims = None) -> "Padded":
-        """With the true elements first."""
+        """Move the true elements of these dimensions to the front."""
         result = self
         for dim in self.padded_dims(dims):
             if len(self.axes[dim]) > 1:
@@ -112,7 +118,10 @@ class Padded:
         return Padded(array, tuple(self.axes[dim] for dim in order))
 
     def reshaped(self, shape: Sequence[Size]) -> "Padded":
-        """No element moves if the shape's sizes are made of whole factors, as they mostly are."""
+        """Reshape the true elements.
+
+        None moves if the new sizes are made of whole factors, as most are.
+        """
         extents, leading = [size.extent for size in shape], [*shape]
         if 0 in extents:
             return Padded(self.array.reshape(extents), compact_axes(shape))
@@ -148,13 +157,13 @@ def compact_axes(shape: Iterable[Size]) -> tuple[Axis, ...]:
 
 
 def validity_of(axes: Sequence[Axis], dims: Iterable[int]) -> Array | None:
-    """Shaped to broadcast against the array. None if those dimensions have no junk."""
+    """The mask of true elements, shaped to broadcast. None if those dimensions are not padded."""
     padded = [dim for dim in dims if sizes.is_padded(axes[dim])]
     each = [along(sizes.validity(axes[dim]), dim, len(axes)) for dim in padded]
     return functools.reduce(operator.and_, each) if each else None
 
 
 def taken(x: Array, dim: int, slots: Array) -> Array:
-    """A slot out of range gives junk."""
+    """Gather along a dimension. A position out of range gives an arbitrary element."""
     slots = slots.astype(np.int32) if x.shape[dim] < 2**31 else slots
     return jnp.take(x, slots, dim, mode="clip")

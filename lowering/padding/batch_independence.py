@@ -42,7 +42,10 @@ Facts = Sequence[_Along | str | None]
 
 
 def mixing_op(graph: Graph, batch: Any) -> str | None:
-    """What keeps the proof from going through. `batch` is the symbol of each input's dim 0."""
+    """The first op that may mix rows, or None.
+
+    `batch` is the symbol of each input's dimension 0.
+    """
     inputs = graph.find_nodes(op="placeholder")
     prover = _Prover(analysis.analyse(graph, (), ()), batch)
     try:
@@ -176,7 +179,10 @@ class _Prover:
 
 
 def _without_own_row_lookup(step: analysis.Step, operands: dict[Operand, _Along]) -> Any:
-    """In `x[arange(batch), ...]` each row reads its own, as if `x` had no rows."""
+    """Follow an index that selects each row from itself.
+
+    In `x[arange(batch), ...]` each row reads its own, as if `x` had no rows.
+    """
     x, indices = step.args[:2]
     source = operands.get(x)
     lookup = indices[source.dim] if source and source.dim < len(indices) else None

@@ -106,7 +106,7 @@ class _OnPadded(interpreter.OnArrays):
         return result
 
     def _is_zeroed(self, node: Node) -> bool:
-        """Whether some op needs zeros for this value's junk, as a weight's gradient does."""
+        """Whether some op needs zeros for this value's padding, as a weight's gradient does."""
         for user in node.users:
             step = self.sizes.bucket.analysis.steps.get(user)
             given = step and step.rule
@@ -135,7 +135,7 @@ class _OnPadded(interpreter.OnArrays):
 
 
 class _Op:
-    """A `treatment.Lowering`."""
+    """The `rules.PaddedOp` that a padding rule's `lower` gets."""
 
     result_axes: tuple[Axis, ...]
 
@@ -217,7 +217,7 @@ class _Op:
         return result, axes
 
     def _arrange(self, given: PaddingRule) -> dict[Any, Axis]:
-        """Each label gets the arrangement that its largest operand has."""
+        """Give each label the arrangement of padding that its largest operand has."""
         operands = leaves([*given.operands], Operand)
         shared: dict[Any, Axis] = {}
         for x in sorted(operands, key=lambda x: -self[x].array.size):

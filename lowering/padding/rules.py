@@ -1,4 +1,7 @@
-"""How an op deals with junk. A size that its treatment does not provide for stays exact."""
+"""Padding rules: how each op handles padded dimensions.
+
+A size that a rule leaves out stays exact.
+"""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -49,7 +52,7 @@ class SymbolicNumber:
 
 
 class PaddedOp(Protocol):
-    """One op while it is lowered. Its operands are arranged and masked as its treatment asks."""
+    """One op while it is lowered. Its operands are arranged and masked as its padding rule asks."""
 
     result_axes: tuple[Axis, ...]
 
@@ -58,7 +61,7 @@ class PaddedOp(Protocol):
     def __setitem__(self, operand: Operand, array: Array) -> None: ...
 
     def size(self, number: Any) -> Size:
-        """Of an argument or a traced size."""
+        """The `Size` of an argument or of a traced size."""
 
     def true(self, number: Any) -> Any: ...
 
@@ -73,10 +76,10 @@ class PaddingRule:
     operands: Mapping[Any, Labels]
     #: The last stands for any that follow.
     results: Sequence[Labels]
-    #: Labels along which elements are combined: `identity` replaces the junk there.
+    #: Labels along which elements are combined: `identity` replaces the padding there.
     reduced: Collection[Hashable] = ()
     identity: Any = 0
-    #: Operands whose junk must pass the op's data checks. If None: all, should it have any.
+    #: Operands whose padding must pass the op's data checks. If None: all, should it have any.
     checked: Collection[Any] | None = None
     #: Arguments whose numbers the rule gets at the bucket, and those that it gets as they are.
     shapes: Any = ()

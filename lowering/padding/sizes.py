@@ -1,7 +1,7 @@
 """A padded size, and where the true elements of a dimension lie.
 
-Merging [batch, length] moves nothing, so junk then lies between the rows. A dimension is therefore
-a tuple of factors, an `Axis`; within each factor the true elements come first.
+Merging [batch, length] moves nothing, so padding then lies between the rows. A dimension is
+therefore a tuple of factors, an `Axis`; within each factor the true elements come first.
 """
 
 import functools
@@ -42,7 +42,7 @@ class Size:
         return Size(self.expr * other.expr, self.extent * other.extent, self.true * other.true)
 
     def divided_by(self, other: "Size") -> "Size | None":
-        """None unless the expressions show that there is never a remainder."""
+        """The quotient of two sizes, or None unless their expressions prove that it is whole."""
         quotient = _quotient(self.expr, other.expr)
         if quotient is None:
             return None
@@ -65,7 +65,7 @@ def size_product(sizes: Iterable[Size]) -> Size:
 
 
 def merged(factors: Iterable[Size]) -> Axis:
-    """With as few factors as can be: one that is not padded joins the one before it."""
+    """An axis with as few factors as can be: one that is not padded joins the one before it."""
     axis: list[Size] = []
     for factor in factors:
         if axis and not factor.is_padded:
@@ -84,7 +84,7 @@ def is_padded(axis: Axis) -> bool:
 
 
 def are_alike(one: Axis, other: Axis) -> bool:
-    """For two arrangements of the same elements."""
+    """Whether two arrangements of the same elements have them in the same positions."""
     return len(one) == len(other) and all(map(_are_equal, one[1:], other[1:]))
 
 
@@ -98,7 +98,10 @@ def common_start(one: Axis, other: Axis) -> int:
 
 
 def _once(make: Callable[..., Array]) -> Callable[..., Array]:
-    """One stored array for the whole graph: in each reader's loop it would cost far more."""
+    """Make an index array once per graph, and materialise it.
+
+    Fused into each reader it costs far more.
+    """
 
     @functools.wraps(make)
     def stored(*axes: Axis) -> Array:

@@ -1,4 +1,6 @@
-"""Attention reads shared key and value heads itself, so copies of them are not made."""
+"""Removing the copies of key and value heads before grouped-query attention, which shares them
+itself.
+"""
 
 from typing import Any
 

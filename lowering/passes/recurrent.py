@@ -22,7 +22,10 @@ _KINDS = {
 
 
 def traced_as_scans() -> contextlib.AbstractContextManager[None]:
-    """Dynamo would unroll a layer to learn its shapes, and so fix the length."""
+    """Keep a recurrent layer whole while Dynamo traces it.
+
+    Dynamo would unroll a layer to learn its shapes, and so fix the length.
+    """
     ops = {getattr(torch.ops.aten, kind).input: kind for kind in _KINDS.values()}
     return operators.traced_as({op: functools.partial(stacked_layers, ops[op]) for op in ops})
 

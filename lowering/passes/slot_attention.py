@@ -1,4 +1,4 @@
-"""Attention reads a shared cache's slots where they are, so copies of them are not made."""
+"""Making attention read the slots of a shared KV cache in place, without copies."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _SAME_BITS = aten.view.dtype, aten.detach.default
 
 
 def read_slots_in_place(graph: Graph, slots: Node, ends: Node) -> None:
-    """For attention to `cache.index_select(0, slots)`, whose mask hides all from `ends` on."""
+    """Rewrite attention to `cache.index_select(0, slots)`, whose mask hides all from `ends` on."""
 
     def cache_behind(node: Any) -> Node | None:
         while node.target in _SAME_BITS:

@@ -1,4 +1,6 @@
-"""With symbolic sizes `x[:, :]` stays in the graph, where it would hide patterns from others."""
+"""Removing `x[:, :]`, which stays in a graph with symbolic sizes, and hides patterns from other
+passes.
+"""
 
 import sys
 

@@ -26,7 +26,7 @@ from dynamo_xla.lowering.workaround import workaround
 _CONSTANT, _MERGEABLE = "constant", "mergeable"
 _SUMS = {"add", "sub", "rsub"}
 #: No rewrite joins their results with what reads them.
-_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "convolution"}
+_MATMULS = {"mm", "bmm", "addmm", "baddbmm", "convolution"}
 #: Pointwise ops that take part in no inexact rewrite as the second of two.
 _NEVER_MERGED = {
     *("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "where", "masked_fill", "neg"),
@@ -59,7 +59,10 @@ def _arrays(tree: Any) -> list[Array]:
 
 @workaround(fixed_in=(0, 12, 1))
 def operands_hidden_from_algebra(node: Node, args: Any) -> Any:
-    """`log(exp(x))` and `(x + c) - c` become `x`, which hides overflow and rounding."""
+    """Hide a rule's operands.
+
+    `log(exp(x))` and `(x + c) - c` would become `x`, without overflow or rounding.
+    """
     name = _name(node)
     if name in _NEVER_MERGED or (name in _SUMS and not any(map(is_constant, args[:2]))):
         return args
@@ -90,7 +93,7 @@ def remember(node: Node, args: Any, result: Any) -> None:
     elif nodes.is_view(node) or node.target is torch.ops.aten.clone.default:
         is_mergeable = any(context.noted(x, _MERGEABLE) for x in operands)
     else:
-        is_mergeable = name not in _PRODUCTS
+        is_mergeable = name not in _MATMULS
     for array in _arrays(result):
         if all(array is not x for x in operands):
             context.note(array, _CONSTANT, is_known)
@@ -99,7 +102,7 @@ def remember(node: Node, args: Any, result: Any) -> None:
 
 @workaround()
 def zero_that_is_added(node: Node, args: Any) -> Any:
-    """Adding zero is left out, although `-0.0 + 0.0` is `0.0`."""
+    """Hide a zero that is added. XLA would drop the addition, although `-0.0 + 0.0` is `0.0`."""
     if _name(node) not in _SUMS or is_exact(context.result_dtype()):
         return args
 
@@ -120,13 +123,13 @@ def zero_that_is_added(node: Node, args: Any) -> Any:
 
 @workaround()
 def mask_that_multiplies(x: Array) -> Array:
-    """A product with a converted bool becomes a choice, which drops NaN and infinity."""
+    """Hide a converted bool. XLA would turn a product with it into a select, which drops NaN."""
     return opaque(x)
 
 
 @workaround(fixed_in=(0, 11, 2))
 def multiply_with_wraparound(x: Array, y: Array) -> Array:
-    """An integer's square is taken never to be negative."""
+    """Multiply integers as unsigned. XLA assumes that a square is never negative."""
     if not jnp.issubdtype(x.dtype, jnp.signedinteger):
         return x * y
     unsigned = np.dtype(f"u{x.dtype.itemsize}")
@@ -135,13 +138,16 @@ def multiply_with_wraparound(x: Array, y: Array) -> Array:
 
 @workaround(fixed_in=(0, 11, 2))
 def abs_with_wraparound(x: Array) -> Array:
-    """The magnitude of the lowest integer is taken not to be negative."""
+    """An integer's abs as a select.
+
+    XLA assumes that even that of the lowest integer is not negative.
+    """
     return jnp.where(x < 0, -x, x) if jnp.issubdtype(x.dtype, jnp.signedinteger) else jnp.abs(x)
 
 
 @workaround()
 def division_without_reciprocal(x: Array, y: Array) -> Array:
-    """Division by a constant or a broadcast becomes a product with its reciprocal."""
+    """Divide exactly. XLA would multiply by the reciprocal of a constant or a broadcast."""
     # XLA cannot see that this choice always falls on `y`.
     never = x == lax.optimization_barrier(jnp.full((), np.nan, jnp.result_type(x, y)))
     return x / jnp.where(never, x, y)
@@ -149,7 +155,7 @@ def division_without_reciprocal(x: Array, y: Array) -> Array:
 
 @workaround(fixed_in=(0, 11, 2))
 def atan2_of_zeros(y: Array, x: Array) -> Array:
-    """The angle of (0, 0) is NaN where the compiler can work out that both are zero."""
+    """atan2 with (0, 0) as a special case. XLA gives NaN where it can prove that both are zero."""
     on_the_axis = jnp.copysign(jnp.where(jnp.signbit(x), math.pi, jnp.zeros_like(x)), y)
     return jnp.where((y == 0) & (x == 0), on_the_axis, jnp.arctan2(y, x))
 

@@ -21,7 +21,10 @@ class _Thresholds:
     block = call = 1 << 20
 
     def raise_for(self, scratch: int, results: int) -> None:
-        """A result above the mmap threshold is mapped anew: in the heap it would leave holes."""
+        """Raise the thresholds for an executable.
+
+        Larger results stay mapped, as they would fragment the heap.
+        """
         block = max(self.block, scratch if scratch <= _OUR_CAP else 0)
         call = max(self.call, block, min(scratch + results, _OUR_CAP))
         if (block, call) == (self.block, self.call) or os.environ.keys() & _USERS_SETTINGS:
@@ -37,7 +40,10 @@ keep_for_reuse = _Thresholds().raise_for
 
 
 def trim_heap() -> None:
-    """Compiling, and moving weights, leave much freed memory that glibc would keep."""
+    """Return freed memory to the system.
+
+    Compiling and moving weights leave much that glibc would keep.
+    """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

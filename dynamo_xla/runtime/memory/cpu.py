@@ -89,7 +89,10 @@ class Host(Strategy):
             return arrays
 
     def _bind_updated(self, tensors: Sequence[Tensor], arrays: list[Any]) -> None:
-        """XLA updates in place only what it owns, so updated storages move into its buffers."""
+        """Bind the updated inputs.
+
+        XLA updates in place only what it owns, so their storages move into its buffers.
+        """
         overlapping, self._before = sharing_storage(tensors, self.signature.updated), {}
         for index in self.signature.updated:
             tensor, layout = tensors[index], self.signature.inputs[index]

@@ -74,7 +74,9 @@ def _is_from_checkpoint(storage: torch.UntypedStorage, is_weight: bool) -> bool:
 
 
 def _in_checkpoint_mapping(address: int) -> bool:
-    """In a private mapping of a safetensors file, whose writes reach nobody else."""
+    """Whether an address is in a private mapping of a safetensors file, whose writes reach nobody
+    else.
+    """
     with contextlib.suppress(OSError):
         maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
         for start, end, path in _PRIVATE_FILE_MAPPING.findall(maps):
@@ -85,7 +87,7 @@ def _in_checkpoint_mapping(address: int) -> bool:
 
 
 def _starts_like_safetensors(path: str) -> bool:
-    """The Hugging Face cache names its files by hash."""
+    """Recognise a safetensors file by its header. The Hugging Face cache names files by hash."""
     try:
         with open(path, "rb") as file:
             return file.read(10)[4:] == b'\0\0\0\0{"'
@@ -94,7 +96,10 @@ def _starts_like_safetensors(path: str) -> bool:
 
 
 def is_misaligned(tensor: torch.Tensor) -> bool:
-    """True where moving the storage would help: a slice of an aligned one is left alone."""
+    """Whether moving the storage would align the tensor.
+
+    A slice of an aligned storage is left alone.
+    """
     return (
         tensor.data_ptr() % ALIGNMENT != 0
         and tensor.storage_offset() * tensor.itemsize % ALIGNMENT == 0
@@ -143,7 +148,7 @@ def _move(holders: Sequence[torch.Tensor], to: torch.UntypedStorage, own_executi
 
 
 def _drop_pages(address: int, nbytes: int) -> None:
-    """One unused weight keeps a whole checkpoint mapped, and its pages would count twice."""
+    """Release a moved weight's pages. One unused weight keeps the whole checkpoint mapped."""
     start = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE
     length = (address + nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if length > 0:
@@ -170,7 +175,7 @@ def hand_to_xla(tensor: torch.Tensor, aliases: Aliases) -> jax.Array:
 
 
 def zeros_in_xla(shape: tuple[int, ...], dtype: torch.dtype, device: Device) -> torch.Tensor:
-    """For large state that XLA is going to update, which then never has to move."""
+    """Make a zero tensor in a buffer that XLA owns, so that large state never has to move."""
     with pjrt.own_jax_settings():
         array = jnp.zeros(shape, TO_NUMPY[dtype], device=device.in_jax).block_until_ready()
     tensor = torch.empty(shape, dtype=dtype)
@@ -196,7 +201,7 @@ def follow(tensor: torch.Tensor, donated: jax.Array, result: jax.Array) -> bool:
 
 
 def blank_if_freed(tensor: torch.Tensor, donated: jax.Array) -> bool:
-    """XLA frees donated buffers when it fails. Leave their tensors on valid memory."""
+    """Point a tensor at valid memory if XLA has freed its donated buffer. Returns if it had."""
     is_lost = _is_owner(tensor, donated) and donated.is_deleted()
     if is_lost:
         storage = tensor.untyped_storage()

@@ -39,7 +39,7 @@ class InteropSupport(NamedTuple):
 
 
 class CudaDevice:
-    """The methods up to `view` are all that touch CUDA."""
+    """One GPU, as torch and XLA share it. The methods up to `view` are all that touch CUDA."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -53,12 +53,18 @@ class CudaDevice:
         return torch.cuda.device(self.in_torch)
 
     def imported(self, place: Place) -> jax.Array:
-        """An execution that takes this starts after all that torch's current stream has queued."""
+        """Import torch's memory through DLPack.
+
+        An execution that takes it waits for torch's current stream.
+        """
         with jax.enable_x64(True):
             return jax.dlpack.from_dlpack(cuda.unowned(*place, self.in_torch), copy=False)
 
     def exported(self, result: jax.Array) -> Tensor:
-        """From here on, torch's current stream waits for the execution that makes this result."""
+        """Export a result through DLPack.
+
+        Torch's current stream then waits for the execution that makes it.
+        """
         return torch.from_dlpack(result)
 
     def upload(self, host: Tensor) -> Tensor:
@@ -83,7 +89,10 @@ class CudaDevice:
         torch.cuda.empty_cache()
 
     def view(self, place: Place, *, afresh: bool = False) -> jax.Array:
-        """It owns nothing, and is only ever looked up by the address of a live tensor."""
+        """A cached array over torch's memory.
+
+        It owns nothing, and is looked up only by a live tensor's address.
+        """
         if 0 in place[1]:
             with jax.enable_x64(True):
                 return jax.device_put(np.empty(place[1], TO_NUMPY[place[2]]), self.device.sharding)
@@ -127,7 +136,7 @@ class CudaDevice:
         return result.unsafe_buffer_pointer() == place[0] and bool(self.download(x).eq(2).all())
 
     def _keeps_order(self) -> bool:
-        """Each side is kept busy, so the other would overtake it if it did not wait."""
+        """Probe whether the two sides wait for each other, by keeping each one busy."""
 
         def slowly(x: jax.Array) -> jax.Array:
             return jax.lax.fori_loop(0, _PROBE_TURNS, lambda _, y: jnp.abs(y) + 1, x)
@@ -152,7 +161,7 @@ _READ_ALIGNMENT, _WRITE_ALIGNMENT = 16, 256
 
 
 class _Arguments(list[jax.Array]):
-    """Those of one call, with the tensors behind them."""
+    """One call's arguments, with the tensors behind them."""
 
     def __init__(self) -> None:
         self.places: list[Any] = []
@@ -197,7 +206,10 @@ class Cuda(Strategy):
         return call
 
     def _locate(self, tensors: Sequence[Tensor], call: _Arguments) -> dict[int, Tensor]:
-        """Returns the tensors that are on the host, by position."""
+        """Record where each input lies on the GPU.
+
+        Returns those that are on the host, by position.
+        """
         from_host: dict[int, Tensor] = {}
         shared = sharing_storage(tensors, self.signature.updated) if self._updated else ()
         for index, (tensor, layout) in enumerate(zip(tensors, self.signature.inputs, strict=True)):
@@ -225,7 +237,10 @@ class Cuda(Strategy):
             call.places[index] = address, tuple(x.shape), x.dtype
 
     def _views(self, places: Sequence[Place]) -> list[jax.Array]:
-        """One is imported afresh, which orders the whole execution behind torch's stream."""
+        """The arrays for these places.
+
+        One is imported afresh, which orders the execution behind torch's stream.
+        """
         gpu = self._gpu
         fresh = next((at for at in reversed(range(len(places))) if 0 not in places[at][1]), None)
         if not all(self._interop):
@@ -238,7 +253,10 @@ class Cuda(Strategy):
         return arrays
 
     def wait_for(self, results: list[Any], arrays: Any) -> None:
-        """The stream waits, and not the host. The outputs' tensors take their arrays' places."""
+        """Make torch's stream wait, and not the host.
+
+        The outputs' tensors take their arrays' places.
+        """
         gpu = self._gpu
         pairs = zip((arrays.places[at] for at in self._written), results, strict=False)
         written: list[tuple[Place, Any]] = [(place, x) for place, x in pairs if 0 not in place[1]]
@@ -261,7 +279,10 @@ class Cuda(Strategy):
         results[len(self._updated) : len(self._written)] = arrays.outputs
 
     def write_back(self, tensors: Sequence[Tensor], arrays: Any, results: Any) -> None:
-        """Only an update of a CPU tensor makes the host wait."""
+        """Copy back the updates that were not in place.
+
+        Only that of a CPU tensor makes the host wait.
+        """
         staged = self._updated & arrays.offsets.keys()
         packed: Any = self._gpu.download(arrays.staged) if staged else None
         for index in staged | (self._updated & arrays.copies.keys()):

@@ -1,6 +1,6 @@
 """CPU tensors on another device or on a mesh. Weights stay there between calls.
 
-Updated tensors are also written back after each call, unless option `resident` leaves them ahead.
+Updated tensors are written back after each call, unless option `resident` defers that.
 """
 
 import weakref
@@ -105,7 +105,7 @@ class Resident(Strategy):
         return self._may_defer and writeback.step.results is not None
 
     def _result(self, array: jax.Array, layout: Layout) -> Tensor:
-        """One that may be a gradient stays, behind zeros that take no memory until touched."""
+        """A result as a tensor. A possible gradient stays on the device, behind untouched zeros."""
         may_be_gradient = layout.dense and layout.nbytes and layout.nbytes in self._weight_bytes
         if not (may_be_gradient and self._defers_writeback()):
             return _to_torch(array)

@@ -58,7 +58,7 @@ class Strategy(abc.ABC):
         return (pjrt.allocated_bytes(loaded) * 9 // 8 + packing) * len(loaded.local_devices())
 
     def make_room(self) -> bool:
-        """XLA is out of memory. Returns whether to try once more."""
+        """Free memory after XLA has run out. Returns whether to try once more."""
         return False
 
     @abc.abstractmethod
@@ -74,7 +74,7 @@ class Strategy(abc.ABC):
         return True
 
     def failure(self, result: jax.Array) -> Sequence[int]:
-        """`[code, value]`."""
+        """Read the `[code, value]` of the execution's data checks."""
         return np.asarray(result).tolist()
 
     @abc.abstractmethod

@@ -1,4 +1,4 @@
-"""Option `resident`: tensors whose value on a device is ahead of the one in torch's memory."""
+"""Deferred writeback, for option `resident`: tensors whose host copy is stale."""
 
 import contextlib
 import threading
@@ -48,7 +48,7 @@ def value_of(tensor: Tensor) -> Value | None:
 
 
 def refuse_overwritten(tensors: Sequence[Tensor], updated: Sequence[int]) -> None:
-    """Before a call with these inputs. If torch has written one, all come back, with an error."""
+    """Raise, after a sync, if torch has written to a stale input of this call."""
     updating = frozenset(updated)
     for index, tensor in enumerate(tensors if stale else ()):
         if (value := value_of(tensor)) and _was_written(value, [tensor] * (index in updating)):
@@ -56,7 +56,10 @@ def refuse_overwritten(tensors: Sequence[Tensor], updated: Sequence[int]) -> Non
 
 
 def _was_written(value: Value, updating: Sequence[Tensor]) -> bool:
-    """AOTAutograd counts a graph's write to its input just before the graph runs."""
+    """Whether torch has written to a stale tensor.
+
+    AOTAutograd counts a graph's own write before it runs.
+    """
     tensor = value.tensor() if value.tensor else None
     if tensor is None:
         return False
@@ -101,7 +104,9 @@ _watched: weakref.WeakSet[Any] = weakref.WeakSet()
 
 @contextlib.contextmanager
 def defer_writeback(modules: Sequence[nn.Module], owners: Sequence[Any]) -> Iterator[None]:
-    """Around a whole step of these modules and optimizers. Of its results, gradients may stay."""
+    """Leave the state and gradients of these modules and optimizers on the device, during a whole
+    step.
+    """
     for root in (each for each in (*modules, *owners) if each not in _watched):
         for holder in root.modules() if isinstance(root, nn.Module) else [root]:
             if holder not in _watched:

@@ -54,7 +54,10 @@ def _is_same(first: Recording, second: Recording) -> bool:
 def _proven_at(
     model: Model, inputs: Mapping[str, Spec], rows: int, length: int
 ) -> tuple[Recording, Callable[[int, int], bool]]:
-    """Also returns a test for the other sizes that have the same graph."""
+    """Try the proof at one size.
+
+    Also returns a test for the other sizes that have the same graph.
+    """
 
     def forward(*tensors: Tensor) -> Any:
         return model.function(**{**model.inputs, **dict(zip(inputs, tensors, strict=True))})

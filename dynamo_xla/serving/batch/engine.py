@@ -143,7 +143,7 @@ class Engine:
         self.outputs = specs.of_outputs(sizes, results)
 
     def _padding_is_harmless(self) -> bool:
-        """No graph shows whether a model heeds its mask, so this is tried."""
+        """Compare padded requests with lone ones. No graph shows whether a model heeds its mask."""
         bucket, shortest = self.sizes.lengths[0], self.sizes.least[LENGTH]
         if self.sizes.rows[0] > 1 or 1 < bucket <= shortest:  # a bundle leaves no room to try
             return False

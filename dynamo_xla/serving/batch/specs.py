@@ -43,7 +43,7 @@ def of_inputs(examples: Tensors) -> dict[str, Spec]:
 
 
 def of_outputs(sizes: Sequence[tuple[int, int]], results: Sequence[Tensors]) -> dict[str, Spec]:
-    """From calls with these rows and lengths, which tell them from widths that are equal."""
+    """Infer the outputs' specs from calls with different rows and lengths."""
     rows, lengths = zip(*sizes, strict=True)
     specs = {}
     for name, tensor in results[0].items():
@@ -72,7 +72,9 @@ def _output_name(path: Sequence[Any]) -> str:
 
 
 def rows_and_length(inputs: Mapping[str, Tensor], specs: Mapping[str, Spec]) -> tuple[int, int]:
-    """Raises `RequestError` unless the inputs fit. The length is 0 if the model has none."""
+    """Check a request's shapes, and return its rows and its length, which is 0 if the model has
+    none.
+    """
     sizes: dict[str, int] = {}
     for name, tensor in inputs.items():
         spec = specs[name]

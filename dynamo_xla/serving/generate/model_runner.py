@@ -167,7 +167,9 @@ class ModelRunner:
         )
 
     def _check_against_eager(self) -> None:
-        """Through every kind of step, with rows at different positions."""
+        """Compare prefill and decode steps with the model's own forward, with rows at different
+        positions.
+        """
         tokens = [(7 * i + 5) % self.vocabulary for i in range(5)]
         expected, last = self._decoder.in_eager(tokens), self.slots - 1
         known = {last: 4, 0: 2} if self.rows > 1 else {last: 4}

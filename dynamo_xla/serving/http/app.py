@@ -127,7 +127,10 @@ class App:
         return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
 
     def _guarded(self, route: str) -> Callable[[Request], Awaitable[Response]]:
-        """A request has a place in the queue from before its body is read to its answer's end."""
+        """Make a route's endpoint.
+
+        A request counts as queued from before its body is read to its answer's end.
+        """
         self._telemetry.start_at_zero(route)
 
         def release(status: int) -> None:

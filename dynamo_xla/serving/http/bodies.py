@@ -100,7 +100,10 @@ def checked(kind: type[Kind], message: dict[str, Any]) -> Kind:
 
 
 def as_integers(value: Any, depth: int = 2) -> Any:
-    """In JSON, 2.0 is an integer. Token ids lie at most two lists deep."""
+    """Turn 2.0 into 2, which JSON Schema counts as an integer.
+
+    Token ids lie at most two lists deep.
+    """
     if isinstance(value, list) and depth:
         return [as_integers(item, depth - 1) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value

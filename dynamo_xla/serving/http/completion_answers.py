@@ -76,7 +76,7 @@ class ChatForm(CompletionForm):
         return [self._choice(index, {"delta": {"role": "assistant", "content": ""}}, [])]
 
     def added(self, index: int, part: TokenOutput) -> list[dict[str, Any]]:
-        """The reason for finishing comes in a chunk of its own."""
+        """The chunks for one token. The finish reason comes in a chunk of its own."""
         words, end = part._replace(finish_reason=None), TokenOutput("", None, part.finish_reason)
         deltas: Any = ({"content": part.text}, words), ({}, end)
         return [self._choice(index, {"delta": d}, [each]) for d, each in deltas if any(each)]

@@ -88,7 +88,7 @@ class Embeddings:
 
 
 def finite(results: Tensor) -> Tensor:
-    """These routes speak strict JSON, which has no NaN."""
+    """Refuse results with NaN or infinity, which strict JSON cannot hold."""
     if not results.isfinite().all():
         raise RequestError("The model gave NaN or infinity. Try --dtype float32.", 500)
     return results

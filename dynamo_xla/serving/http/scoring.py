@@ -133,6 +133,6 @@ class Scoring:
 
 
 def _ranked(logits: Tensor, scores: Tensor) -> list[tuple[int, float]]:
-    """By logits, since scores near 1 round to the same."""
+    """Indices and scores, best first. It sorts by logits, since scores near 1 round to the same."""
     order = logits.argsort(descending=True, stable=True)
     return [*zip(order.tolist(), scores[order].tolist(), strict=True)]

@@ -84,7 +84,7 @@ def parse_request(body: bytes, header_length: str | None, engine: Engine) -> Inf
 
 
 def _loads(text: bytes) -> Any:
-    """Several times as fast as `json` on numbers, and it takes NaN and Infinity as well."""
+    """Parse JSON with NaN and Infinity, several times as fast as `json` does on numbers."""
     return pydantic_core.from_json(text.removeprefix(codecs.BOM_UTF8))
 
 
@@ -165,7 +165,7 @@ def _from_json(name: str, data: list[Any] | None, shape: list[int], dtype: np.dt
 
 
 def _most_values(inputs: Mapping[str, Spec], rows: int, length: int) -> int:
-    """In the largest request that the model takes, with its data nested."""
+    """The number of JSON values in the model's largest request, with its data nested."""
     shapes = [spec.sized(rows, length) for spec in inputs.values()]
     return sum(2 * math.prod(shape[:end]) for shape in shapes for end in range(len(shape) + 1))
 
@@ -178,7 +178,10 @@ def described(specs: Mapping[str, Spec]) -> list[dict[str, Any]]:
 
 
 def model_config(engine: Engine) -> dict[str, Any]:
-    """Triton's form. Where it has a batch size, its shapes leave that dimension out."""
+    """The model's config in Triton's form.
+
+    With a batch size, its shapes leave that dimension out.
+    """
     has_rows = all(spec.shape[:1] == (BATCH,) for spec in engine.outputs.values())
 
     def entries(specs: Mapping[str, Spec]) -> list[dict[str, Any]]:

@@ -77,7 +77,10 @@ class _Tiling:
 
 
 class _Attention:
-    """`first_query` is the position of the first query among the keys; None if all are visible."""
+    """Attention over one tiling of the scores.
+
+    `first_query` is the position of the first query among the keys; None if all are visible.
+    """
 
     def __init__(
         self, query: Array, key: Array, value: Array, first_query: int | None, mask: Any, scale: Any
@@ -109,7 +112,7 @@ class _Attention:
 
     def _forward_heads(self, heads: Any, results: tuple[Array, Array]) -> tuple[Array, Array]:
         tiling = self.tiling
-        against_keys = _products_with(tiling.read(self.key, heads, 2))
+        against_keys = _matmul_with_keys(tiling.read(self.key, heads, 2))
         v = tiling.read(self.value, heads, 2)
 
         def attend(corner: Any, results: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -141,7 +144,7 @@ class _Attention:
     ) -> tuple[Array, ...]:
         tiling = self.tiling
         k, v = tiling.read(self.key, heads, 2), tiling.read(self.value, heads, 2)
-        against_keys, against_values = _products_with(k), _products_with(v)
+        against_keys, against_values = _matmul_with_keys(k), _matmul_with_keys(v)
 
         def accumulate(corner: Any, totals: tuple[Array, ...]) -> tuple[Array, ...]:
             q, grad_tile = tiling.read(self.query, corner) * self.scale, tiling.read(grad, corner)
@@ -163,7 +166,7 @@ class _Attention:
         )
 
 
-def _products_with(keys: Array) -> Callable[[Array], Array]:
+def _matmul_with_keys(keys: Array) -> Callable[[Array], Array]:
     """Rows times keys. XLA transposes one of the two: the keys just once, or else a few rows."""
     turned = keys.mT
 
@@ -184,7 +187,10 @@ def _over_keys(weights: Array, values: Array) -> Array:
 
 
 def _over_queries(weights: Array, rows: Array) -> Array:
-    """The result has the keys last, so that the tile of weights is never transposed."""
+    """A matmul that contracts over queries.
+
+    Keys come last, so the tile of weights is never transposed.
+    """
     turned = lax.optimization_barrier(jnp.moveaxis(rows, -1, 2))
     return lax.optimization_barrier(jnp.einsum("bhdgq,bhgqk->bhdk", turned, weights))
 

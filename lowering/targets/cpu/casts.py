@@ -26,7 +26,7 @@ def convert(x: Array, dtype: np.dtype) -> Array:
 
 
 def before_widening(x: Array) -> Array | None:
-    """The same values in a narrower type, if that is where they came from."""
+    """The narrow array that `x` was widened from, or None."""
     return context.noted(x, _WIDENED_FROM)
 
 
@@ -44,5 +44,5 @@ def _converted(x: Array, dtype: np.dtype) -> Array:
 
 @CPU.replaces(promotion.accumulator)
 def accumulator(dtype: np.dtype) -> np.dtype:
-    """Eager's CPU kernels keep running results and variances in double precision."""
+    """Use float64, as eager's CPU kernels do for cumulative results and variances."""
     return dtype if is_exact(dtype) else np.dtype(jnp.promote_types(dtype, np.float64))

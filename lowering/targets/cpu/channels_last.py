@@ -1,8 +1,8 @@
-"""Keeping images channels-last from one convolution to the next.
+"""Keeping images channels-last (NHWC) from one convolution to the next.
 
-XLA:CPU convolves channels-last, and would transpose before and after every convolution. Rules
-return `from_channels_last(y)` instead, and the ops in between compute on `to_channels_last` of
-their operands. The transposes then meet in pairs, which XLA removes.
+XLA:CPU convolves in NHWC, and would transpose before and after every convolution. Rules return
+`from_channels_last(y)` instead, and the ops in between compute on `to_channels_last` of their
+operands. The transposes then meet in pairs, which XLA removes.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ def is_channels_last(x: Any) -> bool:
 
 
 def moved(x: Array) -> Array:
-    """Channels-last, for a loop that reads `x` once."""
+    """`x` in NHWC, without a copy of its own, for a loop that reads it once."""
     known = context.noted(x, _NOTE)
     return jnp.moveaxis(x, 1, -1) if known is None else known
 

@@ -30,26 +30,33 @@ def _ynnpack_fusions(hlo: str) -> Iterator[str]:
 
 @workaround(report="jax-ml/jax#39257", fixed_in=(0, 11, 2))
 def no_ynnpack_at_high_rank(hlo: str) -> dict[str, Any] | None:
-    """The library's kernels crash or hang on seven or eight dimensions."""
+    """Turn YNNPACK off if a fusion has rank 7 or 8, on which its kernels crash or hang."""
     return {YNNPACK_FUSIONS: ""} if any(map(_RANK_SEVEN_UP.search, _ynnpack_fusions(hlo))) else None
 
 
 @workaround(report="jax-ml/jax#39103", fixed_in=(0, 11, 2))
 def matmul_apart_from_reduction(hlo: str) -> dict[str, Any] | None:
-    """A matrix product that the library fuses into a reduction is wrong at a long result's end."""
+    """Stop YNNPACK's reduction fusions if one holds a matmul.
+
+    The end of a long result would be wrong.
+    """
     is_fused = any(" dot(" in body and " reduce" in body for body in _ynnpack_fusions(hlo))
     return {YNNPACK_FUSIONS: UNFUSED_MATMULS} if is_fused else None
 
 
 @workaround(fixed_in=(0, 12, 2))
 def copies_around_small_loops(hlo: str) -> dict[str, Any] | None:
-    """A small loop becomes one kernel, which forgets that it must read before others overwrite."""
+    """Turn region analysis off if a small loop became one kernel, which can read after others
+    overwrite.
+    """
     return {REORDERING: False} if "xla_cpu_small_call" in hlo else None
 
 
 @workaround(fixed_in=(0, 12, 1))
 def loops_with_barriers_stay_loops(module: ir.Module) -> dict[str, Any] | None:
-    """That kernel cannot be compiled if the loop holds a barrier."""
+    """Disable small-while-loop-hoisting for loops with an optimization barrier, which fail to
+    compile.
+    """
     functions, called = ir.SymbolTable(module.operation), set[str]()
     pending = ops_named(module.operation, "stablehlo.while")
     while pending:
@@ -67,7 +74,10 @@ def loops_with_barriers_stay_loops(module: ir.Module) -> dict[str, Any] | None:
 
 @workaround(fixed_in=(0, 11, 2))
 def bfloat16_moved_as_bits(module: ir.Module) -> None:
-    """Ops that only move bfloat16 values take them through float32, which alters a NaN's bits."""
+    """Retype ops that only move bfloat16 as uint16.
+
+    XLA would go through float32, and alter a NaN's bits.
+    """
     with module.context:
         for op in ops_in(module.operation, _only_moves_bfloat16):
             _retype(op)

@@ -50,7 +50,7 @@ class Algorithm(enum.Enum):
 
 
 def choose(pixels: Any, weight_shape: Sequence[int], window: Window, may_round: bool) -> Algorithm:
-    """For an input with that many pixels in its batch. Only Winograd's needs `may_round`."""
+    """Choose the algorithm for a batch with that many pixels. Only Winograd needs `may_round`."""
     outputs, inputs, *kernel = weight_shape
     is_plain = {window.groups, *window.stride, *window.dilation} == {1}
     if may_round and is_plain and winograd.pays(pixels, weight_shape):
@@ -73,7 +73,9 @@ def choose(pixels: Any, weight_shape: Sequence[int], window: Window, may_round: 
 
 
 def _copying_pays(pixels: int, weight_shape: Sequence[int], window: Window) -> bool:
-    """XLA's own convolution is fast only for one group that has whole vectors of channels."""
+    """Whether im2col beats XLA's convolution, which is fast only for one group with whole vectors
+    of channels.
+    """
     outputs, inputs, *kernel = weight_shape
     if window.groups > 1 and inputs < _MANY_CHANNELS:
         return True
@@ -84,14 +86,16 @@ def _copying_pays(pixels: int, weight_shape: Sequence[int], window: Window) -> b
 
 
 def _has_few_pixels(pixels: Any, outputs: int, window: Window) -> bool:
-    """Then it is cheaper to rearrange the image than the weight."""
+    """Whether it is cheaper to rearrange the image than the weight."""
     visited = pixels // math.prod(window.stride)
     return isinstance(visited, int) and visited <= outputs // window.groups * _PIXELS_PER_OUTPUT
 
 
 @CPU.replaces(convolution.convolve_channels_first)
 def convolve_channels_first(x: Array, weight: Array, bias: Array | None, window: Window) -> Array:
-    """A small depthwise window takes less time than the way to channels-last and back."""
+    """Convolve a small depthwise window in NCHW, which is quicker than transposing to NHWC and
+    back.
+    """
     if channels_last.is_channels_last(x) or not depthwise.suits_planes(x, weight, window):
         return context.portable_form(convolution.convolve_channels_first)(x, weight, bias, window)
     return depthwise.convolve_planes(x, weight, bias, window)
@@ -135,7 +139,7 @@ def _transposed(x: Array, weight: Array, window: Window) -> Array | None:
     spans = window.spans(weight.shape[2:])
     padding = tuple(span - pad for span, pad in zip(spans, window.padding, strict=True))
     if set(window.stride) == {1} and not any(window.output_padding) and min(padding) >= 0:
-        if window.groups == 1 and not any(spans):  # here the weight need not be turned
+        if window.groups == 1 and not any(spans):  # here the weight need not be transposed
             flat = einsum("pi,io->po", x.reshape(-1, len(weight)), weight.reshape(len(weight), -1))
             return lax.optimization_barrier(flat).reshape(*x.shape[:-1], -1)
         direct = dataclasses.replace(window, transposed=False, padding=padding)

@@ -1,4 +1,4 @@
-"""Convolutions of each channel alone, as fused loops. XLA:CPU's own is twenty times slower."""
+"""Depthwise convolutions as fused loops. XLA:CPU's own are twenty times slower."""
 
 import functools
 import math
@@ -37,7 +37,7 @@ def suits_planes(x: Array, weight: Array, window: Window) -> bool:
 
 
 def convolve_planes(x: Array, weight: Array, bias: Array | None, window: Window) -> Array:
-    """With the channels first, as torch has them."""
+    """A depthwise convolution in NCHW."""
     padding = [(0, 0), (0, 0), *((p, p) for p in window.padding)]
     sizes, dilation = (1, 1, *weight.shape[2:]), (1, 1, *window.dilation)
     shifts = window_shifts(widen(x), 0, sizes, None, padding, dilation)
@@ -59,13 +59,13 @@ def weight_gradient(grad: Array, x: Array, shape: Sequence[int], window: Window)
 
     def of_bands(starts: range) -> Array:
         height = starts.step
-        products = (
+        matmuls = (
             shifts.at(offsets + start * next_row, (height, *others), 2)
             * grad[:, start : start + height, None]
             for start in starts
         )
         # The taps lie inside the rows, so that all but the first find their row in cache.
-        bands = materialize(functools.reduce(jnp.add, products))
+        bands = materialize(functools.reduce(jnp.add, matmuls))
         return bands.reshape(-1, len(offsets), math.prod(others), shape[0]).sum((0, 2))
 
     height = -(-length // _BANDS)

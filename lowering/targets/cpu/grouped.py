@@ -1,6 +1,6 @@
-"""Products in groups. XLA:CPU would multiply every row by every matrix, and mask the results.
+"""Grouped matmuls. XLA:CPU would multiply every row by every matrix, and mask the results.
 
-The first rows of all groups make one batched product, which reads the matrices where they lie.
+The first rows of all groups make one batched matmul, which reads the matrices where they lie.
 The rest follow a tile at a time, and each tile has to copy its matrix.
 """
 
@@ -23,7 +23,7 @@ from dynamo_xla.lowering.targets.cpu.target import CPU
 #: As multiples of the average group.
 _TILE_SIZES = 0.25, 0.5, 1, 1.5, 2, 3
 _MAX_TILE_ROWS = 512
-#: Average groups for which a batched product pays. Below, most matrices are not needed at all.
+#: Average groups for which a batched matmul pays. Below, most matrices are not needed at all.
 #: Above, a copy costs less than the rows that a small group leaves empty.
 _BATCHED_GROUPS = range(4, 128)
 _HEADROOM = 1.25
@@ -77,7 +77,7 @@ def _over_tiles(
 
 
 def _in_order(ends: Array, rows: int) -> Array:
-    """So that the loop ends, whatever the data."""
+    """Sort and clamp the groups' ends, so that the loop ends whatever the data."""
     return lax.cummax(jnp.clip(ends.astype(np.int64), 0, rows))
 
 
@@ -106,7 +106,7 @@ def ragged_matmul(rows: Array, matrices: Array, ends: Array) -> Array:
         return _with_margin(result, sizes[-1] - size)
 
     def keep(whole: Array, result: Array, group: Array, start: Array) -> Array:
-        """What reaches past the group is overwritten by the next."""
+        """Write one tile's result. What reaches past its group is overwritten by the next."""
         return lax.dynamic_update_slice_in_dim(whole, result, start, 0)
 
     blank = jnp.zeros((len(padded), matrices.shape[-1]), widened(rows.dtype))
@@ -141,7 +141,7 @@ def ragged_outer_matmul(left: Array, right: Array, ends: Array) -> Array:
     def keep(whole: Array, result: Array, group: Array, start: Any) -> Array:
         return lax.dynamic_update_index_in_dim(whole, whole[group] + result, group, 0)
 
-    # The result has to be written in any case, so even a few rows are worth a batched product.
+    # The result has to be written in any case, so even a few rows are worth a batched matmul.
     done = _in_fours(min(len(left) / len(ends) * _HEADROOM, _BATCHED_GROUPS.stop))
     firsts = materialize(_first_rows(left, ends, done).mT), _first_rows(right, ends, done)
     return _over_tiles(sizes, ends, done, tile, keep, einsum("gir,gro->gio", *firsts))

@@ -16,7 +16,7 @@ _ATTRIBUTES, _MARK = "mhlo.frontend_attributes", "row_major"
 
 
 def materialize(x: Array) -> Array:
-    """Written out here, row by row."""
+    """Force `x` into memory at this point, in row-major order."""
     if x.ndim < 2 or context.current().partitioned:  # a constraint would gather the shards
         return lax.optimization_barrier(x)
     with set_xla_metadata(**{_MARK: "true"}):
@@ -28,7 +28,10 @@ def transpose_copy(matrix: Array) -> Array:
 
 
 def constrain_marked_barriers(module: ir.Module) -> None:
-    """The constraint is added only now, as JAX does not promise to load it from a bundle."""
+    """Add a layout constraint to each marked barrier.
+
+    JAX does not promise to load one from a bundle.
+    """
     with module.context:
         for op in ops_named(module.operation, "stablehlo.optimization_barrier"):
             if _ATTRIBUTES in op.attributes and _MARK in str(op.attributes[_ATTRIBUTES]):

@@ -1,4 +1,4 @@
-"""Matrix products with few rows or narrow weights, for which XLA:CPU's own form is slow."""
+"""Matmuls with few rows or narrow weights, for which XLA:CPU's own form is slow."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from dynamo_xla.lowering.targets.cpu.layouts import materialize
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 _FEW_ROWS, _SOME_ROWS = 32, 128
-#: A product with one row is shared among threads from this size of weight on.
+#: A matmul with one row is shared among threads from this size of weight on.
 _SHARED_WEIGHT_SIZE, _MAX_SHARES = 1 << 16, 16
 #: The most elements of a narrow weight that are widened at once. They should stay in cache.
 _BLOCK_SIZE = 1 << 20
@@ -30,13 +30,13 @@ _TRANSPOSES = {"aten.t.default", "aten.transpose.int", "aten.permute.default"}
 
 @CPU.replaces(matmul.operand)
 def operand(x: Array) -> Array:
-    """XLA:CPU cannot multiply 16-bit floats in every shape."""
+    """Widen 16-bit floats, which XLA:CPU cannot multiply in every shape."""
     return widen(x)
 
 
 @CPU.replaces(common.permuted)
 def permuted(x: Array, order: Sequence[int]) -> Array:
-    """Remembers a matrix that is stored the other way round, as the weight of `nn.Linear` is."""
+    """Transpose, and note the source of a transposed matrix, such as the weight of `nn.Linear`."""
     result = channels_last.permuted(x, order)
     if x.ndim > 1 and tuple(order) == (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2):
         if (earlier := transpose_source(x)) is not None:
@@ -62,8 +62,8 @@ def over_rows(left: Array, right: Array) -> Array:
 @CPU.replaces(matmul.matmul)
 def cpu_matmul(x: Array, y: Array) -> Array:
     result = _matmul(x, y)
-    # Fused with a reduction, it would cost the whole program its library reductions; see
-    # `compile_faults.py`. A transpose, though, XLA folds into the product.
+    # Fused with a reduction, it would cost the whole program its YNNPACK reductions; see
+    # `compile_faults.py`. A transpose, though, XLA folds into the matmul.
     is_transposed = any(nodes.op_name(user) in _TRANSPOSES for user in context.current().node.users)
     return result if is_transposed else lax.optimization_barrier(result)
 
@@ -81,7 +81,7 @@ def _matmul(x: Array, y: Array) -> Array:
 
 
 def _streams(rows: Any, weight: Array) -> bool:
-    """Whether it pays to turn the rows and the result, so that the weight need not be packed."""
+    """Whether it pays to transpose the rows and the result, so as not to pack the weight."""
     if has_few_rows(rows) or not isinstance(rows * weight.size, int):
         return has_few_rows(rows)
     return rows <= _SOME_ROWS and rows % _VECTOR == 0 and min(weight.shape) >= 6 * rows
@@ -95,7 +95,7 @@ def _times(x: Array, y: Array) -> Array:
 
 
 def _as_stored(matrix: Array) -> tuple[Array, bool]:
-    """What a matrix was widened or transposed from, and whether that lies the other way round."""
+    """The array that a matrix was widened or transposed from, and whether it was transposed."""
     if (narrow := casts.before_widening(matrix)) is not None:
         return _as_stored(narrow)
     if (turned := transpose_source(matrix)) is not None:
@@ -105,7 +105,7 @@ def _as_stored(matrix: Array) -> tuple[Array, bool]:
 
 
 def _narrow_matmul(x: Array, weight: Array, is_transposed: bool) -> Array:
-    """Where it can, the library widens the weight as it reads it."""
+    """Multiply by a 16-bit or 8-bit weight, widening it in pieces as it is read."""
     rows, is_bfloat16 = x.shape[0], weight.dtype == jnp.bfloat16
     is_static = all(isinstance(size, int) for size in (*x.shape, *weight.shape))
     is_large = is_static and weight.size >= _SHARED_WEIGHT_SIZE and min(weight.shape) >= _FEW_ROWS
@@ -156,7 +156,7 @@ def _by_widened_blocks(x: Array, weight: Array, is_transposed: bool) -> Array:
     width = min(-(-outputs // (count * _MAX_SHARES)) * _MAX_SHARES, outputs)
 
     def fill(index: Array, y: Array) -> Array:
-        """The last block may overlap the one before."""
+        """Write one block of the result. The last block may overlap the one before."""
         part = times(_block(weight, index * width, width, axis))
         return lax.dynamic_update_slice_in_dim(y, part, index * width, 1)
 
@@ -174,7 +174,7 @@ def _block(weight: Array, start: Array, width: int, axis: int) -> Array:
 
 @CPU.lowers(aten._int_mm)
 def int_mm(x: Array, y: Array) -> Array:
-    """The library multiplies bytes as they are, but only from two rows on."""
+    """An int8 matmul in YNNPACK, which needs at least two rows."""
     rows = jnp.pad(x, [(0, 1), (0, 0)]) if x.shape[0] == 1 else x
     weight, is_transposed = _as_stored(y)
     dimensions = ((1,), (int(is_transposed),)), ((), ())
@@ -187,7 +187,10 @@ def has_few_rows(rows: Any) -> bool:
 
 
 def _share_count(weight: Array) -> int:
-    """XLA:CPU gives a matrix-vector product one thread, but spreads a batch of them over all."""
+    """The batch size to split a matrix-vector product into.
+
+    XLA:CPU runs a lone one on one thread.
+    """
     is_large = isinstance(weight.size, int) and weight.size >= _SHARED_WEIGHT_SIZE
     is_whole = not context.current().partitioned and jnp.issubdtype(weight.dtype, jnp.floating)
     return math.gcd(len(weight), _MAX_SHARES) if is_large and is_whole else 1

@@ -1,7 +1,7 @@
-"""Keeping the library from fusing a product with a reduction before or after it.
+"""Keeping YNNPACK from fusing a matmul with a reduction before or after it.
 
-One such fusion costs a program a second compile and all its library reductions; see
-`compile_faults.py`. A product's operands and result are written out in any case.
+One such fusion costs a program a second compile and all its YNNPACK reductions; see
+`compile_faults.py`. A matmul's operands and result are written out in any case.
 """
 
 import math
@@ -13,7 +13,7 @@ from dynamo_xla.lowering.targets.cpu.modules import ops_named
 
 _LARGE = 1 << 12
 _ARITHMETIC = {f"stablehlo.{name}" for name in ("add", "subtract", "multiply", "divide")}
-#: XLA folds these into the product, so the barrier goes on their far side.
+#: XLA folds these into the matmul, so the barrier goes on their far side.
 _VIEWS = {"stablehlo.reshape", "stablehlo.transpose"}
 
 

@@ -6,7 +6,7 @@ from jax.extend.mlir import ir
 
 
 def ops_in(parent: ir.Operation, is_wanted: Callable[[ir.Operation], bool]) -> list[ir.Operation]:
-    """At any depth, but not in the functions that it calls."""
+    """The wanted ops inside `parent`, at any depth, but not in the functions that it calls."""
     found: list[ir.Operation] = []
 
     def visit(op: ir.Operation) -> ir.WalkResult:

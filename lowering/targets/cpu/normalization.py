@@ -18,7 +18,10 @@ from dynamo_xla.lowering.targets.cpu.target import CPU
 
 
 def _for_sums(x: Array, count: int) -> list[Array]:
-    """The library widens bfloat16 inside a sum, if no other op reads the wide values."""
+    """One widened copy of `x` for each sum.
+
+    YNNPACK fuses the widening only if nothing else reads it.
+    """
     narrow = casts.before_widening(x)
     if narrow is None or narrow.dtype != jnp.bfloat16:
         return [x] * count

@@ -1,4 +1,4 @@
-"""Convolutions as batched products, with the pixels of each channel next to each other.
+"""Convolution by im2col in NCHW, as batched matmuls.
 
 The copies then have long runs, and a weight or its gradient keeps torch's order.
 """
@@ -37,7 +37,7 @@ def weight_gradient(grad: Array, x: Array, shape: Sequence[int], window: Window)
             return einsum(
                 "gop,gcp->goc", _planes(grad).reshape(window.groups, outputs, -1), columns
             )
-        # The library repacks its right operand, and reads the left one in place.
+        # YNNPACK repacks its right operand, and reads the left one in place.
         by_group = materialize(grad.reshape(-1, window.groups, outputs).swapaxes(0, 1))
         return materialize(einsum("gcp,gpo->gco", columns, by_group)).mT
 
@@ -48,12 +48,12 @@ def weight_gradient(grad: Array, x: Array, shape: Sequence[int], window: Window)
 
 
 def _planes(x: Array) -> Array:
-    """[channel, row, *pixel]."""
+    """Transpose an NHWC image to [channel, row, *pixel]."""
     return transpose_copy(x.reshape(-1, x.shape[-1])).reshape(x.shape[-1], *x.shape[:-1])
 
 
 def _columns(x: Array, kernel: Sequence[int], counts: Sequence[int], window: Window) -> Array:
-    """[group, channel and tap, row and pixel]."""
+    """im2col, as [group, channel and tap, row and pixel]."""
     shifts = Shifts(_planes(x), 2, window.padding, window.stride)
     copies = shifts.at(tap_offsets(kernel, window.dilation), counts, 1)
     return materialize(copies).reshape(window.groups, -1, len(x) * math.prod(counts))

@@ -68,7 +68,10 @@ def _sources(operand: Any, value: Array) -> frozenset[int]:
 
 @CPU.replaces(scatter.in_place)
 def in_place(written: Array) -> Array:
-    """Fused into a reader, the write would be computed twice, and its target copied."""
+    """Put a barrier on an in-place write.
+
+    Fused into a reader, it would be computed twice and copied.
+    """
     return lax.optimization_barrier(written)
 
 

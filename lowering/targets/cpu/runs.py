@@ -1,4 +1,4 @@
-"""Convolutions in groups, or of few channels, as one batched product over copied windows.
+"""Grouped convolutions, and those of few channels, by im2col and one batched matmul.
 
 Within a group, each row of a window is one run of memory.
 """
@@ -33,7 +33,7 @@ def convolve(x: Array, weight: Array, window: Window) -> Array:
 
 
 def _windows(x: Array, kernel: list[int], window: Window) -> Array:
-    """[group, row and pixel, tap and channel]."""
+    """im2col, as [group, row and pixel, tap and channel]."""
     groups, counts = window.groups, window.counts(x.shape[1:-1], kernel)
     by_group = jnp.moveaxis(x.reshape(*x.shape[:-1], groups, -1), -2, 0)
     padded = materialize(

@@ -1,4 +1,4 @@
-"""Running totals in short blocks, each of which fits a vector register."""
+"""Cumulative sums in short blocks, each of which fits a vector register."""
 
 import functools
 

@@ -23,7 +23,9 @@ _WHOLE_NUMBERS_IN_FLOAT32 = 1 << 24
 
 @CPU.replaces(sorting.argsort)
 def argsort(x: Array, axis: int, descending: bool) -> Array:
-    """Each value and its position go into one 64-bit integer, which also makes the sort stable."""
+    """A stable argsort: each value and its position are packed into one int64, and those are
+    sorted.
+    """
     is_small = isinstance(x.size, int) and 0 < x.size <= _INT32.max
     if not is_small or x.dtype.itemsize > 4 or x.dtype == np.uint32:
         return context.portable_form(sorting.argsort)(x, axis, descending)
@@ -52,7 +54,7 @@ def _has_long_rows(x: Array, axis: int) -> bool:
 
 @CPU.replaces(sorting.top_k_indices)
 def top_k_indices(x: Array, k: int) -> Array:
-    """They all lie in the `k` blocks that have the largest maxima."""
+    """Find the `k` blocks with the largest maxima, and then the top `k` within those."""
     plain, length = context.portable_form(sorting.top_k_indices), x.shape[-1]
     if not (_has_long_rows(x, -1) and isinstance(k, int) and 0 < k * _LONG_ROW <= length):
         return plain(x, k)
@@ -74,7 +76,7 @@ def _in_total_order(bits: Array) -> Array:
 
 @CPU.replaces(reductions.argminmax)
 def argminmax(locate: Callable[..., Array], x: Array, axis: int) -> Array:
-    """Two plain maxima. One reduction of values and places together is not vectorised."""
+    """Argmax or argmin as two plain max reductions. XLA does not vectorise a variadic reduction."""
     length = x.shape[axis]
     if not (is_float(x.dtype) and _has_long_rows(x, axis) and axis == x.ndim - 1):
         return locate(x, axis)

@@ -1,4 +1,4 @@
-"""Reductions across long rows, for which the library of jaxlib 0.10 takes fifty times too long."""
+"""Reductions across long rows, for which YNNPACK in jaxlib 0.10 takes fifty times too long."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ _TERMS_PER_LOOP = 16
 
 
 def summed(x: Array, axes: tuple[int, ...]) -> Array:
-    """The reduced dimensions are kept."""
+    """Sum over `axes`, and keep the reduced dimensions."""
     if not _crosses_long_rows(x, axes):
         return jnp.sum(x, axes, x.dtype, keepdims=True)
     for axis in axes:

@@ -16,7 +16,7 @@ _EXACT: dict[str, Any] = {
     SKIPPED_PASSES: "cse_barrier_expander",
 }
 _TUNING: dict[str, Any] = {
-    # Products and reductions go to YNNPACK one by one. Its other kinds of fusion are slower.
+    # Matmuls and reductions go to YNNPACK one by one. Its other kinds of fusion are slower.
     YNNPACK_FUSIONS: f"{UNFUSED_MATMULS},LIBRARY_FUSION_TYPE_REDUCE",
     # Scratch memory is allocated, and faulted in, on every call. This order needs far less.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",

@@ -1,6 +1,6 @@
-"""Sums that keep an axis of length one, as all do in a batch of one.
+"""Folding size-1 axes into large sums.
 
-The library then takes twenty times as long over a sum of products. So they sum over that axis too.
+YNNPACK is 20 times slower with them, as in any batch of one.
 """
 
 import math
@@ -10,7 +10,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from dynamo_xla.lowering.targets.cpu.modules import ops_named
 
-#: The library takes no smaller reduction.
+#: YNNPACK takes no smaller reduction.
 _LARGE = 1 << 12
 
 

@@ -22,7 +22,7 @@ _PIECE_SIZE = 1 << 20
 
 
 def pays(pixels: Any, weight_shape: Sequence[int]) -> bool:
-    """For a plain convolution: one group, with no stride or dilation."""
+    """Whether Winograd is faster for a convolution with one group and no stride or dilation."""
     outputs, inputs, *kernel = weight_shape
     return (
         kernel == [3, 3]
@@ -34,7 +34,10 @@ def pays(pixels: Any, weight_shape: Sequence[int]) -> bool:
 
 
 def convolve(x: Array, weight: Array, padding: Sequence[int], direct: Callable[[], Array]) -> Array:
-    """Channels-last. The transforms turn infinities into NaN, so `direct` redoes such results."""
+    """Convolve in NHWC.
+
+    The transforms turn infinities into NaN, so `direct` redoes such results.
+    """
     y = _in_pieces(x, weight, padding)
     # Unlike a branch, a loop leaves a good result where it is.
     state = ~jnp.isfinite(y.sum()), y
@@ -72,13 +75,13 @@ def _by_tiles(padded: Array, kernel: Grid) -> Array:
         [pairs[:, i // 2 : i // 2 + down, i % 2, j // 2 : j // 2 + across, j % 2] for j in range(4)]
         for i in range(4)
     ]
-    products = [
+    matmuls = [
         [v.reshape(-1, channels) @ u.T for v, u in zip(*pair, strict=True)]
         for pair in zip(_transform(_IMAGE, tiles), kernel, strict=True)
     ]
     corners = [
         jnp.concatenate(row, -1).reshape(rows, down, across * 2, -1)
-        for row in _transform(_RESULT, products)
+        for row in _transform(_RESULT, matmuls)
     ]
     return jnp.concatenate(corners, 2).reshape(rows, down * 2, across * 2, -1)
 

@@ -24,7 +24,7 @@ _MAX_UNROLLED_WINDOW = 64
 def reduce_minmax_keeping_nan(
     reduce: Callable[..., Array], x: Array, axes: tuple[int, ...], keepdims: bool
 ) -> Array:
-    """The library's kernel for a large maximum or minimum drops NaN."""
+    """Reduce, and put NaN back. YNNPACK's large max and min reductions drop it."""
     found = reduce(x, axes, keepdims=keepdims)
     if not is_float(x.dtype):
         return found
@@ -34,7 +34,7 @@ def reduce_minmax_keeping_nan(
 @CPU.replaces(common.maximum)
 @workaround(fixed_in=(0, 12, 1))
 def maximum_keeping_nan(x: Array, y: Any) -> Array:
-    """An elementwise maximum drops NaN once it is fused into a large sum."""
+    """An elementwise maximum as a select. XLA's drops NaN once it is fused into a large sum."""
     return jnp.where((x > y) | (x != x), x, y)
 
 
@@ -46,7 +46,7 @@ def minimum_keeping_nan(x: Array, y: Any) -> Array:
 @CPU.replaces(pooling.max_pool_values)
 @workaround(fixed_in=(0, 12, 1))
 def max_pool_keeping_nan(x: Array, windows: pooling.Windows) -> Array:
-    """The library's kernel for a window's maximum drops NaN. Shifted copies are also faster."""
+    """Max pooling over shifted copies. YNNPACK's kernel drops NaN, and is slower too."""
     if math.prod(windows.kernel) > _MAX_UNROLLED_WINDOW:
         return pooling.max_pool_with_indices(x, windows)[0]
     shifts = window_shifts(x, lowest(x.dtype), *windows.geometry().values())
@@ -55,12 +55,15 @@ def max_pool_keeping_nan(x: Array, windows: pooling.Windows) -> Array:
 
 @workaround(fixed_in=(0, 12, 1))
 def rounded_to_bfloat16(x: Array) -> Array:
-    """A sum that a conversion to bfloat16 is fused into skips the rounding."""
+    """Round explicitly. A cast to bfloat16 that is fused into a sum skips its rounding."""
     return lax.reduce_precision(x, 8, 7)
 
 
 @CPU.replaces(slicing.written_values)
 @workaround(report="openxla/xla#49176", fixed_in=(0, 12, 2))
 def values_apart_from_their_target(values: Array) -> Array:
-    """A write in place is fused with a read of the same array, and reads what it has written."""
+    """Put a barrier before an in-place write.
+
+    Fused with a read of its target, it reads its own output.
+    """
     return values if simplifier.is_constant(values) else lax.optimization_barrier(values)

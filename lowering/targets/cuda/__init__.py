@@ -20,7 +20,7 @@ _WIDEST_HEAD = 128
 
 
 def _suits_cudnn(given: Attending) -> bool:
-    """Its dropout has a seed that is fixed at compile time, so it would never change."""
+    """Whether cuDNN can run this call. Its dropout cannot, as its seed is fixed at compile time."""
     trace, (_, _, queries, width) = context.current(), given.query.shape
     if trace.exported or trace.partitioned or given.dropout or not cuda.has_cudnn_attention():
         return False
@@ -52,7 +52,7 @@ def attend(given: Attending) -> tuple[Array, Array]:
 
 @CUDA.replaces(matmul.float8_matmul)
 def float8_matmul(x: Array, y: Array, scale_x: Array, scale_y: Array) -> Array:
-    """The tensor cores take the 8-bit factors as they are."""
+    """Multiply float8 operands on the tensor cores, without widening them."""
     product = lax.dot(x, y, precision=lax.Precision.DEFAULT, preferred_element_type=np.float32)
     return product * scale_x * scale_y
 
