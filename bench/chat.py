@@ -1,6 +1,7 @@
 """SmolLM2-135M-Instruct through the openai client, beside llama.cpp and `transformers serve`.
 
-It needs `llama-server` on the PATH, such as conda-forge's.
+It needs a `llama-server` on the PATH that was built for this processor, with `GGML_NATIVE=ON`.
+conda-forge's has no AVX instructions, so it is no fair peer.
 """
 
 import contextlib

@@ -307,32 +307,21 @@ def shapes(results: Results) -> Iterator[str]:
 
 def chat(results: Results) -> Iterator[str]:
     rates, weights = results["per second"], results["weights MB"]
-    llama = rates["llama.cpp"]
     rows = (
         [
             f"ours, {name}" if name in weights else f"{name}, float32",
             *each.values(),
-            *(each[streams] / llama[streams] for streams in each),
             weights.get(name, ""),
         ]
         for name, each in rates.items()
     )
-    header = [
-        "tokens per second",
-        "1 stream",
-        "8 streams",
-        "1, over llama.cpp",
-        "8, over llama.cpp",
-    ]
-    yield _table([*header, "weights, MB"], rows)
+    yield _table(["tokens per second", "1 stream", "8 streams", "weights, MB"], rows)
     cold, warm = results["ready"].values()
     yield f"From the command to readiness: {cold:.0f} s with an empty cache, {warm:.0f} s warm."
 
 
 def padding(results: Results) -> Iterator[str]:
     sentences, trainer, cache = (results[n] for n in ("sentences", "trainer", "growing cache"))
-    first, steps = sentences["first"], results["first step"]
-    answers = [f"{s:.0f} s with {state} caches" for state, s in results["first answer"].items()]
     yield _table(
         ["", "compiles", "speed once warm"],
         [
@@ -346,14 +335,18 @@ def padding(results: Results) -> Iterator[str]:
             ["`generate`, 40 tokens", cache["compiles"], f"{speed(cache, 'xla'):.2f}x eager"],
         ],
     )
-    few, many = steps.values()
+    first, losses = sentences["first"], trainer["losses"]
     yield (
         f"The first pass over the sentences takes {first['xla']:.0f} s, and Inductor's "
-        f"{first['inductor']:.0f} s. Trainer's loss is {trainer['losses']['xla']:.5f}, and eager's "
-        f"{trainer['losses']['eager']:.5f}. SmolLM2-135M's first answer takes "
-        f"{' and '.join(answers)}. "
-        f"A whole step's first call takes {few:.1f} s for 12 equal layers and {many:.1f} s for 120."
+        f"{first['inductor']:.0f} s. Trainer's loss is {losses['xla']:.5f}, and eager's "
+        f"{losses['eager']:.5f}."
     )
+    if answers := results.get("first answer"):
+        waits = " and ".join(f"{s:.0f} s with {state} caches" for state, s in answers.items())
+        yield f"SmolLM2-135M's first answer takes {waits}."
+    if steps := results.get("first step"):
+        waits = " and ".join(f"{s:.1f} s for {count} layers" for count, s in steps.items())
+        yield f"A whole step's first call takes {waits}."
 
 
 def accelerator(results: Results) -> Iterator[str]:
