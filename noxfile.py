@@ -45,7 +45,7 @@ def _install(session: nox.Session, torch: str, jax: str, *others: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     for name in ("tests", "docs"):
         shutil.copytree(name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "setup.cfg", "constraints.txt"):
+    for name in ("pyproject.toml", "setup.cfg", "constraints.txt", "README.md"):
         shutil.copy(name, folder)
     session.chdir(folder)
 

@@ -174,7 +174,7 @@ def test_the_checked_in_version_1_bundle_loads():
 def test_bundles_from_the_oldest_and_the_newest_jax_load_without_its_deserialiser(
     writer, monkeypatch
 ):
-    """The first is the first release's. Both hold state, a draw, top-k and a call to LAPACK."""
+    """There is one for each format. Both hold state, a draw, top-k and a call to LAPACK."""
     monkeypatch.delattr(jax.export, "deserialize")
     loaded = dynamo_xla.load(VERSION_1.with_name(f"bundle-v1-jax-{writer}"))
     ids = torch.tensor([[0, 5, 2, 2, 1]])

@@ -71,7 +71,7 @@ class Padded:
         return "masked", *((dim, self.axes[dim]) for dim in dims), repr(identity)
 
     def zeroed(self) -> Array:
-        """The array with zeros for all its padding, noted so that masking it again costs nothing."""
+        """The array with zeros for all its padding, noted so that masking it again is free."""
         result = self.masked(None, 0)
         context.note(result, self._masking(self.padded_dims(), 0), result)
         return result
