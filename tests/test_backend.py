@@ -226,7 +226,7 @@ def test_the_cache_is_bounded_by_what_runs_out(resource, monkeypatch):
     gc.collect()
     mappings = memory_cache.mappings_in_use()
     monkeypatch.setattr(
-        memory_cache, f"{resource}_allowed", lambda: mappings * (resource == "mappings")
+        memory_cache, f"max_{resource}", lambda: mappings * (resource == "mappings")
     )
     for width in range(3, 28):
         with on_xla(executions=1):

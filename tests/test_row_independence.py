@@ -66,7 +66,7 @@ class Calling(nn.Module):
 
 def doubt(function):
     model = Model("m", Calling(function), {"x": torch.ones(1, 4, 4)})
-    found = batchability.doubt(
+    found = batchability.why_not_batchable(
         model, specs.of_inputs(model.tensors), [(1, 0), (2, 0), (4, 0), (16, 0)]
     )
     assert not hasattr(model.function, "latest")
@@ -90,8 +90,8 @@ def test_mixing_at_one_length_only_is_found():
 
     model = Model("m", Long(), {"x": torch.ones(1, 4), "mask": torch.ones(1, 4)})
     inputs = specs.of_inputs(model.tensors)
-    assert batchability.doubt(model, inputs, [(2, 8), (2, 16)]) is None
-    assert "mean" in batchability.doubt(model, inputs, [(2, 8), (2, 16), (2, 32)])
+    assert batchability.why_not_batchable(model, inputs, [(2, 8), (2, 16)]) is None
+    assert "mean" in batchability.why_not_batchable(model, inputs, [(2, 8), (2, 16), (2, 32)])
 
 
 STEPS = [

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from dynamo_xla.compat import transformers as private
+from dynamo_xla.compat.transformers import logits_processors
 
 if TYPE_CHECKING:
     from dynamo_xla.integrations.chat_template import ChatTemplate
@@ -63,7 +63,7 @@ class Generation:
         samples = chosen["temperature"] >= _GREEDY_BELOW
         chosen |= {"do_sample": samples, "max_length": lengths[1], "guidance_scale": None}
         chosen |= {"num_beams": 1, "temperature": float(chosen["temperature"])}
-        return private.logits_processors(self.model, chosen, lengths[0], own) or None, samples
+        return logits_processors(self.model, chosen, lengths[0], own) or None, samples
 
     def save(self, folder: Path) -> dict[str, Any]:
         for part in (self.model.config, self.tokenizer):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dynamo_xla.compat import transformers as private
+from dynamo_xla.compat.transformers import load_without_weights
 from dynamo_xla.integrations import huggingface
 from dynamo_xla.model import Model, ModelError
 
@@ -87,7 +87,7 @@ def save_stage(first: Any, folder: Path) -> None:
 
 
 def restore_stage(folder: Path) -> Any:
-    return private.load_without_weights(_library().Transformer, folder)
+    return load_without_weights(_library().Transformer, folder)
 
 
 def _library() -> Any:
