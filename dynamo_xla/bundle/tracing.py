@@ -46,12 +46,10 @@ class Traced:
 
 def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence[str]) -> Traced:
     args, kwargs = ((), dict(args)) if isinstance(args, Mapping) else (tuple(args), {})
-    with torch.no_grad(), symints.guarding_sizes_of_one():
-        program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-        if eager_checks.refused_call(program.graph_module, node_meta.EXAMPLE):
-            # This raises eager's own error, unless only the trial's data was bad.
-            module(*args, **kwargs)
-        program = program.run_decompositions(_decompositions())
+    with symints.guarding_sizes_of_one():
+        program = _in_aten(module, args, kwargs, dynamic_shapes)
+    if _keeps_a_size_that_eager_squeezes(program.graph):
+        program = _in_aten(module, args, kwargs, dynamic_shapes)  # this fixes sizes of 1
     graph, signature = program.graph, program.graph_signature
     normalise(graph)
     nodes.remove_unused(graph, lambda node: not support.is_tensor_op(node))  # guards replace these
@@ -134,6 +132,27 @@ def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence
         ],
     }
     return Traced(exported, weights, description)
+
+
+@torch.no_grad()
+def _in_aten(module: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
+    program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+    if eager_checks.refused_call(program.graph_module, node_meta.EXAMPLE):
+        # This raises eager's own error, unless only the trial's data was bad.
+        module(*args, **kwargs)
+    return program.run_decompositions(_decompositions())
+
+
+def _keeps_a_size_that_eager_squeezes(graph: Graph) -> bool:
+    """Tracing takes a free size not to be 1 in `squeeze`, with no guard. Asking here adds one."""
+    for node in graph.nodes:
+        if nodes.op_name(node).startswith(("aten.squeeze.", "aten.squeeze_copy.")):
+            shape = nodes.example(node.args[0]).shape
+            dims = pytree.tree_leaves(node.args[1:]) if node.args[1:] else range(len(shape))
+            sizes = [shape[dim] for dim in dims if shape]
+            if any(isinstance(size, torch.SymInt) and size == 1 for size in sizes):
+                return True
+    return False
 
 
 def _has_independent_rows(graph: torch.fx.Graph, inputs: Sequence[Node]) -> bool:

@@ -40,7 +40,9 @@ class Window:
     @classmethod
     def of(cls, weight: Any, *options: Any) -> "Window":
         rank = weight.ndim - 2
-        return cls(*(o if isinstance(o, int) else per_dim(o, rank) for o in options))  # type: ignore[arg-type]
+        *lists, transposed, output_padding, groups = options
+        stride, padding, dilation, extra = (per_dim(x, rank) for x in (*lists, output_padding))
+        return cls(stride, padding, dilation, transposed, extra, groups)
 
     def spans(self, kernel: Sequence[int]) -> list[int]:
         """The distance from a kernel's first tap to its last, along each axis."""

@@ -34,7 +34,9 @@ def constrain_marked_barriers(module: ir.Module) -> None:
     """
     with module.context:
         for op in ops_named(module.operation, "stablehlo.optimization_barrier"):
-            if _ATTRIBUTES in op.attributes and _MARK in str(op.attributes[_ATTRIBUTES]):
+            is_marked = _ATTRIBUTES in op.attributes and _MARK in str(op.attributes[_ATTRIBUTES])
+            # A bundle's free sizes are filled in later, and would not pass through a constraint.
+            if is_marked and ir.RankedTensorType(op.operands[0].type).has_static_shape:
                 with op.location, ir.InsertionPoint(op):
                     op.operands[0] = _row_major(op.operands[0])
 
