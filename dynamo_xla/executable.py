@@ -64,6 +64,8 @@ class Description:
     checks: Sequence[tuple[str, str, int]]
     #: A hash of the StableHLO, which the compiler fills in.
     program: str = ""
+    #: The kernels that it calls, likewise.
+    kernels: Sequence[str] = ()
 
     def to_json(self) -> Any:
         return dataclasses.asdict(self)
@@ -74,6 +76,7 @@ class Description:
             [Output(**output) for output in data["outputs"]],
             [*map(tuple, data["checks"])],
             data["program"],
+            data["kernels"],
         )
 
 

@@ -18,7 +18,7 @@ FILES = sorted({*PACKAGE.rglob("*.py"), *(PACKAGE / "lowering").rglob("*.py")})
 LAYERS = [
     {"dtypes", "environment", "errors", "gc_tuning", "layout", "metrics", "model", "progress"},
     {"compat"},
-    {"devices", "executable", "user_code"},
+    {"devices", "executable", "kernels", "user_code"},
     {"lowering", "runtime"},
     {"compiling"},
     {"graph"},

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 from dynamo_xla import devices, metrics
 from dynamo_xla.compat import jaxprs, pjrt
 from dynamo_xla.compat.precision import Precision
-from dynamo_xla.compiling import disk_cache, xla_options
+from dynamo_xla.compiling import disk_cache, machine_code, xla_options
 from dynamo_xla.compiling.source import Source
 from dynamo_xla.devices import Device
 from dynamo_xla.executable import Description, Executable
@@ -85,8 +85,11 @@ def compile_source(source: Source, device: Device) -> Executable:
         return source.siblings.setdefault(stored.description.program, stored)
     if lowered is None:
         lowered, description = lower(source, device)
-    program = disk_cache.key_for(lowered.as_text(), description, options, in_jax.id)
-    description = dataclasses.replace(description, program=program)
+    stablehlo = lowered.as_text()
+    program = disk_cache.key_for(stablehlo, description, options, in_jax.id)
+    kernels = machine_code.called_in(stablehlo)
+    description = dataclasses.replace(description, program=program, kernels=kernels)
+    machine_code.provide(kernels)
     metrics.total.lowering_seconds += time.perf_counter() - started
     # Once Dynamo has made a size symbolic, the first shape comes back through a new graph.
     executable = source.siblings.get(program)
@@ -126,9 +129,11 @@ def _load(key: str, device: Device) -> Executable | None:
     started, entry = time.perf_counter(), disk_cache.load(key)
     if entry is None:
         return None
+    description = Description.from_json(entry[0])
+    if not machine_code.provide(description.kernels):
+        return None
     try:
         loaded = pjrt.deserialize(entry[1], device.in_jax)
     except jax.errors.JaxRuntimeError:
         return None  # XLA has its own idea of a compatible machine
-    description, seconds = Description.from_json(entry[0]), time.perf_counter() - started
-    return Executable(loaded, description, key, seconds, True, len(entry[1]))
+    return Executable(loaded, description, key, time.perf_counter() - started, True, len(entry[1]))

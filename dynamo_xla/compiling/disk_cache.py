@@ -1,4 +1,4 @@
-"""Executables on disk. An entry is machine code, so the folder must be private."""
+"""Executables and kernels on disk. An entry is machine code, so the folder must be private."""
 
 import contextlib
 import functools
@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import jaxlib.version
+import llvmlite
 import platformdirs
 import torch
 
@@ -22,7 +23,7 @@ from dynamo_xla.errors import warn_once
 
 _MAGIC = b"dynamo-xla executable 1\n"
 #: The kinds of file, by suffix.
-EXECUTABLE, _PARTIAL = ".xla", ".partial"
+EXECUTABLE, KERNEL, _PARTIAL = ".xla", ".kernel", ".partial"
 _DIGEST_BYTES = 32
 _DEFAULT_MEGABYTES = 2048
 _ABANDONED_SECONDS = 3600
@@ -52,7 +53,7 @@ def _installation() -> tuple[str, ...]:
     package = Path(__file__).parent.parent
     for path in sorted({*package.rglob("*.py"), *(package / "lowering").rglob("*.py")}):
         sources.update(path.read_bytes())
-    versions = torch.__version__, jax.__version__, jaxlib.version.__version__
+    versions = torch.__version__, jax.__version__, jaxlib.version.__version__, llvmlite.__version__
     return sources.hexdigest(), *versions, platform.machine(), _cpu_features()
 
 
@@ -96,12 +97,12 @@ def _digest(key: str, body: bytes) -> bytes:
     return hashlib.sha256(key.encode() + body).digest()
 
 
-def load(key: str) -> tuple[Any, bytes] | None:
+def load(key: str, kind: str = EXECUTABLE) -> tuple[Any, bytes] | None:
     """The description and the content, or None if the entry is missing or damaged."""
     directory = _usable_folder()
     if directory is None:
         return None
-    path = directory / f"{key}{EXECUTABLE}"
+    path = directory / f"{key}{kind}"
     try:
         with path.open("rb") as file:
             if not _is_private(os.fstat(file.fileno())) or file.read(len(_MAGIC)) != _MAGIC:
@@ -117,7 +118,7 @@ def load(key: str) -> tuple[Any, bytes] | None:
     return json.loads(description), content
 
 
-def store(key: str, description: Any, content: bytes) -> None:
+def store(key: str, description: Any, content: bytes, kind: str = EXECUTABLE) -> None:
     directory = _usable_folder()
     if directory is None:
         return
@@ -127,7 +128,7 @@ def store(key: str, description: Any, content: bytes) -> None:
         descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=directory)
         with os.fdopen(descriptor, "wb") as file:
             file.write(_MAGIC + _digest(key, body) + body)
-        os.replace(partial, directory / f"{key}{EXECUTABLE}")
+        os.replace(partial, directory / f"{key}{kind}")
         _headroom[directory] = _headroom.get(directory, 0) - len(body)
         if _headroom[directory] < 0:
             _evict(directory)
@@ -148,7 +149,7 @@ def entries(*kinds: str) -> list[tuple[Path, os.stat_result]]:
 
 
 def _evict(directory: Path) -> None:
-    stored, limit = entries(EXECUTABLE), limit_bytes()
+    stored, limit = entries(EXECUTABLE, KERNEL), limit_bytes()
     total = sum(status.st_size for _, status in stored)
     for path, status in stored:
         if total > limit:
@@ -164,6 +165,6 @@ def _evict(directory: Path) -> None:
 def clear() -> int:
     """Empty the cache, and return the number of executables removed."""
     stored = entries(EXECUTABLE)
-    for path, _ in stored + entries(_PARTIAL):
+    for path, _ in stored + entries(KERNEL, _PARTIAL):
         path.unlink(missing_ok=True)
     return len(stored)

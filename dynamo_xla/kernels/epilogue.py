@@ -1,0 +1,78 @@
+"""Pointwise ops that run on a tile of results while it is still in cache."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from dynamo_xla.kernels.language import (
+    Pointer,
+    Tail,
+    Value,
+    erfc,
+    exp,
+    fma,
+    loop,
+    maximum,
+    minimum,
+    rounded,
+    vectors,
+    where,
+)
+from dynamo_xla.kernels.launch import Buffer, Size
+
+
+def _gelu(x: Value) -> Value:
+    outside = erfc(abs(x) * math.sqrt(0.5)) * 0.5
+    return x * where(x < 0.0, outside, 1.0 - outside)
+
+
+def _gelu_tanh(x: Value) -> Value:
+    return x / (1.0 + exp(fma(x * x, 0.044715, 1.0) * x * -math.sqrt(8 / math.pi)))
+
+
+_OPS: dict[str, Callable[..., Value]] = {
+    "add": lambda x, y: x + y,
+    "sub": lambda x, y: x - y,
+    "mul": lambda x, y: x * y,
+    "clamp": lambda x, low, high: minimum(maximum(x, low), high),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "silu": lambda x: x / (1.0 + exp(-x)),
+}
+
+
+class Step(NamedTuple):
+    op: str
+    #: Numbers; vectors with a value for each column; or, if `is_matrix`, arrays like the result.
+    operands: tuple[Any, ...] = ()
+    is_matrix: bool = False
+    #: Whether it starts an op of its own in eager, which has rounded the value before it.
+    rounds: bool = True
+
+
+class Output(NamedTuple):
+    """A row-major matrix of results, and the steps that each goes through on its way there."""
+
+    data: Buffer
+    stride: Size
+    steps: tuple[Step, ...] = ()
+
+    def write(
+        self, tile: Pointer, tile_stride: Any, row: Any, column: Any, rows: Any, columns: Any
+    ) -> None:
+        """Finish a tile of float32 sums, whose corner is at `row` and `column`."""
+        for r in loop(rows):
+            for c, tail in vectors(columns):
+                self.put((tile + r * tile_stride + c).load(), row + r, column + c, tail)
+
+    def put(self, x: Value, row: Any, column: Any, tail: Tail) -> None:
+        place = row * self.stride + column
+        for step in self.steps:
+            operands = (
+                (y + (place if step.is_matrix else column)).load(tail)
+                if isinstance(y, Pointer)
+                else y
+                for y in step.operands
+            )
+            x = _OPS[step.op](rounded(x, self.data.dtype) if step.rounds else x, *operands)
+        (self.data + place).store(x, tail)

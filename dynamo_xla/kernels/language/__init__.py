@@ -1,0 +1,32 @@
+"""A small language for vector kernels, embedded in Python.
+
+Running a kernel's function computes nothing: it emits LLVM IR, much as tracing does in JAX. So
+Python's own `for` and `if` act at compile time, and `loop`, `when` and `tasks` at run time.
+"""
+
+from dynamo_xla.kernels.language.control import loop, tasks, vectors, when, while_
+from dynamo_xla.kernels.language.emitter import lanes, target
+from dynamo_xla.kernels.language.functions import (
+    ceil_div,
+    dot_pairs,
+    erfc,
+    exp,
+    fma,
+    lane_max,
+    lane_sum,
+    log,
+    maximum,
+    minimum,
+    sqrt,
+    transpose,
+    where,
+)
+from dynamo_xla.kernels.language.memory import Pointer, Tail, local, rounded
+from dynamo_xla.kernels.language.values import Value, Variable, iota, splat
+
+__all__ = [
+    *("Pointer", "Tail", "Value", "Variable"),
+    *("ceil_div", "dot_pairs", "erfc", "exp", "fma", "iota", "lane_max", "lane_sum", "lanes"),
+    *("local", "log", "loop", "maximum", "minimum", "rounded", "splat", "sqrt", "target"),
+    *("tasks", "transpose", "vectors", "when", "where", "while_"),
+]

@@ -1,0 +1,86 @@
+"""Softmax and log-softmax over the last axis, and their gradients. Cross-entropy is the latter."""
+
+from typing import Any
+
+from jax import Array
+
+from dynamo_xla.kernels.language import (
+    Pointer,
+    Tail,
+    Value,
+    Variable,
+    exp,
+    lane_max,
+    log,
+    maximum,
+    splat,
+    vectors,
+    where,
+)
+from dynamo_xla.kernels.launch import Result, launch
+from dynamo_xla.kernels.rows import Rows
+
+#: `SAFE` gives zeros for a row of minus infinity.
+PLAIN, SAFE, LOG = "plain", "safe", "log"
+_MINUS_INFINITY = float("-inf")
+
+
+def _softmax(x: Pointer, y: Pointer, rows: Rows, *, kind: str) -> None:
+    for row in rows.in_parallel():
+        _softmax_row(x + row * rows.length, y + row * rows.length, rows, kind)
+
+
+def _softmax_row(x: Pointer, y: Pointer, rows: Rows, kind: str) -> None:
+    highest = Variable(splat(_MINUS_INFINITY))
+    for at, tail in vectors(rows.length):
+        value = (x + at).load(tail)
+        highest.set(
+            maximum(highest, value if tail is None else where(tail, value, _MINUS_INFINITY))
+        )
+    peak = lane_max(highest)
+    peak = where(peak == _MINUS_INFINITY, 0.0, peak) if kind == SAFE else peak
+    keeps_weights = kind != LOG and y.dtype == "float32"
+
+    def weights(at: Value, tail: Tail) -> list[Value]:
+        weight = exp((x + at).load(tail) - peak)
+        if keeps_weights:
+            (y + at).store(weight, tail)
+        return [weight]
+
+    (total,) = rows.sums(weights)
+    total = where(total == 0.0, 1.0, total) if kind == SAFE else total
+    last = log(total) if kind == LOG else 1.0 / total
+    for at, tail in vectors(rows.length):
+        if kind == LOG:
+            value = (x + at).load(tail) - peak - last
+        else:
+            value = ((y + at).load(tail) if keeps_weights else weights(at, tail)[0]) * last
+        (y + at).store(value, tail)
+
+
+def _softmax_backward(grad: Pointer, y: Pointer, out: Pointer, rows: Rows, *, kind: str) -> None:
+    for row in rows.in_parallel():
+        _gradient_row(*(each + row * rows.length for each in (grad, y, out)), rows=rows, kind=kind)
+
+
+def _gradient_row(grad: Pointer, y: Pointer, out: Pointer, *, rows: Rows, kind: str) -> None:
+    def terms(at: Value, tail: Tail) -> list[Value]:
+        own = (grad + at).load(tail)
+        return [own if kind == LOG else own * (y + at).load(tail)]
+
+    (total,) = rows.sums(terms)
+    for at, tail in vectors(rows.length):
+        own, result = (grad + at).load(tail), (y + at).load(tail)
+        (out + at).store(own - exp(result) * total if kind == LOG else result * (own - total), tail)
+
+
+def softmax(x: Array, kind: str, dtype: Any) -> Array:
+    rows = Rows.of(x, x.shape[-1])
+    return launch(_softmax, x, Result(x.shape, dtype), rows, work=rows.work, kind=kind)[0]
+
+
+def softmax_backward(grad: Array, y: Array, kind: str, dtype: Any) -> Array:
+    rows = Rows.of(y, y.shape[-1])
+    return launch(
+        _softmax_backward, grad, y, Result(y.shape, dtype), rows, work=rows.work, kind=kind
+    )[0]
