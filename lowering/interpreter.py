@@ -111,7 +111,8 @@ def _frame_at(line: SourceLine) -> Callable[..., Any]:
 
 def rule_here(op: Any) -> registry.Rule | None:
     """An op's rule on the current target: the target's replacement, or else the portable one."""
-    rule, own = registry.rule_for(op), context.current().target.replacements.get(op)
+    rule, replacements = registry.rule_for(op), context.current().target.replacements
+    own = replacements.get(op) or replacements.get(str(op))
     return dataclasses.replace(rule, function=own) if rule and own and not rule.external else rule
 
 

@@ -112,7 +112,15 @@ def _apply_lazy_bits(array: Array, layout: Layout) -> Array:
     return -array if layout.dense and layout.negated else array
 
 
+def note_kept_on_failure(new: Array, old: Array) -> None:
+    """Say that `new` equals `old` if one of the checks so far has failed, so it needs no select."""
+    context.note(
+        new, ("kept", id(old), id(context.current().failure)), (old, context.current().failure)
+    )
+
+
 def _unless_failed(new: Array, old: Array, failure: Array | None = None) -> Array:
-    if failure is None or context.noted(new, "conditional"):
+    is_kept = context.noted(new, ("kept", id(old), id(failure)))
+    if failure is None or is_kept or context.noted(new, "conditional"):
         return new
     return jnp.where(failure[0] == 0, new, old)

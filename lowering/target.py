@@ -1,6 +1,6 @@
 """What one platform does differently from the portable rules."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +27,7 @@ class Target:
     #: Reads torch's TF32 switches, if float32 work loses bits here where they allow that.
     precision: Callable[[], Precision] | None = None
     #: By op or by building block: what runs here in place of the portable function.
-    replacements: dict[Any, Callable[..., Any]] = field(default_factory=dict)
+    replacements: MutableMapping[Any, Callable[..., Any]] = field(default_factory=dict)
     frozen_passes: list[FrozenPass] = field(default_factory=list)
     #: Each may rewrite a StableHLO module in place, and return other options to compile it with.
     module_passes: list[Callable[[Any], dict[str, Any] | None]] = field(default_factory=list)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from dynamo_xla import errors, metrics
+from dynamo_xla.kernels import isa
 from tests import padding_helpers
 
 #: The quick tier runs this many cases of a parametrised test. The others are in the slow tier.
@@ -46,3 +47,9 @@ def fresh_compiler(monkeypatch, tmp_path):
 def disk_cache(monkeypatch):
     monkeypatch.delenv("DYNAMO_XLA_CACHE_SIZE_MB")
     return os.environ["DYNAMO_XLA_CACHE_DIR"]
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    """As on a processor that no kernel is written for."""
+    monkeypatch.setattr(isa, "available", list)

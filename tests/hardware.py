@@ -16,3 +16,10 @@ def use(name):
     device = name
     if name != "cpu":
         torch.backends.cudnn.allow_tf32 = False
+
+
+def use_kernels_at_any_size():
+    """Test inputs are so small that XLA would otherwise keep nearly every op."""
+    from dynamo_xla.lowering.targets.cpu.kernels import target
+
+    target.MIN_WORK = target.MIN_ELEMENTS = 1

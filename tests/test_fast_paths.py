@@ -1,4 +1,4 @@
-"""The forms that products, convolutions and attention take at sizes where speed matters."""
+"""The forms that matmuls, convolutions and attention take in XLA, as a bundle has them."""
 
 import random
 import re
@@ -12,6 +12,8 @@ import dynamo_xla
 from dynamo_xla.lowering.targets.cpu import matmul, winograd
 from dynamo_xla.runtime.staleness import copies_of
 from tests.helpers import assert_close, check, on_xla, xla
+
+pytestmark = pytest.mark.usefixtures("no_kernels")
 
 
 def hlo(function, *args):

@@ -22,6 +22,7 @@ class Options:
     in_specs: Mapping[str, jax.sharding.PartitionSpec] | None = None
     param_specs: Mapping[str, jax.sharding.PartitionSpec] | None = None
     resident: bool = False
+    kernels: bool = True
 
     @classmethod
     def parse(cls, options: Mapping[str, Any] | None, mode: str | None = None) -> "Options":
@@ -39,6 +40,7 @@ class Options:
         self._require("full_graph", bool, "True or False")
         self._require("freeze", bool, "True or False")
         self._require("resident", bool, "True or False")
+        self._require("kernels", bool, "True or False")
         BucketSizes.parse(self.buckets)
         self._require("device", str | None, "a platform's name, such as 'cpu', 'cuda' or 'tpu'")
         self._require("mesh", jax.sharding.Mesh | None, "a jax.sharding.Mesh")

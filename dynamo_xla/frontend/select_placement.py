@@ -13,6 +13,12 @@ from dynamo_xla.lowering.ops import collectives
 
 
 def placement_for(graph: Graph, options: Options) -> Placement:
+    placement = _placement(graph, options)
+    placement.kernels = options.kernels
+    return placement
+
+
+def _placement(graph: Graph, options: Options) -> Placement:
     if collectives.world is not None and any(map(collectives.is_collective, graph.nodes)):
         return AcrossProcesses(collectives.world.mesh)
     if options.mesh is not None:

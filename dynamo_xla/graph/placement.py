@@ -34,6 +34,8 @@ class Placement:
     platform = "cpu"
     #: Whether a failed data check is raised after the call that met it.
     async_errors = False
+    #: Whether the CPU's hottest ops run on kernels of our own.
+    kernels = True
 
     @property
     def device(self) -> Device:
@@ -41,7 +43,7 @@ class Placement:
 
     @property
     def target(self) -> Target:
-        return target_for(self.platform)
+        return target_for(self.platform, kernels=self.kernels and not self.partitioned)
 
     def placed(self, source: Source) -> Source:
         """Add this placement's shardings and calling convention to a source."""
@@ -51,9 +53,9 @@ class Placement:
         """Compile a source that has been `placed`, and make its launcher."""
         with signals.let_through(), progress.stage(f"compiling {source.name}"), collecting_rarely():
             executable = compile_source(source, self.device)
-        return self._launcher(source, executable)
+        return self.launcher_for(source, executable)
 
-    def _launcher(self, source: Source, executable: Executable) -> Launcher:
+    def launcher_for(self, source: Source, executable: Executable) -> Launcher:
         return Launcher(Host(self.device, executable, source.signature))
 
 
@@ -67,7 +69,7 @@ class OnDevice(Placement):
     def device(self) -> Device:
         return self._device
 
-    def _launcher(self, source: Source, executable: Executable) -> Launcher:
+    def launcher_for(self, source: Source, executable: Executable) -> Launcher:
         options = source.signature, source.shardings, self._resident
         return Launcher(Resident(self.device, executable, *options))
 
@@ -81,7 +83,7 @@ class OnCuda(OnDevice):
         signature = dataclasses.replace(source.signature, brings_outputs=True)
         return dataclasses.replace(source, signature=signature)
 
-    def _launcher(self, source: Source, executable: Executable) -> Launcher:
+    def launcher_for(self, source: Source, executable: Executable) -> Launcher:
         return Launcher(Cuda(self.device, executable, source.signature))
 
 
@@ -137,7 +139,7 @@ class AcrossProcesses(OnDevice):
             source, signature=signature, shardings=shardings, processes=self._mesh
         )
 
-    def _launcher(self, source: Source, executable: Executable) -> Launcher:
+    def launcher_for(self, source: Source, executable: Executable) -> Launcher:
         strategy = Host if self.platform == "cpu" else Cuda
         return _NamingLostRanks(strategy(self.device, executable, source.signature))
 

@@ -18,14 +18,18 @@ from dynamo_xla.training import stock
 from dynamo_xla.training.stock import UpdateSpec
 
 
-def _apply(xp: Any, spec: UpdateSpec, numbers: Any, grad: Any, old: Sequence[Any]) -> Any:
-    optimizer, dtype = stock.STOCK[spec.kind], widened(old[0].dtype)
-    h = types.SimpleNamespace(
-        **optimizer.named(numbers),
+def hyperparameters(spec: UpdateSpec, numbers: Any, dtype: Any) -> types.SimpleNamespace:
+    return types.SimpleNamespace(
+        **stock.STOCK[spec.kind].named(numbers),
         **{flag: flag in spec.flags for flag in stock.FLAGS},
         **spec.constants,
-        machine_eps=float(jnp.finfo(old[0].dtype).eps),
+        machine_eps=float(jnp.finfo(dtype).eps),
     )
+
+
+def _apply(xp: Any, spec: UpdateSpec, numbers: Any, grad: Any, old: Sequence[Any]) -> Any:
+    optimizer, dtype = stock.STOCK[spec.kind], widened(old[0].dtype)
+    h = hyperparameters(spec, numbers, old[0].dtype)
     state = {
         key: value.astype(np.float64 if key in stock.SCALAR_STATE else dtype)
         for key, value in zip(spec.state, old[1:], strict=True)
@@ -61,9 +65,14 @@ optimizer_update.register_fake(lambda spec, numbers, grad, old: [*map(torch.empt
 
 @lowers(optimizer_update)
 def _rule(spec: str, numbers: Array, grad: Array, old: Sequence[Array]) -> list[Array]:
-    unpacked = context.noted(numbers, "unpacked") or list(numbers)
-    context.note(numbers, "unpacked", unpacked)
-    return _apply(jnp, UpdateSpec.decoded(spec), unpacked, grad, old)
+    return _apply(jnp, UpdateSpec.decoded(spec), unpacked(numbers), grad, old)
+
+
+def unpacked(numbers: Array) -> list[Array]:
+    """A group's numbers as scalars, which all its parameters share."""
+    scalars = context.noted(numbers, "unpacked") or list(numbers)
+    context.note(numbers, "unpacked", scalars)
+    return scalars
 
 
 @torch.compiler.allow_in_graph

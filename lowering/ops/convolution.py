@@ -184,7 +184,7 @@ def convolution_backward(
     weight = operand(weight)
     return where_wanted(
         wanted,
-        lambda: from_channels_last(cast(_image_gradient(grad, image, weight, window), x.dtype)),
+        lambda: from_channels_last(cast(image_gradient(grad, image, weight, window), x.dtype)),
         lambda: weight_gradient(grad, image, weight, window),
         lambda: lax.collapse(widen(grad), 0, grad.ndim - 1).sum(0),
     )
@@ -206,7 +206,7 @@ def convolution_backward_padding(
     )
 
 
-def _image_gradient(grad: Array, x: Array, weight: Array, window: Window) -> Array:
+def image_gradient(grad: Array, x: Array, weight: Array, window: Window) -> Array:
     """The gradient of a convolution's input.
 
     A convolution and its transposed form are each other's gradient.

@@ -1,9 +1,11 @@
 """What is fast, or broken, on each platform. Nothing portable imports from here."""
 
 from dynamo_xla.compat import precision
+from dynamo_xla.kernels import isa
 from dynamo_xla.lowering.target import Target
 from dynamo_xla.lowering.targets import simplifier
 from dynamo_xla.lowering.targets.cpu import CPU
+from dynamo_xla.lowering.targets.cpu.kernels import WITH_KERNELS
 from dynamo_xla.lowering.targets.cuda import CUDA
 
 #: The plain definition of every op, for a platform that has no target of its own.
@@ -13,5 +15,6 @@ for _target in (PORTABLE, CPU, CUDA):
     simplifier.protect(_target)
 
 
-def target_for(platform: str) -> Target:
-    return BY_PLATFORM.get(platform, PORTABLE)
+def target_for(platform: str, *, kernels: bool = False) -> Target:
+    target = BY_PLATFORM.get(platform, PORTABLE)
+    return WITH_KERNELS if kernels and target is CPU and isa.available() else target

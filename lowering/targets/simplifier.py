@@ -191,4 +191,5 @@ def protect(target: Target) -> None:
         arithmetic.atan2: atan2_of_zeros,
         unary.abs_: abs_with_wraparound,
     }
-    target.replacements = blocks | target.replacements
+    for block, form in blocks.items():
+        target.replacements.setdefault(block, form)

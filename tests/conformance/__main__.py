@@ -43,7 +43,10 @@ def _arguments():
     )
     parser.add_argument("--page", type=Path, help="write the op-support page here")
     parser.add_argument("--device", default="cpu", help="of the tensors, such as cuda")
+    parser.add_argument("--kernels", action="store_true", help="use them for ops of any size")
     arguments = parser.parse_args()
+    if arguments.kernels:
+        hardware.use_kernels_at_any_size()
     hardware.use(arguments.device)
     if unknown := set(arguments.op or ()) - cases.entries().keys():
         parser.error(f"no such entry: {', '.join(sorted(unknown))}")
@@ -140,8 +143,8 @@ def main():
 
 
 def _is_the_pinned_torch():
-    static_reasons = (ROOT / "constraints.txt").read_text().split()
-    return f"torch=={torch.__version__.partition('+')[0]}" in static_reasons
+    pins = (ROOT / "constraints.txt").read_text().split()
+    return f"torch=={torch.__version__.partition('+')[0]}" in pins
 
 
 if __name__ == "__main__":

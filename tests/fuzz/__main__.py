@@ -36,7 +36,10 @@ def main():
         "--route", action="append", choices=padding_helpers.ROUTES, help="default: all in turn"
     )
     parser.add_argument("--device", default="cpu", help="of the tensors, such as cuda")
+    parser.add_argument("--kernels", action="store_true", help="use them for ops of any size")
     arguments = parser.parse_args()
+    if arguments.kernels:
+        hardware.use_kernels_at_any_size()
     hardware.use(arguments.device)
     os.environ["DYNAMO_XLA_CACHE_SIZE_MB"] = "0"
     logging.disable(logging.ERROR)

@@ -71,7 +71,7 @@ def cpu_matmul(x: Array, y: Array) -> Array:
 def _matmul(x: Array, y: Array) -> Array:
     if y.ndim != 2:
         return context.portable_form(matmul.matmul)(x, y)
-    weight, is_transposed = _as_stored(y)
+    weight, is_transposed = as_stored(y)
     if weight.dtype.itemsize < 4 and is_float(x.dtype) and x.dtype.itemsize <= 4:
         return _narrow_matmul(x, weight, is_transposed)
     turned = transpose_source(y)
@@ -94,12 +94,12 @@ def _times(x: Array, y: Array) -> Array:
     return context.portable_form(matmul.matmul)(x, y)
 
 
-def _as_stored(matrix: Array) -> tuple[Array, bool]:
+def as_stored(matrix: Array) -> tuple[Array, bool]:
     """The array that a matrix was widened or transposed from, and whether it was transposed."""
     if (narrow := casts.before_widening(matrix)) is not None:
-        return _as_stored(narrow)
+        return as_stored(narrow)
     if (turned := transpose_source(matrix)) is not None:
-        source, is_transposed = _as_stored(turned)
+        source, is_transposed = as_stored(turned)
         return source, not is_transposed
     return matrix, False
 
@@ -176,7 +176,7 @@ def _block(weight: Array, start: Array, width: int, axis: int) -> Array:
 def int_mm(x: Array, y: Array) -> Array:
     """An int8 matmul in YNNPACK, which needs at least two rows."""
     rows = jnp.pad(x, [(0, 1), (0, 0)]) if x.shape[0] == 1 else x
-    weight, is_transposed = _as_stored(y)
+    weight, is_transposed = as_stored(y)
     dimensions = ((1,), (int(is_transposed),)), ((), ())
     result = lax.dot_general(lax.optimization_barrier(rows), weight, dimensions, None, np.int32)
     return lax.optimization_barrier(result)[: x.shape[0]]
