@@ -13,7 +13,7 @@ from jax._src import core as _core
 from jax._src import source_info_util as _source_info
 from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.interpreters import pxla as _pxla
-from jaxlib import _jax, xla_client
+from jaxlib import _jax, _profiler, xla_client
 
 JaxDevice = Any
 LoadedExecutable = Any
@@ -67,6 +67,25 @@ class Runner:
         # jaxlib only queues the release of a result that torch has dropped. This call can reuse it.
         _jax.collect_garbage()
         return self._execute(arrays).consume_with_handlers(self._handlers)
+
+
+def thunk_events(run: Callable[[], Any]) -> list[tuple[str, float, float]]:
+    """What XLA's profiler records during a call: names, starts and ends, in seconds.
+
+    `jax.profiler` would start the user's own JAX backends. Empty while another profile is running.
+    """
+    options = _profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    session = _profiler.ProfilerSession(options)
+    try:
+        run()
+    finally:
+        try:
+            planes = [*jax.profiler.ProfileData.from_serialized_xspace(session.stop()).planes]
+        except RuntimeError:
+            planes = []
+    lines = [line for plane in planes for line in plane.lines]
+    return [(x.name, x.start_ns * 1e-9, x.end_ns * 1e-9) for line in lines for x in line.events]
 
 
 def scratch_bytes(loaded: LoadedExecutable) -> int:

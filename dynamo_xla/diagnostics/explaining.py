@@ -10,7 +10,7 @@ import jax
 from dynamo_xla import api
 from dynamo_xla.compat import modes, pjrt
 from dynamo_xla.compiling import compiler
-from dynamo_xla.diagnostics import accuracy
+from dynamo_xla.diagnostics import accuracy, profile
 from dynamo_xla.diagnostics.allow_execution import allow_execution
 from dynamo_xla.diagnostics.explanation import Explanation
 from dynamo_xla.diagnostics.flops import count_flops
@@ -105,7 +105,8 @@ class _Collector:
 
 
 def _describe(segment: Segment, executable: Executable, call: Call) -> GraphReport:
-    source = segment.source(call)
+    # Kernels are opaque, so the arithmetic is counted as XLA alone would do it.
+    source = segment.source(call, kernels=False)
     types = [jax.ShapeDtypeStruct(*kind) for kind in source.signature.argument_types()]
     with pjrt.own_jax_settings():
         axes = list(source.processes.shape.items()) if source.processes else None
@@ -114,6 +115,7 @@ def _describe(segment: Segment, executable: Executable, call: Call) -> GraphRepo
         )
     ops = [node for node in segment.graph.nodes if support.is_tensor_op(node)]
     memory = executable.loaded.get_compiled_memory_stats()
+    hlo = "\n".join(module.to_string() for module in executable.loaded.hlo_modules())
     return GraphReport(
         name=segment.name,
         hash=segment.fingerprint[:16],
@@ -127,7 +129,10 @@ def _describe(segment: Segment, executable: Executable, call: Call) -> GraphRepo
         output_bytes=memory.output_size_in_bytes,
         scratch_bytes=memory.temp_size_in_bytes,
         aten=segment.graph.python_code("self", verbose=True).src.strip(),
-        stablehlo=compiler.lower(source, segment.placement.device)[0].as_text(debug_info=True),
-        hlo="\n".join(module.to_string() for module in executable.loaded.hlo_modules()),
+        stablehlo=compiler.lower(segment.source(call), segment.placement.device)[0].as_text(
+            debug_info=True
+        ),
+        hlo=hlo,
         sizes=tuple(segment.padded_sizes(call)),
+        profile=profile.measure(segment, executable, call, hlo),
     )

@@ -19,6 +19,7 @@ p { margin: .25rem 0; overflow-wrap: anywhere } small { color: #556 }
 code, pre { font: 13px/1.4 ui-monospace, monospace }
 pre { overflow: auto; max-height: 30rem; background: #fff; padding: .5rem }
 summary { cursor: pointer }
+table { border-collapse: collapse; font-size: 13px } td, th { padding: 0 .5rem; text-align: left }
 """
 
 
@@ -73,7 +74,22 @@ def _body(piece: GraphReport | EagerReport) -> str:
         f"<p>{piece.flops:,} FLOPs. {piece.argument_bytes:,} bytes in, {piece.output_bytes:,} out, "
         f"{piece.scratch_bytes:,} of scratch. Ends at: {escape(piece.cause)}.</p>"
         + "".join(f"<p>{escape(str(size))}.</p>" for size in piece.sizes)
+        + _profile(piece)
     ) + "".join(
         f"<details><summary>{title}</summary><pre>{escape(text)}</pre></details>"
         for title, text in texts.items()
+    )
+
+
+def _profile(graph: GraphReport) -> str:
+    def row(tag: str, *cells: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    rows = "".join(
+        row("td", graph.share(x), f"{1e3 * x.seconds:.3f}", x.op, x.kernel, str(x.where or ""))
+        for x in graph.profile
+    )
+    return rows and (
+        f"<details open><summary>Time: {1e3 * graph.seconds:.3f} ms</summary><table>"
+        f"{row('th', 'Share', 'ms', 'Op', 'Run by', 'Line')}{rows}</table></details>"
     )

@@ -1,9 +1,29 @@
 """The parts of an explanation."""
 
+import os
 from dataclasses import dataclass
 
 from dynamo_xla.graph.bucketing import PaddedSize
 from dynamo_xla.user_code import SourceLine
+
+#: How many ops of a profile the text shows. The page shows all.
+_SHOWN_OPS = 8
+
+
+@dataclass(frozen=True)
+class OpTime:
+    """The measured time of one op on one line, summed over all its uses in a graph."""
+
+    #: The ATen op, with any that were fused into its kernel. XLA names a fusion after its last op.
+    op: str
+    where: SourceLine | None
+    #: What ran it: a kernel of ours, YNNPACK, or code that XLA generated.
+    kernel: str
+    seconds: float
+
+    @property
+    def place(self) -> str:
+        return f"{os.path.basename(self.where.file)}:{self.where.line}" if self.where else ""
 
 
 @dataclass(frozen=True)
@@ -28,6 +48,22 @@ class GraphReport:
     hlo: str
     #: Its symbolic sizes: each one's bucket, or why it has none.
     sizes: tuple[PaddedSize, ...] = ()
+    #: Where its time goes, the slowest op first. Empty unless it runs on the CPU, in one process.
+    profile: tuple[OpTime, ...] = ()
+
+    @property
+    def seconds(self) -> float:
+        return sum(time.seconds for time in self.profile)
+
+    def share(self, time: OpTime) -> str:
+        return f"{time.seconds / (self.seconds or 1):.0%}"
+
+    def _profile_text(self) -> str:
+        rows = (
+            f"\n    {self.share(x):>4} {1e3 * x.seconds:8.3f} ms  {x.op} ({x.kernel})  {x.place}".rstrip()
+            for x in self.profile[:_SHOWN_OPS]
+        )
+        return f"\n  Time: {1e3 * self.seconds:.3f} ms{''.join(rows)}" if self.profile else ""
 
     def __str__(self) -> str:
         return (
@@ -36,6 +72,7 @@ class GraphReport:
             f"  Memory: {self.argument_bytes:,} bytes of inputs, {self.output_bytes:,} of outputs, "
             f"{self.scratch_bytes:,} of scratch"
             + "".join(f"\n  Size: {size}" for size in self.sizes)
+            + self._profile_text()
             + f"\n  Ends at: {self.cause}{_line(self.where)}"
         )
 

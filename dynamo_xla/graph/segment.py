@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +30,7 @@ from dynamo_xla.layout import Layout, dense_strides, memory_order
 from dynamo_xla.lowering import nodes, registry, support, symbolic
 from dynamo_xla.lowering.padding.analysis import StaticReason
 from dynamo_xla.lowering.program import Program
+from dynamo_xla.lowering.targets import target_for
 from dynamo_xla.runtime.launcher import Launcher
 
 _FORKED = FallbackReason(
@@ -178,11 +179,15 @@ class Segment:
     def _fill(self, key: Hashable, call: Call) -> Launcher:
         def build() -> Launcher:
             launcher = self.placement.launcher(self.source(call))
-            launcher.explain = functools.partial(_as_eager_error, self.graph)
+            launcher.explain = self.as_eager_error
             self._record_compile(call, launcher.executable)
             return launcher
 
         return self._launchers.fill(key, build)
+
+    @property
+    def as_eager_error(self) -> Callable[[DataError], Exception]:
+        return functools.partial(_as_eager_error, self.graph)  # holds no reference to the segment
 
     def _record_compile(self, call: Call, executable: Executable) -> None:
         """Note what has changed since the last compile. Raises past `max_different_graphs`."""
@@ -213,7 +218,7 @@ class Segment:
     def input(self, index: int) -> Input:
         return self._meta(index).get(nodes.INPUT) or Input(self._placeholders[index].name)
 
-    def source(self, call: Call) -> Source:
+    def source(self, call: Call, *, kernels: bool = True) -> Source:
         tensors, scalars, static, padded = call
         layouts, bucket = tuple(map(Layout.of, tensors)), padded.choice.bucket if padded else None
         if padded:
@@ -225,7 +230,8 @@ class Segment:
         examples = [nodes.example(node) for node in self._results[len(self.updated) :]]
         traced = [_traced_layout(example) for example in examples]
         gaps = {} if padded else self._shapes.inherited_strides(tensors)
-        target, partitioned = self.placement.target, self.placement.partitioned
+        target = self.placement.target if kernels else target_for(self.placement.platform)
+        partitioned = self.placement.partitioned
         program = Program(
             self.graph, layouts, static, self.updated, traced, target, partitioned, bucket=bucket
         )
