@@ -22,6 +22,8 @@ _CONTRACT = [
     "tests/test_control_flow.py::test_a_loop_over_a_few_numbers",
     "tests/test_export.py::test_bundles_from_the_oldest_and_the_newest_jax_load_without_its_deserialiser",
     "tests/test_export.py::test_the_checked_in_version_1_bundle_loads",
+    "tests/test_kernel_rules.py::test_the_profile_names_op_line_and_kernel",
+    "tests/test_kernels.py::test_the_structures_are_those_of_jaxlibs_header",
     "tests/test_memory.py::test_a_result_that_is_a_view_and_the_same_one_detached",
     "tests/test_row_independence.py::test_rows_that_stay_apart",
     "tests/test_training_step.py::test_forms_of_a_step",

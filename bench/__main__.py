@@ -13,6 +13,8 @@ from bench import chart, report
 from bench.processes import ROOT
 
 SUITES = [
+    "kernels",
+    "zoo_inference",
     "zoo",
     "layers",
     "narrow",
@@ -29,7 +31,7 @@ SUITES = [
     "chat",
     "padding",
 ]
-_BY_CASE = "zoo", "layers", "padding", "scaling"
+_BY_CASE = "zoo", "zoo_inference", "layers", "padding", "scaling"
 
 
 def _tables(suite: str, results: dict[str, Any]) -> str:

@@ -56,6 +56,24 @@ def statistics(results: Results) -> str:
     )
 
 
+def kernels(results: Results) -> Iterator[str]:
+    def row(name: str, each: Results) -> list[Any]:
+        time = each["times"]["kernel"]["median"]
+        rate = each["flops"] / time / 1e6
+        share = [rate, f"{rate / results['peak']:.0%}"] if rate else ["", ""]
+        return [name, time, speed(each, "kernel"), speed(each, "kernel", "xla's own"), *share]
+
+    header = "ms", "speed over eager", "over `kernels=False`", "GFLOP/s", "of the float32 peak"
+    yield _table([results["processor"], *header], (row(*pair) for pair in results["cases"].items()))
+    yield f"The float32 peak is {results['peak']:.0f} GFLOP/s."
+
+
+def zoo_inference(results: Results) -> Iterator[str]:
+    rows = [[name, speed(x, "xla"), speed(x, "xla", "inductor")] for name, x in results.items()]
+    means = [geometric_mean(row[column] for row in rows) for column in (1, 2)]
+    yield _table(["", "inference over eager", "over Inductor"], [*rows, ["geometric mean", *means]])
+
+
 def zoo(results: Results) -> Iterator[str]:
     for half in ("untouched", "tuned"):
         models = {name: each for name, each in results.items() if each["half"] == half}

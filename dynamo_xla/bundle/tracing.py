@@ -1,5 +1,6 @@
 """From a module to a `jax.export` program, through `torch.export` and the op table."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -48,8 +49,16 @@ def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence
     args, kwargs = ((), dict(args)) if isinstance(args, Mapping) else (tuple(args), {})
     with symints.guarding_sizes_of_one():
         program = _in_aten(module, args, kwargs, dynamic_shapes)
-    if _keeps_a_size_that_eager_squeezes(program.graph):
-        program = _in_aten(module, args, kwargs, dynamic_shapes)  # this fixes sizes of 1
+    if not _keeps_a_size_that_eager_squeezes(program.graph):
+        with contextlib.suppress(GraphBreakError):
+            return _lowered(program, module, args, kwargs, platforms)
+    # By default torch fixes each size that is 1 in the example, which some ops need.
+    return _lowered(_in_aten(module, args, kwargs, dynamic_shapes), module, args, kwargs, platforms)
+
+
+def _lowered(
+    program: Any, module: nn.Module, args: Any, kwargs: Any, platforms: Sequence[str]
+) -> Traced:
     graph, signature = program.graph, program.graph_signature
     normalise(graph)
     nodes.remove_unused(graph, lambda node: not support.is_tensor_op(node))  # guards replace these

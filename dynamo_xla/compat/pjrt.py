@@ -13,7 +13,7 @@ from jax._src import core as _core
 from jax._src import source_info_util as _source_info
 from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.interpreters import pxla as _pxla
-from jaxlib import _jax, _profiler, xla_client
+from jaxlib import _jax, _profiler, xla_client  # type: ignore[attr-defined]
 
 JaxDevice = Any
 LoadedExecutable = Any

@@ -21,9 +21,9 @@ class OpTime:
     kernel: str
     seconds: float
 
-    @property
-    def place(self) -> str:
-        return f"{os.path.basename(self.where.file)}:{self.where.line}" if self.where else ""
+    def __str__(self) -> str:
+        place = f"  {os.path.basename(self.where.file)}:{self.where.line}" if self.where else ""
+        return f"{1e3 * self.seconds:8.3f} ms  {self.op} ({self.kernel}){place}"
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,7 @@ class GraphReport:
         return f"{time.seconds / (self.seconds or 1):.0%}"
 
     def _profile_text(self) -> str:
-        rows = (
-            f"\n    {self.share(x):>4} {1e3 * x.seconds:8.3f} ms  {x.op} ({x.kernel})  {x.place}".rstrip()
-            for x in self.profile[:_SHOWN_OPS]
-        )
+        rows = (f"\n    {self.share(x):>4} {x}" for x in self.profile[:_SHOWN_OPS])
         return f"\n  Time: {1e3 * self.seconds:.3f} ms{''.join(rows)}" if self.profile else ""
 
     def __str__(self) -> str:

@@ -109,8 +109,8 @@ class _Tile:
     def buffer(self, rows: int) -> Pointer:
         return local((rows + ROW_MULTIPLE) * self.width)
 
-    def columns(self) -> Iterator[int]:
-        return iter(range(0, self.width, lanes()))
+    def columns(self) -> range:
+        return range(0, self.width, lanes())
 
     def row_of(self, array: Heads, lane: Value) -> Pointer:
         return array.at(self.batch, self._heads[lane], self._positions[lane])
@@ -275,11 +275,11 @@ def _attention_backward(
                     grad_scores, values, grad_by_feature, keys_here, grad.features, count
                 )
                 for key in loop(keys_here):
-                    for column in tile.columns():
-                        at = key * width + column
-                        weight = exp((weights + at).load() - (shifts + column).load())
+                    for first in tile.columns():
+                        at = key * width + first
+                        weight = exp((weights + at).load() - (shifts + first).load())
                         (weights + at).store(weight)
-                        centered = (grad_scores + at).load() - (along_out + column).load()
+                        centered = (grad_scores + at).load() - (along_out + first).load()
                         (grad_scores + at).store(weight * centered)
                 tile.add_over_keys(sums, keys, given.query.features, grad_scores, keys_here)
                 _add_over_queries(tile, grad_value, start, keys_here, weights, grad_rows)

@@ -154,7 +154,8 @@ def _answer_metadata(frame: Frame) -> None:
     """At registration XLA calls the handler once, only to ask for the interface's version."""
     extension = _address(frame.address, CallFrame.extension_start.offset)
     with when(_is_set(extension)):
-        with when((extension + Extension.type.offset).view("int32")[0] == METADATA_EXTENSION):
+        kind = (extension + Extension.type.offset).view("int32")[0]
+        with when(kind == METADATA_EXTENSION):
             metadata = _address(extension, MetadataExtension.metadata.offset)
             version = metadata + Metadata.api_version.offset
             (version + ApiVersion.major_version.offset).view("int32")[0] = VERSION[0]

@@ -14,7 +14,7 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -26,7 +26,9 @@ from dynamo_xla.kernels.language import Value
 from dynamo_xla.kernels.language.emitter import INT32
 
 #: What a field of an argument holds, first in JAX and then in the kernel.
-Buffer = Size = Number = Any
+Buffer: TypeAlias = Any
+Size: TypeAlias = Any
+Number: TypeAlias = Any
 #: Starts the name of every kernel's custom call.
 PREFIX = "dynamo_xla."
 #: Waking another thread pays for about so many vector operations.

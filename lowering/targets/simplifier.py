@@ -47,6 +47,11 @@ def is_constant(value: Any) -> bool:
     return not isinstance(value, jax.Array) or bool(context.noted(value, _CONSTANT))
 
 
+def note_opaque(value: Array) -> None:
+    """Say that the simplifier cannot see how a rule's result was made."""
+    context.note(value, _MERGEABLE, False)
+
+
 def _name(node: Node) -> str:
     return getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
 

@@ -48,10 +48,10 @@ def _operands(
             mask = narrower
         mask = lax.broadcast_to_rank(mask, 4)
         mask = Heads.of(jnp.broadcast_to(mask, (*mask.shape[:3], keys)))
-    arrays = (_heads(x, at) for at, x in enumerate((query, key, value), first))
+    arrays = _heads(query, first), _heads(key, first + 1), _heads(value, first + 2)
     factor = 1 / math.sqrt(features) if scale is None else float(scale)
     sizes = batch, key_heads, heads // key_heads, queries, keys
-    return Operands(*arrays, mask, bool(is_causal), factor, *sizes)  # type: ignore[call-arg]
+    return Operands(*arrays, mask, bool(is_causal), factor, *sizes)
 
 
 def _takes(query: Array, key: Array, value: Array, mask: Array | None) -> bool:

@@ -16,11 +16,13 @@ from jax import Array, lax
 from torch.fx import Node
 
 from dynamo_xla.kernels.epilogue import Step
-from dynamo_xla.lowering import context, nodes
+from dynamo_xla.lowering import context, interpreter, nodes
 from dynamo_xla.lowering.ops import common
 from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.promotion import cast
-from dynamo_xla.lowering.targets.cpu import channels_last
+from dynamo_xla.lowering.registry import Rule
+from dynamo_xla.lowering.targets import simplifier
+from dynamo_xla.lowering.targets.cpu import channels_last, pipeline
 from dynamo_xla.lowering.targets.cpu.kernels.target import kernel_rule, overrides
 
 _NOTE = "launch"
@@ -63,6 +65,17 @@ def reshaped(x: Array, shape: Sequence[int]) -> Array:
     return result
 
 
+@overrides(interpreter.apply_rule)
+def apply_rule(node: Node, rule: Rule, args: Any, kwargs: Any) -> Any:
+    """XLA cannot see into a kernel, so its result need not be hidden, which would end the chain."""
+    result = pipeline.apply_rule(node, rule, args, kwargs)
+    first = result[0] if isinstance(result, list | tuple) and result else result
+    stored = channels_last.moved(first) if channels_last.is_channels_last(first) else first
+    if context.noted(stored, _NOTE):
+        simplifier.note_opaque(first)
+    return result
+
+
 def _fusible(x: Any) -> _Launch | None:
     """The launch behind `x`, if nothing but the current op reads its result."""
     launch = context.noted(x, _NOTE)
@@ -78,7 +91,7 @@ def _fusible(x: Any) -> _Launch | None:
 
 def _fused(x: Any, *steps: Step) -> Array | None:
     launch = _fusible(x)
-    return launch and launched(launch.run, (*launch.steps, *steps), x.shape, launch.scope)
+    return launched(launch.run, (*launch.steps, *steps), x.shape, launch.scope) if launch else None
 
 
 def _with_operand(op: str, x: Any, y: Any) -> Array | None:
