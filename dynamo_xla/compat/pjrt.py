@@ -125,7 +125,9 @@ def own_jax_settings() -> Iterator[None]:
         _config.enable_compilation_cache(False),
         # From jax 0.12 a larger constant would become an argument, which only its dispatcher has.
         _config.embedded_constants_max_bytes(sys.maxsize),
-        _config.include_full_tracebacks_in_locations(False),
+        # One frame, the user's line. In this form each HLO op's name keeps its ATen op's.
+        _config.include_full_tracebacks_in_locations(True),
+        _config.traceback_in_locations_limit(1),
     ):
         yield
 

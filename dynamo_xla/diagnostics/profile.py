@@ -78,14 +78,15 @@ def _durations(
 
 def _labels(segment: Segment, hlo: str) -> Iterator[tuple[str, Label]]:
     lines = {(x.file, x.line): x for x in map(nodes.line_of, segment.graph.nodes) if x}
-    tables = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
-    files, scopes, locations, frames = (_table(hlo, name) for name in tables)
+    files, locations, frames = (
+        _table(hlo, x) for x in ("FileNames", "FileLocations", "StackFrames")
+    )
     for name, opcode, rest in _INSTRUCTION.findall(hlo):
-        op, where = opcode, None
+        scope, where = "".join(re.findall(r'op_name="([^"]*)"', rest)), None
+        op = " + ".join(dict.fromkeys(_OP.findall(scope)[::-1])) or opcode
         if frame := re.search(r"stack_frame_id=(\d+)", rest):
             location = locations[re.findall(r"\d+", frames[frame[1]])[0]]
-            file, scope, line = re.findall(r"\d+", location)[:3]
-            op = " + ".join(dict.fromkeys(_OP.findall(scopes[scope])[::-1])) or opcode
+            file, _, line = re.findall(r"\d+", location)[:3]
             where = lines.get((files[file].strip('"'), int(line)))
         if opcode not in _CONTAINERS:
             yield name, (op, where, _runner(opcode, rest))
