@@ -61,6 +61,18 @@ def _int8_chain(x: Tensor, weights: list[Tensor]) -> Tensor:
     return x
 
 
+def _int4_chain(x: Tensor, weights: list[tuple[Tensor, Tensor]]) -> Tensor:
+    for packed, scales_and_zeros in weights:
+        x = torch.ops.aten._weight_int4pack_mm_for_cpu(x, packed, 128, scales_and_zeros)
+    return x
+
+
+def _int4_weight(outputs: int, depth: int) -> tuple[Tensor, Tensor]:
+    nibbles = torch.randint(16, (outputs, depth), dtype=torch.int32)
+    factors = torch.tensor([1, 0.5]).repeat(depth // 128, outputs, 1) / (4.6 * depth**0.5)
+    return torch.ops.aten._convert_weight_to_int4pack_for_cpu(nibbles, 1), factors
+
+
 def _convolutions(x: Tensor, weight: Tensor) -> Tensor:
     for _ in range(4):
         x = F.conv2d(x, weight, padding=weight.shape[2] // 2, groups=x.shape[1] // weight.shape[1])
@@ -83,6 +95,8 @@ def _cases() -> Iterator[Case]:
             yield name, _chain, [torch.randn(rows, 1024).to(dtype), own], flops
     integers = [torch.randint(-127, 128, shape, dtype=torch.int8) for shape in shapes]
     yield "linear, 1 x 1,024 x 2,816, int8", _int8_chain, [torch.randn(1, 1024), integers], 0
+    nibbles = [_int4_weight(*shape) for shape in shapes]
+    yield "linear, 1 x 1,024 x 2,816, 4 bits", _int4_chain, [torch.randn(1, 1024), nibbles], 0
     for name, channels, inputs, side, taps in (
         ("convolution 3x3, 64 channels", 64, 64, 56, 3),
         ("convolution 3x3, 256 channels", 256, 256, 28, 3),

@@ -15,6 +15,7 @@ from torch import nn
 
 import dynamo_xla
 from dynamo_xla.graph import events
+from dynamo_xla.lowering.ops import int4
 from tests import padding_helpers
 from tests.helpers import ROOT, assert_close, copies, gradients, on_xla, run_python, xla
 
@@ -70,6 +71,20 @@ def test_narrow_weights_are_never_widened_in_memory(form, rows):
     }[form]
     agrees(function, args, "matvec" if rows < 4 else "matmul")
     assert dynamo_xla.explain(function, *args).graphs[0].scratch_bytes < weight.numel()
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 128), (30, 192), (5, 80), (3, 16)])
+def test_4_bit_weights_as_torch_packs_them(rows, outputs):
+    nibbles = torch.randint(16, (outputs, 384), dtype=torch.int32)
+    packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(nibbles, 1)
+    args = torch.randn(rows, 384), packed, torch.randn(6, outputs, 2)
+
+    def linear(x, packed, factors):
+        return torch.ops.aten._weight_int4pack_mm_for_cpu(x, packed, 64, factors)
+
+    has_whole_blocks = int4.vector_block_size() and outputs % 64 == 0
+    agrees(linear, args, *["int4_matvec" if rows == 1 else "int4_matmul"] * bool(has_whole_blocks))
+    agrees(linear, args, compile=lambda f: xla(f, kernels=False))
 
 
 def gated(x, gate, up, down):

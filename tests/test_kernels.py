@@ -20,6 +20,7 @@ from dynamo_xla.kernels import (
     depthwise,
     ffi,
     grouped_matmul,
+    int4_matmul,
     isa,
     launch,
     layer_norm,
@@ -109,6 +110,20 @@ def test_integer_weights(draw):
         expected, weight = x @ torch.tensor(weight).double().T, jnp.asarray(weight)
         draw.check(matmul(Matrix(draw.array(x)), Matrix(weight, True), draw.numpy), expected)
         draw.check(matvec.matvec(draw.array(x[:2]), weight, draw.numpy), expected[:2])
+
+
+def test_4_bit_weights(draw):
+    for rows, block in ((1, 64), (2, 32), (draw.size(250, 9), 64), (draw.size(250, 9), 32)):
+        size, groups, blocks = draw.among(32, 128), draw.size(12), draw.size(4)
+        nibbles = torch.randint(16, (blocks, groups * size, 2, block // 2), dtype=torch.uint8)
+        x, factors = draw.tensor(rows, groups * size), draw.tensor(groups, blocks * block, 2)
+        weight = (nibbles.transpose(0, 1).reshape(groups, size, -1) - 8.0) * factors[:, None, :, 0]
+        weight = (weight + factors[:, None, :, 1]).flatten(0, 1)
+        packed = jnp.asarray((nibbles[:, :, 0] | nibbles[:, :, 1] << 4).numpy())
+        actual = int4_matmul.int4_matmul(
+            draw.array(x), packed, draw.array(factors), block, draw.numpy
+        )
+        draw.check(actual, x @ weight)
 
 
 def test_epilogues(draw):
@@ -298,6 +313,22 @@ def test_adam(draw):
         actual = adam.adam(draw.array(grad), [*map(draw.array, old)], numbers)
         for pair in zip(actual, new if is_wanted else old, strict=True):
             draw.check(*pair)
+
+
+def test_an_operand_that_is_too_small_is_refused():
+    x, small = jnp.ones((4, 8), np.float32), jnp.ones(7, np.float32)
+    heads, axis = Heads.of(x[None, None]), Axis(4, 1, 1, 0, 1, 4)
+    for call in (
+        lambda: matmul(Matrix(x), Matrix(x), np.float32),
+        lambda: matvec.matvec(x, x, np.float32, (Step("add", (small[:3],)),)),
+        lambda: layer_norm.layer_norm(x, 8, small, None, 0.1),
+        lambda: depthwise.convolve(jnp.ones((1, 4, 4, 8)), small, axis, axis, np.float32),
+        lambda: attention.attention(
+            Operands(heads, heads, heads, None, False, 1.0, 1, 1, 1, 4, 5), heads_inside=False
+        ),
+    ):
+        with pytest.raises(ValueError, match="the others call for"):
+            call()
 
 
 def test_a_kernel_compiles_for_neon(monkeypatch):

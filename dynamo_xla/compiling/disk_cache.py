@@ -54,7 +54,8 @@ def _installation() -> tuple[str, ...]:
     for path in sorted({*package.rglob("*.py"), *(package / "lowering").rglob("*.py")}):
         sources.update(path.read_bytes())
     versions = torch.__version__, jax.__version__, jaxlib.version.__version__, llvmlite.__version__
-    return sources.hexdigest(), *versions, platform.machine(), _cpu_features()
+    capability = torch.backends.cpu.get_cpu_capability()  # decides how torch packs 4-bit weights
+    return sources.hexdigest(), *versions, platform.machine(), _cpu_features(), capability
 
 
 def _cpu_features() -> str:

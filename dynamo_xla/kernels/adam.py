@@ -18,7 +18,7 @@ from dynamo_xla.kernels.language import (
     when,
     where,
 )
-from dynamo_xla.kernels.launch import Number, Result, launch
+from dynamo_xla.kernels.launch import Number, Result, launch, require_equal
 
 _TASK_ELEMENTS = 1 << 15
 #: An element takes about as long as so many multiply-adds.
@@ -69,6 +69,7 @@ def _adam(
 
 def adam(grad: Array, old: Sequence[Array], coefficients: Coefficients) -> list[Array]:
     """The new parameter, mean and mean square, each in the memory of the `old` one."""
+    require_equal(*((x.shape, grad.shape) for x in old))
     numbers = jnp.stack([jnp.asarray(each).astype(np.float32) for each in coefficients])
     results = (Result(x.shape, x.dtype, overwrites=x) for x in old)
     return launch(_adam, grad, numbers, grad.size, *results, work=grad.size * _ELEMENT_COST)

@@ -31,7 +31,7 @@ from dynamo_xla.kernels.language import (
     vectors,
     where,
 )
-from dynamo_xla.kernels.launch import Buffer, Number, Result, Size, launch
+from dynamo_xla.kernels.launch import Buffer, Number, Result, Size, launch, require_equal
 from dynamo_xla.kernels.tiles import ROW_MULTIPLE, Strided
 
 MAX_FEATURES = 256
@@ -60,6 +60,11 @@ class Heads(NamedTuple):
             shape = batch, length, heads, features
             x = Result(shape, x.dtype) if isinstance(x, Result) else x.swapaxes(1, 2)
         return cls(x, tuple(own), features)
+
+    def require(self, *shape: int) -> None:
+        """Check that every place in `shape` lies inside the array."""
+        last = sum((n - 1) * stride for n, stride in zip(shape, self.strides, strict=False))
+        require_equal((self.features, shape[3]), (last + self.features, self.data.size))
 
     def at(self, *place: Any) -> Pointer:
         return self.data + sum(n * stride for n, stride in zip(place, self.strides, strict=True))
@@ -311,6 +316,14 @@ def _add_over_queries(
 
 
 def _launch(body: Any, given: Operands, *rest: Any) -> list[Array]:
+    queries = given.batch, given.key_heads * given.group, given.queries
+    keys = given.batch if given.slots is None else len(given.key.data), given.key_heads, given.keys
+    given.query.require(*queries, given.key.features)
+    given.key.require(*keys, given.query.features)
+    given.value.require(*keys, given.value.features)
+    if given.mask is not None:
+        given.mask.require(*queries, given.keys)
+    require_equal(*((len(x), given.batch) for x in (given.slots, given.ends) if x is not None))
     count = tiles.panel_vectors(given.queries * given.group, isa.current())
     width, features = count * isa.current().lanes, max(given.query.features, given.value.features)
     room = ceil_div(ceil_div(features, 64) * 64, width) * width
@@ -337,5 +350,7 @@ def attention_backward(
     ]
     grads = tuple(Heads.of(Result(shape), heads_inside=heads_inside) for shape in shapes)
     saved = grad, out, Heads.of(logsumexp.astype(np.float32)[..., None], heads_inside=heads_inside)
+    for each, features in zip(saved, (given.value.features, given.value.features, 1), strict=True):
+        each.require(*shapes[0][:3], features)
     results = _launch(_attention_backward, given, saved, grads)
     return [x.swapaxes(1, 2) if heads_inside else x for x in results]

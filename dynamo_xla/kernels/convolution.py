@@ -20,7 +20,7 @@ from dynamo_xla.kernels.language import (
     when,
     where,
 )
-from dynamo_xla.kernels.launch import Buffer, Result, Size
+from dynamo_xla.kernels.launch import Buffer, Result, Size, require_equal
 from dynamo_xla.kernels.matmul import Grid, can_pair, launch_matmul
 from dynamo_xla.kernels.operands import BLOCK_ROWS, BLOCK_STRIDE, Block, Dense
 from dynamo_xla.kernels.tiles import Strided
@@ -185,11 +185,12 @@ def convolve(
         can_pair(channels, x, weight),
         (len(x), down.positions, across.positions, outputs),
     )
+    require_equal((x.shape[-1], groups * channels), (outputs % groups, 0))
     patches = Patches.of(x, down, across, groups, depth_major=False, paired=paired)
     filters = Filters(weight, outputs // groups, channels, taps, paired)
     pixels = len(x) * down.positions * across.positions
     grid = Grid(groups, pixels, outputs // groups, taps * channels >> paired, 0, outputs // groups)
-    out = Output(Result(shape, dtype), outputs, steps)
+    out = Output.of(shape, dtype, steps)
     return launch_matmul(patches, filters, out, grid, paired=paired, transposed=False)
 
 
@@ -197,6 +198,7 @@ def weight_gradient(grad: Array, x: Array, down: Axis, across: Axis, groups: int
     """The gradient of `convolve`'s weight, in float32 and in OIHW."""
     outputs, channels = grad.shape[-1], x.shape[-1] // groups
     own, length = outputs // groups, down.taps * across.taps * channels
+    require_equal((grad.size, len(x) * down.positions * across.positions * own * groups))
     patches = Patches.of(x, down, across, groups, depth_major=True, paired=False)
     by_pixel = Dense(grad, outputs, own, depth_major=True, paired=False)
     out = Output(Result((outputs, down.taps, across.taps, channels), np.float32), length)

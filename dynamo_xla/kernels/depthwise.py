@@ -26,7 +26,7 @@ from dynamo_xla.kernels.language import (
     when,
     where,
 )
-from dynamo_xla.kernels.launch import Buffer, Result, Size, launch
+from dynamo_xla.kernels.launch import Buffer, Result, Size, launch, require_equal
 
 #: A row of taps is unrolled.
 MAX_TAPS_ACROSS = 32
@@ -159,10 +159,9 @@ def convolve(
 ) -> Array:
     """Convolve each channel with its own filter, summing in float32, and then `steps`."""
     channels = x.shape[-1]
+    require_equal((weight.size, channels * down.taps * across.taps))
     by_tap = weight.reshape(channels, -1).T.astype(np.float32)
-    out = Output(
-        Result((len(x), down.positions, across.positions, channels), dtype), channels, steps
-    )
+    out = Output.of((len(x), down.positions, across.positions, channels), dtype, steps)
     image, lines = (
         Image(x, len(x), channels, down, across),
         ceil_div(_TASK_PIXELS, across.positions),
@@ -174,6 +173,7 @@ def convolve(
 def weight_gradient(grad: Array, x: Array, down: Axis, across: Axis) -> Array:
     """The gradient of `convolve`'s weight, in float32 and in OIHW."""
     channels, lines = x.shape[-1], len(x) * down.positions
+    require_equal((grad.size, lines * across.positions * channels))
     task_lines = max(ceil_div(lines, _MAX_PARTIAL_SUMS), min(ceil_div(64, across.positions), lines))
     parts = Result((ceil_div(lines, task_lines), down.taps, across.taps, channels))
     image = Image(x, len(x), channels, down, across)

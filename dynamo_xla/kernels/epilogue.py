@@ -18,7 +18,7 @@ from dynamo_xla.kernels.language import (
     vectors,
     where,
 )
-from dynamo_xla.kernels.launch import Buffer, Size
+from dynamo_xla.kernels.launch import Buffer, Result, Size, require_equal
 
 
 def _gelu(x: Value) -> Value:
@@ -56,6 +56,14 @@ class Output(NamedTuple):
     data: Buffer
     stride: Size
     steps: tuple[Step, ...] = ()
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], dtype: Any, steps: tuple[Step, ...] = ()) -> "Output":
+        """A new result, whose columns are the last axis."""
+        for step in steps:
+            size = math.prod(shape) if step.is_matrix else shape[-1]
+            require_equal(*((y.size, size) for y in step.operands if not isinstance(y, float)))
+        return cls(Result(shape, dtype), shape[-1], steps)
 
     def write(
         self, tile: Pointer, tile_stride: Any, row: Any, column: Any, rows: Any, columns: Any

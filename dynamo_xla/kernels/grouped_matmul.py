@@ -12,7 +12,7 @@ from jax import Array, lax
 from dynamo_xla.kernels import isa, tiles
 from dynamo_xla.kernels.epilogue import Output
 from dynamo_xla.kernels.language import Pointer, Value, ceil_div, loop, minimum, tasks, vectors
-from dynamo_xla.kernels.launch import Result, launch
+from dynamo_xla.kernels.launch import Result, launch, require_equal
 from dynamo_xla.kernels.matmul import (
     TASK_COLUMNS,
     Grid,
@@ -70,6 +70,7 @@ def _grouped_matmul(
 def grouped_matmul(x: Array, weights: Matrix, ends: Array, dtype: Any) -> Array:
     """`x[group] @ weights[group]`, for each group of rows."""
     (rows, depth), (groups, _, columns) = x.shape, weights.shape
+    require_equal((weights.shape, (len(ends), depth, columns)))
     paired = can_pair(depth, x, weights.stored)
     count = tiles.panel_vectors(ceil_div(rows, groups), isa.current())
     count = (
@@ -81,7 +82,7 @@ def grouped_matmul(x: Array, weights: Matrix, ends: Array, dtype: Any) -> Array:
         weights.operand(is_left=False, paired=paired),
         Matrix(x).operand(is_left=True, paired=paired),
         _bounds(ends, rows),
-        Output(Result((rows, columns), dtype), columns),
+        Output.of((rows, columns), dtype),
         Result([(rows // width + groups + 1) * width * padded_depth(grid.depth)]),
         grid,
         work=max(rows, width) * columns * depth,
@@ -123,13 +124,14 @@ def _grouped_outer_matmul(
 def grouped_outer_matmul(left: Array, right: Array, ends: Array, dtype: Any) -> Array:
     """`left[group].T @ right[group]`, for each group of rows."""
     (depth, rows), columns = left.shape, right.shape[1]
+    require_equal((len(right), depth))
     count = tiles.panel_vectors(columns, isa.current())
     width = count * isa.current().lanes
     return launch(
         _grouped_outer_matmul,
         *(Dense(x, x.shape[1], 0, depth_major=True, paired=False) for x in (left, right)),
         _bounds(ends, depth),
-        Output(Result((len(ends), rows, columns), dtype), columns),
+        Output.of((len(ends), rows, columns), dtype),
         Result([ceil_div(columns, width) * width * depth]),
         Grid(len(ends), rows, columns, depth, 0, 0),
         work=rows * columns * (depth + 8 * len(ends)),

@@ -46,6 +46,13 @@ class Result:
     overwrites: Array | None = None
 
 
+def require_equal(*pairs: tuple[Any, Any]) -> None:
+    """Check sizes before a launch. A kernel would read past a buffer that is too small."""
+    for actual, expected in pairs:
+        if actual != expected:
+            raise ValueError(f"an operand has size {actual} where the others call for {expected}")
+
+
 def _kind(leaf: Any) -> tuple[str, Any]:
     if isinstance(leaf, bool | str):
         return "constant", leaf

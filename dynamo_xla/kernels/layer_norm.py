@@ -6,7 +6,7 @@ from jax import Array
 
 from dynamo_xla.kernels import moments
 from dynamo_xla.kernels.language import Pointer, Tail, Value, sqrt, tasks, vectors
-from dynamo_xla.kernels.launch import Result, launch
+from dynamo_xla.kernels.launch import Result, launch, require_equal
 from dynamo_xla.kernels.rows import Rows
 
 _MAX_PARTIAL_SUMS = 32
@@ -97,6 +97,7 @@ def layer_norm(
 ) -> list[Array]:
     """Normalise each `length` elements. Also gives each row's mean and inverse deviation."""
     rows = Rows.of(x, length)
+    require_equal(*((each.size, length) for each in (weight, bias) if each is not None))
     results = Result(x.shape, x.dtype), Result([rows.total]), Result([rows.total])
     return launch(_layer_norm, x, weight, bias, eps, rows, *results, work=rows.work)
 
@@ -106,6 +107,12 @@ def layer_norm_backward(
 ) -> list[Array]:
     """The gradients of `x`, of the weight and of the bias. The last two are flat."""
     rows = Rows.of(x, length, _MAX_PARTIAL_SUMS)
+    require_equal(
+        (grad.shape, x.shape),
+        (mean.size, rows.total),
+        (inverse_std.size, rows.total),
+        (length if weight is None else weight.size, length),
+    )
     results = Result(x.shape, x.dtype), Result((rows.task_count, 2, length))
     out, sums = launch(
         _layer_norm_backward, grad, x, mean, inverse_std, weight, rows, *results, work=rows.work

@@ -22,7 +22,7 @@ from dynamo_xla.kernels.language import (
     minimum,
     tasks,
 )
-from dynamo_xla.kernels.launch import Result, Size, launch
+from dynamo_xla.kernels.launch import Result, Size, launch, require_equal
 from dynamo_xla.kernels.operands import (
     BLOCK_DEPTH,
     BLOCK_ROWS,
@@ -218,9 +218,10 @@ def packs_left(rows: int, columns: int, depth: int) -> bool:
 def matmul(x: Matrix, y: Matrix, dtype: Any, steps: tuple[Step, ...] = ()) -> Array:
     """`x @ y`, summed in float32, and then `steps`. Both have two dimensions, or both three."""
     (*batch, rows, depth), columns = x.shape, y.shape[-1]
+    require_equal((y.shape, (*batch, depth, columns)))
     paired = can_pair(depth, x.stored, y.stored)
     left, right = x.operand(is_left=True, paired=paired), y.operand(is_left=False, paired=paired)
-    out = Output(Result((*batch, rows, columns), dtype), columns, steps)
+    out = Output.of((*batch, rows, columns), dtype, steps)
     grid = Grid(batch[0] if batch else 1, rows, columns, depth >> paired, rows, 0)
     if packs_left(rows, columns, grid.depth):
         grid = grid._replace(rows=columns, columns=rows)

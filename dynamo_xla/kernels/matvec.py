@@ -26,7 +26,7 @@ from dynamo_xla.kernels.language import (
     tasks,
     vectors,
 )
-from dynamo_xla.kernels.launch import Result, launch
+from dynamo_xla.kernels.launch import launch, require_equal
 from dynamo_xla.kernels.matmul import can_pair
 
 MAX_ROWS = 8
@@ -82,8 +82,9 @@ def suits(rows: int) -> bool:
 def matvec(x: Array, weight: Array, dtype: Any, steps: tuple[Step, ...] = ()) -> Array:
     """`x @ weight.T` for at most `MAX_ROWS` rows, summed in float32, and then `steps`."""
     (rows, depth), columns = x.shape, len(weight)
+    require_equal((weight.shape, (columns, depth)), (min(rows, MAX_ROWS), rows))
     paired = can_pair(depth, x, weight)
-    out = Output(Result((rows, columns), dtype), columns, steps)
+    out = Output.of((rows, columns), dtype, steps)
     return launch(
         *(_matvec, x if paired else x.astype(np.float32), weight, out),
         *(rows, columns, depth >> paired),

@@ -17,7 +17,7 @@ from dynamo_xla.kernels.language import (
     vectors,
     where,
 )
-from dynamo_xla.kernels.launch import Result, launch
+from dynamo_xla.kernels.launch import Result, launch, require_equal
 from dynamo_xla.kernels.rows import Rows
 
 #: `SAFE` gives zeros for a row of minus infinity.
@@ -80,6 +80,7 @@ def softmax(x: Array, kind: str, dtype: Any) -> Array:
 
 
 def softmax_backward(grad: Array, y: Array, kind: str, dtype: Any) -> Array:
+    require_equal((grad.shape, y.shape))
     rows = Rows.of(y, y.shape[-1])
     return launch(
         _softmax_backward, grad, y, Result(y.shape, dtype), rows, work=rows.work, kind=kind

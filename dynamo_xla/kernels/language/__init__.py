@@ -19,6 +19,7 @@ from dynamo_xla.kernels.language.functions import (
     minimum,
     sqrt,
     transpose,
+    unzip,
     where,
 )
 from dynamo_xla.kernels.language.memory import Pointer, Tail, local, rounded
@@ -49,6 +50,7 @@ __all__ = [
     "target",
     "tasks",
     "transpose",
+    "unzip",
     "vectors",
     "when",
     "where",

@@ -107,6 +107,11 @@ def _shuffled(x: Value, y: Value, source: Callable[[int], int]) -> Value:
     return Value(emitter().shuffle_vector(x.llvm, y.llvm, indices))
 
 
+def unzip(x: Value, y: Value) -> tuple[Value, Value]:
+    """The even and the odd lanes of `x` followed by `y`."""
+    return _shuffled(x, y, lambda i: 2 * i), _shuffled(x, y, lambda i: 2 * i + 1)
+
+
 def _distances() -> list[int]:
     return [1 << bit for bit in reversed(range(lanes().bit_length() - 1))]
 

@@ -138,7 +138,8 @@ def convolution_backward(
     wanted: Sequence[bool],
 ) -> list[Array | None] | None:
     window = Window.of(weight, stride, padding, dilation, transposed, output_padding, groups)
-    if not (_suits(x, weight, window) and takes(grad)):
+    shape = len(x), len(weight), *window.counts(x.shape[2:], weight.shape[2:])
+    if not (_suits(x, weight, window) and takes(grad) and grad.shape == shape):
         return None
     grad, image = to_channels_last(grad), to_channels_last(x)
     return where_wanted(

@@ -8,10 +8,11 @@ import numpy as np
 from jax import Array
 
 from dynamo_xla.compat import symints
-from dynamo_xla.kernels import grouped_matmul, isa, matvec
+from dynamo_xla.kernels import grouped_matmul, int4_matmul, isa, matvec
 from dynamo_xla.kernels.epilogue import Step
 from dynamo_xla.kernels.matmul import Matrix, matmul
 from dynamo_xla.lowering import context
+from dynamo_xla.lowering.ops import int4
 from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.targets.cpu import channels_last
 from dynamo_xla.lowering.targets.cpu.kernels import epilogues
@@ -77,6 +78,20 @@ def int8_weight_mm(x: Array, weight: Array, scales: Array) -> Array | None:
         return None
     scaling = Step("mul", (scales,), rounds=False)
     return _launch(Matrix(x), Matrix(weight, is_transposed=True), (scaling,))
+
+
+@kernel_rule(aten._weight_int4pack_mm_for_cpu.default)
+def int4_weight_mm(
+    x: Array, packed: Array, group_size: int, scales_and_zeros: Array
+) -> Array | None:
+    (rows, depth), outputs, block = x.shape, len(packed), int4.vector_block_size()
+    if not (block and takes(x, scales_and_zeros) and packed.dtype == np.uint8):
+        return None
+    is_whole = not (outputs % block or depth % group_size or int4_matmul.PANEL_DEPTH % group_size)
+    if not is_whole or len(scales_and_zeros) != depth // group_size:
+        return None
+    run = functools.partial(int4_matmul.int4_matmul, x, packed, scales_and_zeros, block, x.dtype)
+    return epilogues.launched(run, (), (rows, outputs))
 
 
 def _takes_groups(x: Array, y: Array, ends: Array | None) -> bool:

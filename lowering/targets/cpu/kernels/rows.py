@@ -96,7 +96,7 @@ def _softmax(kind: str, x: Array, dim: int, option: Any = None) -> Array | None:
 
 
 def _softmax_backward(kind: str, grad: Array, y: Array, dim: int, input_dtype: Any) -> Array | None:
-    if not (takes(grad) and _is_along_rows(y, dim) and grad.shape == y.shape):
+    if not (takes(grad) and _is_along_rows(y, dim)):
         return None
     return softmax_kernel.softmax_backward(grad, y, kind, context.result_dtype())
 
