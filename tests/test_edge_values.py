@@ -1,11 +1,13 @@
 """Overflow, NaN, signed zeros and bit patterns, where real-number algebra would be wrong."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from dynamo_xla.lowering.ops import complex_functions
-from tests.helpers import check, on_xla, xla
+from tests.helpers import assert_close, check, on_xla, xla
 
 NAN, INF = float("nan"), float("inf")
 EXACT = {"rtol": 0, "atol": 0}
@@ -102,10 +104,16 @@ def test_running_results_and_variances_overflow_only_where_eagers_do():
 def test_causal_attention_is_clean_wherever_eagers_is(queries, keys, spoiled):
     query, (key, value) = torch.randn(1, 2, queries, 8), torch.randn(2, 1, 2, keys, 8)
     value[:, :, spoiled:] = NAN
-    result = check(
-        lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True), query, key, value
-    )
-    assert result[:, :, :512].isfinite().all()
+    attend = functools.partial(F.scaled_dot_product_attention, is_causal=True)
+    expected = attend(query, key, value)
+    with on_xla(executions=2):
+        results = [xla(attend, kernels=each)(query, key, value) for each in (False, True)]
+    assert_close(results[0], expected)
+    assert expected[:, :, :512].isfinite().all()
+    # The kernel's tiles are smaller than eager's blocks, so it leaves more rows clean.
+    clean, exact = results[1].isfinite(), attend(query, key, value.nan_to_num())
+    assert clean[expected.isfinite()].all() and not clean[:, :, spoiled:].any()
+    assert_close(results[1][clean], exact[clean])
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])

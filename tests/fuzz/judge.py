@@ -116,6 +116,10 @@ def _compiler(route, backend, fullgraph=True):
 
 def judge(program, route=padding_helpers.STATIC):
     """The verdict, and a detail."""
+    if route == padding_helpers.EXPORTED and program.mode == INFERENCE:
+        # Whether `reshape` gives a view is fixed by the example, which is contiguous.
+        dense = tuple(dataclasses.replace(each, layout="dense") for each in program.inputs)
+        program = dataclasses.replace(program, inputs=dense)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
