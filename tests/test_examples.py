@@ -97,7 +97,7 @@ def test_the_reference_has_every_public_name_with_its_arguments_and_an_example()
     sections = dict(re.findall(r"^## `(\w+)`\n(.*?)(?=^## )", page, re.S | re.M))
     for name in dynamo_xla.__all__:
         value = getattr(dynamo_xla, name)
-        if isinstance(value, type):
+        if isinstance(value, type) and issubclass(value, Exception):
             assert f"| `{name}` |" in page
             continue
         assert f"dynamo_xla.{name}" in sections[name].partition("```python")[2]

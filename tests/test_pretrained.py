@@ -1,6 +1,7 @@
 """Pretrained models, on real text and images, with no op falling back."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -82,7 +83,8 @@ def test_a_trace_on_the_cpu_exports_for_cuda_and_tpu_without_the_cpus_tuning(nam
     exported = jax.export.deserialize(bytearray(program.read_bytes()))
     text = exported.mlir_module()
     assert exported.platforms == ("cuda", "tpu") and "stablehlo.dot_general" in text
-    assert "optimization_barrier" not in text
+    # Barriers on scalars keep results exact on every platform. Those on arrays tune for the CPU.
+    assert not re.search(r"optimization_barrier .*tensor<\d", text)
 
 
 def sentences(count):
