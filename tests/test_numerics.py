@@ -198,3 +198,10 @@ def test_foreach_ops():
         return torch._foreach_norm([a, b]), torch._foreach_maximum([a, b], 0.5)
 
     check(function, torch.randn(3), torch.randn(3))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8])
+def test_bytes_wrap_around_beside_a_large_reduction(dtype):
+    x = torch.randint(256, (3, 16385, 2)).to(dtype)
+    for function in (lambda x: x.amax(0) + 77, lambda x: (x * x - x.flip(0)).amin(0)):
+        check(function, x)

@@ -48,6 +48,12 @@ def long_product_is_wrong():
     return (run(lambda a, b: ((a @ b.mT) ** 2).sum(1), turn, points) != (points**2).sum(2)).any()
 
 
+def bytes_saturate():
+    return (
+        run(lambda x: x.max(0) + np.uint8(77), np.full((3, 16385, 2), 200, np.uint8)) != 21
+    ).any()
+
+
 def high_rank_crashes():
     code = (
         "import numpy as np; from tests.test_workarounds import run\n"
@@ -124,6 +130,7 @@ SHOWS_FAULT = {
     "division_without_reciprocal": lambda: (run(lambda x: x / 41, RAMP) != RAMP / F32(41)).any(),
     "no_ynnpack_at_high_rank": high_rank_crashes,
     "matmul_apart_from_reduction": long_product_is_wrong,
+    "bytes_that_wrap_around": bytes_saturate,
     "copies_around_small_loops": loop_reads_too_late,
     "loops_with_barriers_stay_loops": barrier_in_a_loop_fails,
     "bfloat16_moved_as_bits": bits_change,

@@ -20,6 +20,7 @@ from dynamo_xla.lowering.workaround import is_needed, workaround
 
 _YNNPACK_CALL = re.compile(r"calls=(%[\w.-]+).*__ynn_fusion")
 _RANK_SEVEN_UP = re.compile(r"\w\[(?:\d+,){6}")
+_BYTE_ARITHMETIC = re.compile(r"= [su]8\[\S* (?:add|subtract|multiply|negate|abs|convert)\(")
 _MOVES = {"concatenate", "pad", "select", "dynamic_update_slice", "broadcast_in_dim", "scatter"}
 
 
@@ -41,6 +42,13 @@ def matmul_apart_from_reduction(hlo: str) -> dict[str, Any] | None:
     The end of a long result would be wrong.
     """
     is_fused = any(" dot(" in body and " reduce" in body for body in _ynnpack_fusions(hlo))
+    return {YNNPACK_FUSIONS: UNFUSED_MATMULS} if is_fused else None
+
+
+@workaround(fixed_in=(0, 12, 2))
+def bytes_that_wrap_around(hlo: str) -> dict[str, Any] | None:
+    """Stop YNNPACK's reduction fusions if one holds 8-bit arithmetic, which would saturate."""
+    is_fused = any(map(_BYTE_ARITHMETIC.search, _ynnpack_fusions(hlo)))
     return {YNNPACK_FUSIONS: UNFUSED_MATMULS} if is_fused else None
 
 
@@ -128,5 +136,11 @@ def _pinned(bits: ir.Value) -> ir.Value:
 
 
 CPU.reviews += filter(
-    is_needed, [no_ynnpack_at_high_rank, matmul_apart_from_reduction, copies_around_small_loops]
+    is_needed,
+    [
+        bytes_that_wrap_around,
+        no_ynnpack_at_high_rank,
+        matmul_apart_from_reduction,
+        copies_around_small_loops,
+    ],
 )
