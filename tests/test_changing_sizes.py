@@ -88,7 +88,12 @@ def test_a_size_that_data_decides_can_be_sliced_and_written():
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: x.squeeze(1), lambda x: x.squeeze(), lambda x: torch.max_pool2d(x, 3, 1, 1)],
+    [
+        lambda x: x.squeeze(1),
+        lambda x: x.squeeze(),
+        lambda x: x.select(3, x.shape[3] - 2) * 2,
+        lambda x: torch.max_pool2d(x, 3, 1, 1),
+    ],
 )
 def test_a_bundle_with_every_size_free_gives_eagers_result(function):
     x = torch.randn(2, 1, 3, 4)

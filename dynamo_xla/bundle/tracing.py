@@ -19,7 +19,7 @@ from torch.fx import Graph, Node
 from dynamo_xla.bundle import guards
 from dynamo_xla.bundle import manifest as format_
 from dynamo_xla.bundle.program import constraints
-from dynamo_xla.compat import node_meta, operators, pjrt, pytree, symints
+from dynamo_xla.compat import dynamo, node_meta, operators, pjrt, pytree, symints
 from dynamo_xla.dtypes import TO_NUMPY, name_of
 from dynamo_xla.errors import GraphBreakError, LoweringError
 from dynamo_xla.layout import Layout
@@ -47,12 +47,12 @@ class Traced:
 
 def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence[str]) -> Traced:
     args, kwargs = ((), dict(args)) if isinstance(args, Mapping) else (tuple(args), {})
-    with symints.guarding_sizes_of_one():
-        program = _in_aten(module, args, kwargs, dynamic_shapes)
-    if not _keeps_a_size_that_eager_squeezes(program.graph):
-        with contextlib.suppress(GraphBreakError):
+    with contextlib.suppress(GraphBreakError, dynamo.UserError, symints.UndecidedSize):
+        with symints.guarding_sizes_of_one():
+            program = _in_aten(module, args, kwargs, dynamic_shapes)
+        if not _keeps_a_size_that_eager_squeezes(program.graph):
             return _lowered(program, module, args, kwargs, platforms)
-    # By default torch fixes each size that is 1 in the example, which some ops need.
+    # Some models need torch's default: a size of 1 in the example is fixed, and others are over 1.
     return _lowered(_in_aten(module, args, kwargs, dynamic_shapes), module, args, kwargs, platforms)
 
 
