@@ -357,10 +357,20 @@ STRUCTURES = {
 }
 
 
+#: Later headers have other names for the same things.
+RENAMED = {
+    "XLA_FFI_InternalExtension": "XLA_FFI_Extension_Base",
+    "Error_GetDetails": "Error_GetMessage",
+    "InvokeContext_Get": "ExecutionContext_Get",
+}
+
+
 def test_the_structures_are_those_of_jaxlibs_header():
     header = (Path(jaxlib.__file__).parent / "include/xla/ffi/api/c_api.h").read_text()
     header = re.sub(r"//.*", "", header)
     header = re.sub(r"_XLA_FFI_API_STRUCT_FIELD\(XLA_FFI_(\w+)\);", r"void* \1;", header)
+    for new, old in RENAMED.items():
+        header = header.replace(new, old)
     major, minor = (
         int(re.search(rf"#define XLA_FFI_API_{n} (\d+)", header)[1]) for n in ("MAJOR", "MINOR")
     )
