@@ -36,7 +36,8 @@ not_before.register_fake(lambda x, other: torch.empty_like(x))
 
 @lowers(not_before)
 def _not_before(x: Array, other: Array) -> Array:
-    return lax.optimization_barrier((x, other))[0]
+    # Twice, as XLA drops an operand that one barrier alone reads, which a view may come to be.
+    return lax.optimization_barrier((lax.optimization_barrier((x, other))[0], other))[0]
 
 
 def duplicate_checkpointed(graph: Graph) -> None:

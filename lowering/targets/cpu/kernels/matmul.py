@@ -15,7 +15,7 @@ from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops import int4
 from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.targets.cpu import channels_last
-from dynamo_xla.lowering.targets.cpu.kernels import epilogues
+from dynamo_xla.lowering.targets.cpu.kernels import epilogues, scheduling
 from dynamo_xla.lowering.targets.cpu.kernels.epilogues import Steps
 from dynamo_xla.lowering.targets.cpu.kernels.target import (
     FLOATS,
@@ -49,6 +49,7 @@ def _launch(x: Matrix, y: Matrix, steps: Steps) -> Array | None:
         return None
     if dtype == jnp.bfloat16 and isa.has_amx() and rows >= _AMX_ROWS:
         return None
+    x = x._replace(stored=scheduling.after_those_due(x.stored))
     if not batch and y.is_transposed and matvec.suits(rows):
         plain = x.stored.T if x.is_transposed else x.stored
         run = functools.partial(matvec.matvec, plain, y.stored, dtype)
@@ -56,6 +57,8 @@ def _launch(x: Matrix, y: Matrix, steps: Steps) -> Array | None:
         run = functools.partial(matmul, x, y, dtype)
     else:
         return None
+    if not batch and x.is_transposed and not y.is_transposed:
+        return scheduling.due_soon(run(steps))  # a weight's gradient
     return epilogues.launched(run, steps, (*batch, rows, columns))
 
 
