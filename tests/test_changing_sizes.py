@@ -98,3 +98,8 @@ def test_a_size_that_data_decides_can_be_sliced_and_written():
 def test_a_bundle_with_every_size_free_gives_eagers_result(function):
     x = torch.randn(2, 1, 3, 4)
     torch.testing.assert_close(padding_helpers.through_a_bundle(function)(x), function(x))
+
+
+def test_a_bundle_pools_large_windows_of_free_sizes():
+    x, pool = torch.randn(2, 3, 14, 39), lambda x: F.max_pool2d(x, 9, 2, 1, return_indices=True)
+    assert_close(padding_helpers.through_a_bundle(pool)(x), pool(x))

@@ -106,10 +106,12 @@ def max_pool_values(x: Array, windows: Windows) -> Array:
 
 def _better(a: Pair, b: Pair) -> Pair:
     """Choose between two (value, index) pairs. The first maximum wins; among NaNs, the last."""
-    a_nan, b_nan = jnp.isnan(a[0]), jnp.isnan(b[0])
-    ordered = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
-    keep = jnp.where(a_nan & b_nan, a[1] > b[1], a_nan | ordered)
-    return jnp.where(keep, a[0], b[0]), jnp.where(keep, a[1], b[1])
+    # Only `lax`: with a bundle's free sizes, a call to a jitted function here crashes the export.
+    a_nan, b_nan = lax.ne(a[0], a[0]), lax.ne(b[0], b[0])
+    is_tied = lax.bitwise_and(lax.eq(a[0], b[0]), lax.lt(a[1], b[1]))
+    wins = lax.bitwise_or(a_nan, lax.bitwise_or(lax.gt(a[0], b[0]), is_tied))
+    keep = lax.select(lax.bitwise_and(a_nan, b_nan), lax.gt(a[1], b[1]), wins)
+    return lax.select(keep, a[0], b[0]), lax.select(keep, a[1], b[1])
 
 
 def _flat_positions(sizes: Sequence[int]) -> Array:
