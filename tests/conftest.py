@@ -9,7 +9,7 @@ from dynamo_xla.kernels import isa
 from tests import padding_helpers
 
 #: The quick tier runs this many cases of a parametrised test. The others are in the slow tier.
-_QUICK_CASES = 2
+_QUICK_CASES = 1
 
 
 @pytest.hookimpl(tryfirst=True)
