@@ -20,6 +20,7 @@ PAIRS = {
 _CONTRACT = [
     *("tests/test_compat.py", "tests/test_workarounds.py", "tests/test_architecture.py"),
     "tests/test_control_flow.py::test_a_loop_over_a_few_numbers",
+    "tests/test_denormals.py",
     "tests/test_export.py::test_bundles_from_the_oldest_and_the_newest_jax_load_without_its_deserialiser",
     "tests/test_export.py::test_the_checked_in_version_1_bundle_loads",
     "tests/test_kernel_rules.py::test_the_profile_names_op_line_and_kernel",

@@ -59,7 +59,10 @@ Api = _structure(
 
 # A job is what the threads of one call share, as int64 words. Counters have a cache line each.
 # It is on the heap, and the last holder frees it: a helper may start after the call has ended.
-_CLAIMED, _FINISHED, _INSIDE, _HOLDERS, _FRAME, _HEAP, _JOB_WORDS = 0, 8, 16, 17, 18, 19, 24
+_CLAIMED, _FINISHED, _INSIDE, _HOLDERS, _FRAME, _HEAP = 0, 8, 16, 17, 18, 19
+#: The caller's `fenv_t`. The pool's threads may flush denormals where the caller does not.
+_FENV, _FENV_WORDS = 20, 4
+_JOB_WORDS = _FENV + _FENV_WORDS
 #: Added to `_INSIDE` when the caller has run out of tasks. No helper may then read the frame.
 _CLOSED = 1 << 32
 
@@ -134,7 +137,11 @@ def handler_module(
     with emitting(helper, isa) as emit:
         job = Pointer(helper.args[0], "int64")
         with when(atomic_add(job + _INSIDE, 1) < _CLOSED):
+            own = local(_FENV_WORDS, "int64")
+            emit.external("fegetenv", INT32, own.llvm)
+            emit.external("fesetenv", INT32, (job + _FENV).llvm)
             emit.call(work, [job.llvm])
+            emit.external("fesetenv", INT32, own.llvm)
         atomic_add(job + _INSIDE, -1)
         _release(job)
         emit.ret_void()
@@ -176,6 +183,8 @@ def _start_job(frame: Frame, max_threads: Value, helper: ir.Function) -> Pointer
     job[_CLAIMED], job[_FINISHED], job[_INSIDE], job[_HOLDERS] = 0, 0, 0, holders
     _put_address(job, 8 * _FRAME, frame.address.llvm)
     _put_address(job, 8 * _HEAP, heap.llvm)
+    with when(holders > 1):
+        emit.external("fegetenv", INT32, (job + _FENV).llvm)
     for _ in loop(holders - 1):
         with when(frame.ask_pool("ThreadPool_Schedule", Schedule, task=helper, data=job.llvm)):
             atomic_add(job + _HOLDERS, -1)

@@ -91,7 +91,7 @@ def exp2(x: Array) -> Array:
 @_or_complex("log2")
 def log2(x: Array) -> Array:
     # Split off the exponent, so that floor(log2(8)) is 3.
-    mantissa, exponent = jnp.frexp(x)
+    mantissa, exponent = frexp(x)
     low = mantissa < math.sqrt(0.5)
     return jnp.log(jnp.where(low, 2 * mantissa, mantissa)) * (1 / math.log(2)) + (exponent - low)
 
@@ -159,7 +159,10 @@ def angle(x: Array) -> Array:
 
 @lowers(aten.frexp.Tensor, prims.frexp)
 def frexp(x: Array) -> tuple[Array, Array]:
-    return jnp.frexp(widen(x))
+    x = widen(x)
+    is_denormal = (abs(x) < jnp.finfo(x.dtype).tiny) & (x != 0)  # JAX would take one for zero
+    mantissa, exponent = jnp.frexp(jnp.where(is_denormal, x * 2.0**64, x))
+    return mantissa, jnp.where(is_denormal, exponent - 64, exponent)
 
 
 padding_rule(aten.frexp.Tensor, prims.frexp)(broadcasting)

@@ -3,8 +3,14 @@
 import importlib
 import pkgutil
 
-from dynamo_xla.lowering.targets.cpu import compile_faults, layouts, matmul_fences, unit_axes
-from dynamo_xla.lowering.targets.cpu.target import CPU
+from dynamo_xla.lowering.targets.cpu import (
+    compile_faults,
+    denormals,
+    layouts,
+    matmul_fences,
+    unit_axes,
+)
+from dynamo_xla.lowering.targets.cpu.target import CPU, KEEPS_DENORMALS
 from dynamo_xla.lowering.workaround import is_needed
 
 __all__ = ["CPU"]
@@ -19,4 +25,5 @@ CPU.module_passes += [
     *filter(is_needed, [compile_faults.loops_with_barriers_stay_loops]),
     *[matmul_fences.fence_matmuls] * is_needed(compile_faults.matmul_apart_from_reduction),
     unit_axes.sum_over_unit_axes,
+    *[denormals.rescale_denormals] * KEEPS_DENORMALS,
 ]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dynamo_xla.compat import versions
 from dynamo_xla.lowering.target import EXACT_EVERYWHERE, Target
 
 YNNPACK_FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
@@ -9,8 +10,12 @@ REORDERING = "xla_cpu_copy_insertion_use_region_analysis"
 SKIPPED_PASSES = "xla_disable_hlo_passes"
 UNFUSED_MATMULS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 
+#: Earlier versions accept the option, but flush denormals all the same.
+KEEPS_DENORMALS = versions.JAXLIB >= (0, 12, 2)
+
 _EXACT: dict[str, Any] = {
     **EXACT_EVERYWHERE,
+    **({"xla_cpu_ftz": False} if KEEPS_DENORMALS else {}),
     "xla_cpu_enable_fast_min_max": False,
     # Barriers then also stop fusion, which would compute a cache's update twice, and copy it.
     SKIPPED_PASSES: "cse_barrier_expander",
