@@ -11,7 +11,7 @@ import torch
 from dynamo_xla.compat import pjrt
 from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.errors import OutOfBounds
-from dynamo_xla.layout import Layout
+from dynamo_xla.layout import Layout, dense_strides
 
 SCALAR_DTYPES: dict[type, torch.dtype] = {
     bool: torch.bool,
@@ -49,6 +49,10 @@ class Output:
     shape: Sequence[int]
     strides: Sequence[int]
     device: str = "cpu"
+
+    @classmethod
+    def contiguous(cls, dtype: str, shape: Sequence[int]) -> "Output":
+        return cls(dtype, tuple(shape), dense_strides(shape, range(len(shape))))
 
     @property
     def layout(self) -> Layout:

@@ -19,9 +19,18 @@ class Counters:
     bytes_copied: int = 0
     #: Calls that ran in eager, by op name.
     fallbacks: Counter[str] = field(default_factory=Counter)
+    #: The wait: in Dynamo and AOTAutograd, making StableHLO, in XLA and LLVM, and reading the disk.
+    tracing_seconds: float = 0.0
     lowering_seconds: float = 0.0
     compile_seconds: float = 0.0
+    loading_seconds: float = 0.0
     execute_seconds: float = 0.0
+
+    def waits(self) -> str:
+        return (
+            f"{self.tracing_seconds:.3f} s tracing, {self.lowering_seconds:.3f} s lowering, "
+            f"{self.compile_seconds:.3f} s compiling, {self.loading_seconds:.3f} s loading"
+        )
 
 
 total = Counters()
@@ -45,9 +54,9 @@ def report() -> str:
     """The snapshot as text, with timings."""
     now = snapshot()
     lines = [
-        f"Compiles:     {now.compiles} ({now.lowering_seconds:.3f} s lowering, "
-        f"{now.compile_seconds:.3f} s in XLA)",
+        f"Compiles:     {now.compiles}",
         f"Disk hits:    {now.disk_hits}",
+        f"Waited:       {now.waits()}",
         f"Executions:   {now.executions} ({now.execute_seconds:.3f} s)",
         f"Bytes copied: {now.bytes_copied}",
         f"Fallbacks:    {now.fallbacks.total()}",

@@ -1,7 +1,8 @@
 """A loaded model with example inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -28,6 +29,8 @@ class Model:
     task: Any = None
     #: Of a bundle.
     manifest: Mapping[str, Any] | None = None
+    #: All that it was loaded from, if it has no code of the user's.
+    files: Sequence[Path] = ()
 
     @property
     def tensors(self) -> dict[str, Tensor]:

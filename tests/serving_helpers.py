@@ -7,7 +7,6 @@ import os
 import re
 import subprocess
 import sys
-import threading
 import time
 
 import torch
@@ -142,12 +141,9 @@ def in_process(model, *flags):
     app.service = Service(command.load_model(arguments), settings, telemetry)
     app.service.warm_up()
     app.ready = True
-    for worker in app.service.workers:
-        threading.Thread(target=worker.work, daemon=True).start()
     try:
         with TestClient(app.app()) as client:
             yield client
     finally:
         torch.set_num_threads(threads)
-        for worker in app.service.workers:
-            worker.stop()
+        app.service.stop()

@@ -17,7 +17,7 @@ FILES = sorted({*PACKAGE.rglob("*.py"), *(PACKAGE / "lowering").rglob("*.py")})
 #: A part may import itself, and the parts on earlier rows.
 LAYERS = [
     {"dtypes", "environment", "errors", "gc_tuning", "layout", "metrics", "model", "progress"},
-    {"compat"},
+    {"block_formats", "compat", "waiting"},
     {"devices", "executable", "kernels", "user_code"},
     {"lowering", "runtime"},
     {"compiling"},

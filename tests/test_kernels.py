@@ -35,12 +35,12 @@ from dynamo_xla.kernels.matmul import Matrix, matmul
 from tests.kernel_harness import SETS, guarded_launches
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
-#: Without bfloat16's dot products, the set that has them gives the same code as plain AVX-512.
+#: Without bfloat16's dot products, the sets of AVX-512 give the same code for floats.
 SETTINGS = [
     (each, dtype)
     for each in SETS
     for dtype in (F32, BF16, F16)[: 3 if each == SETS[0] else 2]
-    if (each, dtype) != (isa.AVX512, F32) or each == SETS[0]
+    if each == SETS[0] or (each != isa.AVX512_VNNI and (each, dtype) != (isa.AVX512, F32))
 ]
 ROUNDS = 4
 

@@ -11,6 +11,7 @@ import torch
 import transformers as hf
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from dynamo_xla.serving.generate.replies import Delta
 from dynamo_xla.serving.generate.sampling import Logprobs
 from dynamo_xla.serving.generate.sequence import TokenOutput
 from dynamo_xla.serving.http.completion_answers import CompletionForm
@@ -95,7 +96,7 @@ def test_greedy_text_is_eagers_whatever_else_is_in_the_batch(server, client, eag
         answers = list(pool.map(lambda pair: text_of(ask(client, *pair)), asked))
     assert answers == [eager(*pair) for pair in asked]
     assert server.metric("batch_size_sum") - rows > server.metric("batch_size_count") - steps
-    assert server.metric("compiles_total") == 3 and server.metric("fallbacks_total") == 0
+    assert server.metric("compiles_total") == 5 and server.metric("fallbacks_total") == 0
     assert server.metric("time_to_first_token_seconds_count") >= len(asked)
 
 
@@ -234,7 +235,7 @@ def test_offsets_are_places_in_the_text_and_twins_keep_the_likelier_value(client
     twins = Logprobs(5, -3.0, [(4, -1.0), (5, -3.0)], 0)
     vocabulary = SimpleNamespace(bytes_of=lambda token: b"a")
     form = CompletionForm(vocabulary, "m", CompletionRequest(prompt="x", logprobs=2), [""])
-    (chunk,) = form.added(0, TokenOutput("a", twins, None))
+    (chunk,) = form.added(0, TokenOutput(Delta("a"), [twins], None))
     assert chunk["logprobs"]["top_logprobs"] == [{"a": -1.0}]
 
 
@@ -272,10 +273,10 @@ def test_a_hang_up_frees_its_slots(server, stream):
 
 
 BAD = {
-    '"tools"': {"tools": [{"type": "function"}]},
+    '"tools.0.function"': {"tools": [{"type": "function"}]},
     '"response_format"': {"response_format": {"type": "json_schema"}},
     "'image_url'": {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-    '"messages.0.role"': {"messages": [{"role": "tool", "content": ""}]},
+    '"messages.0.role"': {"messages": [{"role": "function", "content": ""}]},
     "surrogate": {"messages": [{"role": "user", "content": "\ud800"}]},
     "system comes first": {"messages": [*HELLO, {"role": "system", "content": ""}]},
     "3018 tokens and the answer up to 1, but the context holds 2000": {

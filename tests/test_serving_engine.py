@@ -12,7 +12,8 @@ from dynamo_xla.cli.arguments import parser
 from dynamo_xla.cli.serve import settings_of
 from dynamo_xla.integrations import decoders, quantization
 from dynamo_xla.model import ModelError
-from dynamo_xla.serving.generate.model_runner import ModelRunner, TokenChunk
+from dynamo_xla.serving.generate.model_runner import TokenChunk
+from dynamo_xla.serving.generate.starting import start_runner
 from tests.helpers import on_xla, xla
 from tests.test_decoder_families import COMMON, FAMILIES, GATED
 
@@ -31,19 +32,19 @@ def tiny(family, **changes):
 
 def runner_for(model, *flags):
     arguments = parser().parse_args(["serve", "-", "--slots=3", "--context=200", *flags])
-    runner = ModelRunner(model, settings_of(arguments))
-    runner.warm_up()
-    return runner
+    return start_runner(model, (), settings_of(arguments))
 
 
 def logits_at(runner, texts):
     """After each text, read in chunks into a slot of its own, with the last tokens fed together."""
     for slot, text in enumerate(texts):
-        for start in range(0, len(text) - 1, runner.chunk):
-            runner.run([TokenChunk(slot, start, text[:-1][start : start + runner.chunk])])
-    return runner.run(
-        [TokenChunk(slot, len(text) - 1, text[-1:]) for slot, text in enumerate(texts)]
-    )
+        start = 0
+        while left := len(text) - 1 - start:
+            shape = runner.shape_for(tokens=left)
+            runner.run([TokenChunk(slot, start, text[start:-1][: shape.tokens])], shape)
+            start += min(shape.tokens, left)
+    chunks = [TokenChunk(slot, len(text) - 1, text[-1:]) for slot, text in enumerate(texts)]
+    return runner.run(chunks, runner.shape_for(rows=len(texts)))
 
 
 def texts_and_logits(model):
@@ -109,7 +110,7 @@ def test_a_reset_slot_has_the_copied_prefix_and_no_earlier_nan(flags):
     torch.testing.assert_close(logits_at(runner, texts), expected, rtol=1e-3, atol=1e-4)
     with on_xla(compiles=0):
         runner.reset_slot(0, 1, 15)
-        continued = runner.run([TokenChunk(0, 15, texts[1][15:])])
+        continued = runner.run([TokenChunk(0, 15, texts[1][15:])], runner.shape_for(tokens=64))
     torch.testing.assert_close(continued, expected[1:], rtol=1e-3, atol=1e-4)
     dynamo_xla.sync()
 

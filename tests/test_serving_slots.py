@@ -13,7 +13,7 @@ class Cache:
 
     def ask(self, prompt, answer=(9, 9), **scope):
         """The slot that the request gets, and its cached tokens."""
-        sequence = SimpleNamespace(tokens=[*prompt], scope=CacheScope(**scope))
+        sequence = SimpleNamespace(tokens=[*prompt], scope=CacheScope(**scope), reuses_cache=True)
         slot, source, count = slots.choose(self.slots, sequence, self.share_all)
         assert source.tokens[:count] == sequence.tokens[:count]
         slot.tokens, slot.prompt_length, slot.scope = (

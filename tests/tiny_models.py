@@ -2,9 +2,12 @@
 
 import string
 
+import numpy as np
 import tokenizers
 import torch
 import transformers as hf
+
+from dynamo_xla.block_formats import FORMATS
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'system' and not loop.first %}"
@@ -74,3 +77,14 @@ def image_classifier(folder):
     config = hf.ViTConfig(**SIZES, **sizes, id2label=dict(enumerate(["cat", "dog", "owl"])))
     processor = hf.ViTImageProcessor(size={"height": 16, "width": 16})
     return _saved(folder, hf.ViTForImageClassification, config, processor)
+
+
+def random_blocks(name, outputs, blocks, generator):
+    """A weight as GGUF stores it, with any integers, and scales that keep its values under 1."""
+    form = FORMATS[name]
+    rows = generator.integers(256, size=(outputs, blocks, form.nbytes), dtype=np.uint8)
+    largest = 2.0**-form.bits / (1 if form.size == 32 else 64)
+    for at in form.halves:
+        scales = generator.uniform(-largest, largest, (outputs, blocks, 1)).astype(np.float16)
+        rows[..., at : at + 2] = scales.view(np.uint8)
+    return rows.reshape(outputs, -1)

@@ -20,7 +20,7 @@ from dynamo_xla.dtypes import name_of
 from dynamo_xla.executable import DataError, Description, Output, Signature
 from dynamo_xla.frontend import select_placement
 from dynamo_xla.frontend.options import Options
-from dynamo_xla.layout import Layout, dense_strides
+from dynamo_xla.layout import Layout
 from dynamo_xla.runtime import seeds
 from dynamo_xla.runtime.launcher import Launcher
 
@@ -28,10 +28,6 @@ from dynamo_xla.runtime.launcher import Launcher
 def load(path: str | os.PathLike[str], *, device: str | None = None) -> "Bundle":
     """Open an exported bundle as a callable on CPU tensors. Needs none of the model's source."""
     return Bundle(Path(path), device)
-
-
-def weights_of(bundle: "Bundle") -> dict[str, Tensor]:
-    return dict(zip(bundle.manifest["weights"], bundle._weights, strict=True))
 
 
 class Bundle:
@@ -54,6 +50,10 @@ class Bundle:
                 "Pass `device`, or export it again with other `platforms`."
             )
         self._launchers = ExecutableCache()
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        return dict(zip(self.manifest["weights"], self._weights, strict=True))
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -143,7 +143,7 @@ class Bundle:
             )
             shapes = [result.shape for result in results[len(signature.updated) :]]
             outputs = [
-                Output(output["dtype"], shape, dense_strides(shape, range(len(shape))))
+                Output.contiguous(output["dtype"], shape)
                 for output, shape in zip(manifest["outputs"], shapes, strict=False)
             ]
             return results, Description(outputs, checks)

@@ -32,7 +32,7 @@ def parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str, *, needs_model: bool = True) -> Callable[..., Any]:
         add = commands.add_parser(name, help=summary, description=summary).add_argument
         forms = "a Hugging Face id, a model folder, or file.py:factory"
-        forms += ", or a bundle" if name == "serve" else ""
+        forms += ", a GGUF file, a LoRA adapter or a bundle" if name == "serve" else ""
         forms += "" if needs_model else " (default: a small built-in GPT)"
         add("model", metavar="MODEL", nargs=None if needs_model else "?", help=forms)
         add("--trust-remote-code", action="store_true", help="run code that comes with the model")
@@ -61,11 +61,12 @@ def parser() -> argparse.ArgumentParser:
     add("--device", help="one of JAX's, such as cuda, cuda:1 or tpu (default: the CPU)")
     dtypes = ["auto", "float32", "bfloat16", "float16"]
     add("--dtype", choices=dtypes, help="auto is the checkpoint's (default: float32)")
-    add("--quantize", choices=["int8"], help="keep linear layers and embeddings in 8 bits")
+    add("--quantize", choices=["int8", "int4"], help="of linear layers and embeddings")
     add("--slots", type=_number(int, 1), default=8, help=f"texts generated at a time{default}")
     add("--context", type=_number(int, 8), help="tokens per slot (default: all that fit)")
     add("--cache-mb", type=_number(float, 0.001), default=2048, help=f"for all slots{default}")
     add("--share-prefixes", action="store_true", help="let all clients reuse each other's prompts")
+    add("--no-speculation", action="store_true", help="never guess tokens from the text so far")
     ways = ["check", "trust", "refuse"]
     add("--token-ids", choices=ways, default="check", help=f"as input to embeddings{default}")
     add("--max-batch", type=_number(int, 1), default=16, help=f"rows per execution{default}")

@@ -34,6 +34,7 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
         context=arguments.context,
         cache_bytes=arguments.cache_mb * 2**20,
         share_prefixes=arguments.share_prefixes,
+        speculates=not arguments.no_speculation,
         token_ids=arguments.token_ids,
         max_queue=arguments.max_queue,
         max_body=int(arguments.max_body_mb * 2**20),
@@ -45,7 +46,6 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
 def load_model(arguments: argparse.Namespace) -> Model:
     # Imported only now, when the port is open: they take seconds.
     from dynamo_xla import devices
-    from dynamo_xla.diagnostics import debug_log  # noqa: F401  # it listens from its import on
     from dynamo_xla.models.loader import load_for_serving
 
     device = settings_of(arguments).device
@@ -58,6 +58,6 @@ def load_model(arguments: argparse.Namespace) -> Model:
         arguments.model,
         trust_remote_code=arguments.trust_remote_code,
         dtype=arguments.dtype,
-        int8=arguments.quantize == "int8",
+        quantize=arguments.quantize,
         device=device,
     )

@@ -30,3 +30,14 @@ def load_without_weights(stage_class: Any, folder: Path) -> Any:
                 return transformers.AutoModel.from_config(config)
 
     return WithoutWeights.load(str(folder))
+
+
+def response_template(tokenizer: Any, config: Any) -> Any:
+    """How transformers parses a model's replies, or None. Its server knows some that lack one."""
+    if own := getattr(tokenizer, "response_template", None):
+        return own
+    try:
+        from transformers.cli.serving.utils import get_response_template
+    except ImportError:
+        return None
+    return get_response_template(tokenizer, config)

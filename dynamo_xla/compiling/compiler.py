@@ -9,10 +9,10 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from dynamo_xla import devices, metrics
+from dynamo_xla import devices, metrics, waiting
 from dynamo_xla.compat import jaxprs, pjrt
 from dynamo_xla.compat.precision import Precision
-from dynamo_xla.compiling import disk_cache, machine_code, xla_options
+from dynamo_xla.compiling import disk_cache, loading, machine_code, xla_options
 from dynamo_xla.compiling.source import Source
 from dynamo_xla.devices import Device
 from dynamo_xla.executable import Description, Executable
@@ -75,27 +75,26 @@ def compile_source(source: Source, device: Device) -> Executable:
     started = time.perf_counter()
     lowered, identity = None, source.identity()
     if identity is None:
-        lowered, description = lower(source, device)
-        identity = lowered.as_text(), description
+        lowered, description, stablehlo = _lowered_with_text(source, device)
+        identity = stablehlo, description
     options, in_jax = xla_options.wanted(device), device.in_jax
     machine = in_jax.device_kind, in_jax.id, _precision(device), devices.cpu_threads
     key = disk_cache.key_for(identity, source.signature, options, machine, source.shardings)
-    if source.shardings is None and (stored := _load(key, device)):
-        metrics.total.disk_hits += 1
+    if source.shardings is None and (stored := loading.load(key, device)):
         return source.siblings.setdefault(stored.description.program, stored)
     if lowered is None:
-        lowered, description = lower(source, device)
-    stablehlo = lowered.as_text()
+        lowered, description, stablehlo = _lowered_with_text(source, device)
     program = disk_cache.key_for(stablehlo, description, options, in_jax.id)
     kernels = machine_code.called_in(stablehlo)
     description = dataclasses.replace(description, program=program, kernels=kernels)
-    machine_code.provide(kernels)
-    metrics.total.lowering_seconds += time.perf_counter() - started
+    with waiting.stage("compile", source.name):
+        machine_code.provide(kernels)
     # Once Dynamo has made a size symbolic, the first shape comes back through a new graph.
     executable = source.siblings.get(program)
     is_serialisable = not (source.shardings or pjrt.calls_python(lowered))
     if executable is None:
-        compiled = _run_xla(lowered, device)
+        with waiting.stage("compile", source.name):
+            compiled = _run_xla(lowered, device)
         is_sharded = source.shardings is not None and source.processes is None
         placed = compiled.output_shardings if is_sharded else None
         loaded, seconds = compiled.runtime_executable(), time.perf_counter() - started
@@ -109,8 +108,15 @@ def compile_source(source: Source, device: Device) -> Executable:
     return source.siblings.setdefault(program, executable)
 
 
+def _lowered_with_text(
+    source: Source, device: Device
+) -> tuple[jax.stages.Lowered, Description, str]:
+    with waiting.stage("lowering", source.name):
+        lowered, description = lower(source, device)
+        return lowered, description, lowered.as_text()
+
+
 def _run_xla(lowered: jax.stages.Lowered, device: Device) -> jax.stages.Compiled:
-    started = time.perf_counter()
     target, options = target_for(device.platform), xla_options.accepted(device)
     with pjrt.own_jax_settings():
         for rewrite in target.module_passes:
@@ -121,19 +127,4 @@ def _run_xla(lowered: jax.stages.Lowered, device: Device) -> jax.stages.Compiled
                 options = options | changes
                 compiled = lowered.compile(options)
     metrics.total.compiles += 1
-    metrics.total.compile_seconds += time.perf_counter() - started
     return compiled
-
-
-def _load(key: str, device: Device) -> Executable | None:
-    started, entry = time.perf_counter(), disk_cache.load(key)
-    if entry is None:
-        return None
-    description = Description.from_json(entry[0])
-    if not machine_code.provide(description.kernels):
-        return None
-    try:
-        loaded = pjrt.deserialize(entry[1], device.in_jax)
-    except jax.errors.JaxRuntimeError:
-        return None  # XLA has its own idea of a compatible machine
-    return Executable(loaded, description, key, time.perf_counter() - started, True, len(entry[1]))

@@ -23,7 +23,7 @@ from dynamo_xla.errors import warn_once
 
 _MAGIC = b"dynamo-xla executable 1\n"
 #: The kinds of file, by suffix.
-EXECUTABLE, KERNEL, _PARTIAL = ".xla", ".kernel", ".partial"
+EXECUTABLE, KERNEL, STEPS, _PARTIAL = ".xla", ".kernel", ".steps", ".partial"
 _DIGEST_BYTES = 32
 _DEFAULT_MEGABYTES = 2048
 _ABANDONED_SECONDS = 3600
@@ -119,6 +119,15 @@ def load(key: str, kind: str = EXECUTABLE) -> tuple[Any, bytes] | None:
     return json.loads(description), content
 
 
+def touch(key: str, kind: str) -> bool:
+    """Mark an entry as used, and return whether it exists."""
+    try:
+        os.utime(folder() / f"{key}{kind}")
+    except OSError:
+        return False
+    return True
+
+
 def store(key: str, description: Any, content: bytes, kind: str = EXECUTABLE) -> None:
     directory = _usable_folder()
     if directory is None:
@@ -150,7 +159,7 @@ def entries(*kinds: str) -> list[tuple[Path, os.stat_result]]:
 
 
 def _evict(directory: Path) -> None:
-    stored, limit = entries(EXECUTABLE, KERNEL), limit_bytes()
+    stored, limit = entries(EXECUTABLE, KERNEL, STEPS), limit_bytes()
     total = sum(status.st_size for _, status in stored)
     for path, status in stored:
         if total > limit:
@@ -166,6 +175,6 @@ def _evict(directory: Path) -> None:
 def clear() -> int:
     """Empty the cache, and return the number of executables removed."""
     stored = entries(EXECUTABLE)
-    for path, _ in stored + entries(KERNEL, _PARTIAL):
+    for path, _ in stored + entries(KERNEL, STEPS, _PARTIAL):
         path.unlink(missing_ok=True)
     return len(stored)

@@ -28,6 +28,8 @@ def provide(names: Iterable[str]) -> bool:
 
 def _provide(name: str) -> bool:
     key = disk_cache.key_for(name)
+    if name in _registered and disk_cache.touch(key, disk_cache.KERNEL):
+        return True
     stored, variant = disk_cache.load(key, disk_cache.KERNEL), launch.variants.get(name)
     if name not in _registered:
         if stored is not None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from dynamo_xla import devices, progress
+from dynamo_xla import devices, waiting
 from dynamo_xla.compat import dynamo, frames, graphs, node_meta
 from dynamo_xla.compat.dynamo_messages import original_name, resumed_line
 from dynamo_xla.errors import GraphBreakError
@@ -97,7 +97,7 @@ def compile_graph(
     )
     try:
         view_writes.take_as_other_views(module)
-        with progress.stage(f"tracing {history.name}"), collecting_rarely():
+        with waiting.stage("tracing", history.name), collecting_rarely():
             run = compiler.compile(module, example_inputs)
         if compiler.written:
             in_eager = _in_eager(module, _SHARED_MEMORY, history.name, options.full_graph)

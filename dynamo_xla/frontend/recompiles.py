@@ -4,7 +4,7 @@ import types
 import weakref
 from typing import Any
 
-from dynamo_xla import progress
+from dynamo_xla import waiting
 from dynamo_xla.compat import dynamo, frames, graphs
 from dynamo_xla.compat.dynamo_messages import original_name
 from dynamo_xla.gc_tuning import collecting_rarely
@@ -29,7 +29,7 @@ class MissHandler:
                 return reused
             code, circumstances = miss.code, (dynamo.config.recompile_limit, miss.graph_counts())
             if self._exhausted.get(code) != circumstances:
-                with progress.stage(f"tracing {original_name(code.co_name)}"), collecting_rarely():
+                with waiting.stage("tracing", original_name(code.co_name)), collecting_rarely():
                     verdict = self.trace(miss)
                 if not frames.hit_the_limit(verdict):
                     return verdict

@@ -8,19 +8,25 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph
 
+from dynamo_xla import waiting
 from dynamo_xla.compat import dynamo, modes, node_meta, operators, pytree
-from dynamo_xla.frontend.aten import Origin, compile_aten, frozen_if_asked
-from dynamo_xla.frontend.options import Options
+from dynamo_xla.compiling.source import Source
+from dynamo_xla.dtypes import name_of
+from dynamo_xla.executable import Description, Output, Signature
 from dynamo_xla.gc_tuning import collecting_rarely
-from dynamo_xla.graph.history import History
+from dynamo_xla.graph.fingerprint import fingerprint
 from dynamo_xla.graph.inputs import Input
-from dynamo_xla.lowering import expansion, nodes
+from dynamo_xla.layout import Layout
+from dynamo_xla.lowering import expansion, nodes, registry
 from dynamo_xla.lowering.expansion import TensorSpec
 from dynamo_xla.lowering.passes import normalise
+from dynamo_xla.lowering.program import Program
+from dynamo_xla.lowering.target import Target
 
 
 @dataclass(frozen=True)
@@ -29,26 +35,37 @@ class Recording:
     graph: Graph
     weights: Sequence[Tensor]
 
-    def compiled(self, name: str, options: Options) -> Callable[..., Sequence[Tensor]]:
-        """Compile the recording. The result takes contiguous tensors of the recorded shapes."""
-        module, origin = GraphModule(torch.nn.Module(), self.graph), Origin(History(name), name)
-        with collecting_rarely():
-            run = frozen_if_asked(module, options, lambda x: compile_aten(x, options, origin)[0])
-        weights = self.weights
-        return lambda *inputs: run([*inputs, *weights])
+    def source(self, name: str, target: Target, donated: int) -> Source:
+        """The recording as one program of contiguous arrays.
+
+        Its first `donated` results take over the memory of its first inputs, even if a check fails.
+        """
+        examples = nodes.example(
+            [self.graph.find_nodes(op="placeholder"), self.graph.output_node().args[0]]
+        )
+        inputs, outputs = ([Layout.contiguous(x.dtype, x.shape) for x in each] for each in examples)
+        program = Program(self.graph, inputs, (), (), outputs, target)
+
+        def function(*arrays: jax.Array) -> tuple[Sequence[jax.Array], Description]:
+            results = program(*arrays)
+            described = [Output.contiguous(name_of(x.dtype), x.shape) for x in outputs[donated:]]
+            checks = [(check.error, check.message, check.node) for check in results.checks]
+            return results.arrays, Description(described, checks)
+
+        def identity() -> object | None:
+            return None if registry.has_external_rules() else (fingerprint(self.graph), target.name)
+
+        return Source(name, Signature(tuple(inputs), (), tuple(range(donated))), function, identity)
 
 
 def record(
     function: Callable[..., Any],
     inputs: Sequence[TensorSpec],
     faking: contextlib.AbstractContextManager[Any] | None = None,
-    updated: int = 0,
 ) -> Recording:
-    """Trace a function on fake tensors.
-
-    Its first `updated` results are the new values of its first inputs.
-    """
+    """Trace a function on fake tensors."""
     with (
+        waiting.stage("tracing", "the model"),
         collecting_rarely(),
         torch.no_grad(),
         dynamo.marked_as_compiling(),  # libraries then leave out their shortcuts that read data
@@ -61,12 +78,8 @@ def record(
             graph.output(returned)
             functional = torch.func.functionalize(nodes.GraphInterpreter(graph).run)
             graph, returned = _run_under(expansion.Recorder(), functional, fakes)
-    for old, new in zip(graph.find_nodes(op="placeholder")[:updated], returned, strict=False):
-        write = graph.call_function(torch.ops.aten.copy_.default, (old, new))
-        write.meta[node_meta.EXAMPLE] = nodes.example(old)
-        old.meta[nodes.INPUT] = Input(old.name, is_weight=True)  # state, which may stay on a device
-    graph.output(returned[updated:])
-    nodes.remove_unused(graph, _is_only_a_value)
+    graph.output(returned)
+    nodes.remove_unused(graph, lambda node: nodes.example(node) is not None)
     weights = _lift_weights(graph, modes.fake_mode_of(fakes[0]))
     normalise(graph)
     return Recording(graph, weights)
@@ -100,10 +113,6 @@ def attributes_restored(model: torch.nn.Module) -> Iterator[None]:
             for key in table.keys() - before.keys():
                 del table[key]
             table.update(before)
-
-
-def _is_only_a_value(node: torch.fx.Node) -> bool:
-    return nodes.example(node) is not None and node.target is not torch.ops.aten.copy_.default
 
 
 def _lift_weights(graph: Graph, fake_mode: Any) -> list[Tensor]:

@@ -8,7 +8,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from torch import Tensor
 
-from dynamo_xla import devices, progress
+from dynamo_xla import devices
 from dynamo_xla.compiling.compiler import compile_source
 from dynamo_xla.compiling.source import Source
 from dynamo_xla.devices import Device
@@ -51,7 +51,7 @@ class Placement:
 
     def launcher(self, source: Source) -> Launcher:
         """Compile a source that has been `placed`, and make its launcher."""
-        with signals.let_through(), progress.stage(f"compiling {source.name}"), collecting_rarely():
+        with signals.let_through(), collecting_rarely():
             executable = compile_source(source, self.device)
         return self.launcher_for(source, executable)
 

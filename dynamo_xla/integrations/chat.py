@@ -11,6 +11,7 @@ from dynamo_xla.compat.transformers import logits_processors
 
 if TYPE_CHECKING:
     from dynamo_xla.integrations.chat_template import ChatTemplate
+    from dynamo_xla.integrations.tool_use import ToolUse
 
 _DEFAULTS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": None, "repetition_penalty": 1.0}
 #: Lower temperatures would overflow, and mean the likeliest token anyway.
@@ -29,12 +30,22 @@ class Generation:
         # A chat fine-tune often ends its turns with a token that only its tokenizer names.
         self.end_tokens = frozenset(_listed(config.eos_token_id) + _listed(tokenizer.eos_token_id))
         self.stop_strings: list[str] = _listed(config.stop_strings)
+        #: What an encoder-decoder's answers start from.
+        self.start_token: int | None = None
+        if model.config.is_encoder_decoder:
+            self.start_token = [*_listed(config.decoder_start_token_id), config.bos_token_id][0]
 
     @functools.cached_property
     def template(self) -> "ChatTemplate":
         from dynamo_xla.integrations.chat_template import ChatTemplate
 
         return ChatTemplate(self.tokenizer)
+
+    @functools.cached_property
+    def tool_use(self) -> "ToolUse":
+        from dynamo_xla.integrations.tool_use import ToolUse
+
+        return ToolUse(self.tokenizer, self.model.config, self.vocabulary)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """A raw prompt's tokens. An empty prompt becomes the start token."""

@@ -16,8 +16,6 @@ from typing import Any
 import jinja2
 import tokenizers
 
-from dynamo_xla.compat import pytree
-
 Message = Mapping[str, Any]
 _PROBE = [
     {"role": role, "content": f"probe{number}"}
@@ -66,7 +64,11 @@ class ChatTemplate:
         return taken
 
     def encode(
-        self, messages: Sequence[Message], arguments: Mapping[str, Any], **settings: bool
+        self,
+        messages: Sequence[Message],
+        arguments: Mapping[str, Any],
+        tools: Any = None,
+        **settings: bool,
     ) -> list[int]:
         """The prompt's tokens. `arguments` go to the template, `settings` to transformers."""
         parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
@@ -74,10 +76,10 @@ class ChatTemplate:
         if clashes := reserved & arguments.keys():
             raise BadChat(f'"chat_template_kwargs" cannot set {min(clashes)}.')
         shaped = [*map(_in_parts if self._takes_parts else _as_text, messages)]
-        shaped, escaped = pytree.tree_map(self._escaped, (shaped, dict(arguments)))
+        shaped, tools, escaped = self._escaped([shaped, tools, dict(arguments)])
         try:
             text = self._tokenizer.apply_chat_template(
-                shaped, tokenize=False, **settings, **escaped
+                shaped, tools=tools, tokenize=False, **settings, **escaped
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             reason = self._unescaped(str(error))[:400]
@@ -94,8 +96,11 @@ class ChatTemplate:
         return "".join([*pieces, text[done:]])
 
     def _escaped(self, text: Any) -> Any:
+        """Escape every text in a value of JSON, its keys included."""
+        if isinstance(text, dict):
+            return {self._escaped(key): self._escaped(value) for key, value in text.items()}
         if not isinstance(text, str):
-            return text
+            return [*map(self._escaped, text)] if isinstance(text, list) else text
 
         def hidden(part: str) -> str:
             return f"{self._escape}{part.encode().hex()}."

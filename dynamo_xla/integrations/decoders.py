@@ -1,102 +1,116 @@
-"""A transformers decoder as one pure step over a KV cache that many sequences share."""
+"""A transformers model's generation as pure steps over the slots that many sequences share."""
 
 import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
-from transformers import cache_utils
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_outputs import BaseModelOutput
 
 from dynamo_xla.frontend.recording import attributes_restored
+from dynamo_xla.integrations import slot_cache
 from dynamo_xla.integrations.generation import supports_static_cache
+from dynamo_xla.integrations.slot_cache import SlotCache
+from dynamo_xla.integrations.slot_layout import SOURCE, Rows, SlotLayout
+from dynamo_xla.lowering.ops.slots import write_to_slots
 
-
-class Rows(NamedTuple):
-    """One step's inputs. Each row belongs to another sequence."""
-
-    #: [row, token]
-    tokens: Tensor
-    positions: Tensor
-    #: [row]: where the sequence's keys are, and how many there are after this step.
-    slots: Tensor
-    ends: Tensor
-    #: The first row's first position, for a model that asks its cache instead of `positions`.
-    start: Tensor
+_CACHE_NAMES = "cache", "past_key_values", "cache_params"
 
 
 def unsupported_reason(model: Any) -> str | None:
     """Why the model cannot be run in steps."""
-    if model.config.is_encoder_decoder:
-        return "it is an encoder-decoder"
-    if not supports_static_cache(model):
+    layers = transformers.DynamicCache(config=model.config).layers
+    is_plain = not (model.config.is_encoder_decoder or any(map(slot_cache.is_recurrent, layers)))
+    if is_plain and not supports_static_cache(model):
         return "transformers has no static cache for it"
-    kinds = {type(layer) for layer in transformers.DynamicCache(config=model.config).layers}
-    if not kinds <= {cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer}:
-        return "some of its layers keep a state other than keys and values"
+    if not all(map(slot_cache.is_known, layers)):
+        return "some of its layers keep a kind of state that a slot cannot hold"
     return None
 
 
 class Decoder:
-    def __init__(self, model: Any) -> None:
-        self._model, config = model, model.config.get_text_config(decoder=True)
-        self._parameters = inspect.signature(model.forward).parameters
-        self._layer_count = config.num_hidden_layers
-        self.vocabulary: int = model.get_input_embeddings().num_embeddings
+    def __init__(self, model: Any, tokens: Sequence[int], source: Tensor | None) -> None:
+        """Run the model on an example, to learn its states. `source` is for an encoder."""
+        self._model, self._parameters = model, inspect.signature(model.forward).parameters
+        self._prefix = "decoder_" * model.config.is_encoder_decoder
+        self._cache_name = next((x for x in _CACHE_NAMES if x in self._parameters), _CACHE_NAMES[1])
         #: The longest sequence, if the model says.
-        self.limit = _position_limit(config)
+        self.limit = _position_limit(model.config.get_text_config(decoder=True))
         #: Whether rows may stand at different positions.
-        self.takes_positions = "position_ids" in self._parameters
-        seen = _Slots(self._layer_count, None, 1, _first_token())
+        self.takes_positions = f"{self._prefix}position_ids" in self._parameters
+        cache, sources = slot_cache.empty_cache(model.config), self._sources(source)
         with torch.no_grad():
-            self._forward(seen, _first_token())
-        self._layers = [*seen.held]
-        #: One position's keys and values for each layer that has its own, as [1, heads, 1, width].
-        self.entries: list[Tensor] = [_as_stored(x) for pair in seen.held.values() for x in pair]
+            outputs = self._forward(torch.tensor([tokens]), cache, **sources)
+        #: The model's own logits after each of the example's tokens.
+        self.expected: Tensor = outputs.logits[0].float()
+        self.states = [*slot_cache.states_in(cache)]
+        #: The shape of the encoder's output, without the batch.
+        self.encoded = outputs.encoder_last_hidden_state.shape[1:] if sources else None
 
-    def step(self, caches: Sequence[Tensor], rows: Rows) -> list[Tensor]:
-        """The new caches, and the scores for the token after each row's last."""
-        pairs = dict(zip(self._layers, zip(caches[::2], caches[1::2], strict=True), strict=True))
-        cache = _Slots(self._layer_count, pairs, caches[0].shape[2], rows)
-        with attributes_restored(self._model):
-            scores = self._forward(cache, rows)
-        return [*(each for pair in cache.held.values() for each in pair), scores]
+    def _sources(self, source: Tensor | None) -> dict[str, Tensor]:
+        return {} if source is None else {self._model.main_input_name: source}
 
-    def in_eager(self, tokens: Sequence[int]) -> Tensor:
-        """The model's own scores after each of these tokens."""
-        with torch.no_grad():
-            return self._model(torch.tensor([tokens]), use_cache=False).logits[0].float()
+    def _forward(self, tokens: Tensor, cache: Any, **others: Any) -> Any:
+        named = {f"{self._prefix}input_ids": tokens, self._cache_name: cache}
+        return self._model(**named, **others, use_cache=True)
 
-    def _forward(self, cache: "_Slots", rows: Rows) -> Tensor:
-        name = "cache" if "cache" in self._parameters else "past_key_values"
+    def step(
+        self, layout: SlotLayout, held: Sequence[Tensor], rows: Rows, every: bool
+    ) -> list[Tensor]:
+        """The new states, and the logits after each row's last token, or after `every` token."""
+        own = cache = SlotCache(self._model.config, layout, held, rows)
+        count, length = rows.tokens.shape
         optional = {
-            "position_ids": rows.positions,
-            "cache_position": rows.start + torch.arange(rows.tokens.shape[1]),
-            "logits_to_keep": 1,
+            f"{self._prefix}position_ids": rows.positions,
+            "cache_position": rows.start + torch.arange(length),
+            "logits_to_keep": 0 if every else 1,
         }
         if self.takes_positions:  # or some models would size one by the cache's length
-            optional["attention_mask"] = torch.ones(len(rows.tokens), cache.get_max_length()).long()
+            optional[f"{self._prefix}attention_mask"] = torch.ones(count, layout.context).long()
+        if self.encoded is not None:  # the decoder reads only the shape of the encoder's output
+            hidden = torch.zeros(
+                count, layout.source_length, self.encoded[1], dtype=self._model.dtype
+            )
+            cache, optional["encoder_outputs"] = own.with_source(), BaseModelOutput(hidden)
+            optional["attention_mask"] = _mask(layout.source_length, rows.source_ends)
         taken = {key: value for key, value in optional.items() if key in self._parameters}
-        with _masks_by_row(rows.positions), _fixed_frequencies(self._model):
-            outputs = self._model(rows.tokens, use_cache=True, **{name: cache}, **taken)
-        return outputs.logits[:, -1].float()
+        with (
+            attributes_restored(self._model),
+            _masks_by_row(rows.positions),
+            _fixed_frequencies(self._model),
+        ):
+            logits = self._forward(rows.tokens, cache, **taken).logits
+        return [*own.written(), (logits[0] if every else logits[:, -1]).float()]
+
+    def encode(
+        self, layout: SlotLayout, held: Sequence[Tensor], source: Tensor, slot: Tensor, end: Tensor
+    ) -> list[Tensor]:
+        """The states, with the keys and values of a source's first `end` positions in `slot`."""
+        cache, given, states = (
+            slot_cache.empty_cache(self._model.config),
+            self._sources(source),
+            [*held],
+        )
+        if not source.is_floating_point():
+            given["attention_mask"] = _mask(source.shape[1], end)
+        with attributes_restored(self._model):
+            self._forward(torch.zeros(1, 1, dtype=torch.int64), cache, **given)
+        for number, (first, second) in slot_cache.pairs(layout, SOURCE).items():
+            layer = cache.cross_attention_cache.layers[number]
+            positions = torch.arange(layer.keys.shape[2])[None]
+            states[first], states[second] = write_to_slots(
+                [held[first], held[second]], [layer.keys, layer.values], slot, positions, end
+            )
+        return states
 
 
-def _first_token() -> Rows:
-    zero = torch.zeros(1, dtype=torch.int64)
-    return Rows(zero[None], zero[None], zero, zero + 1, zero[0])
-
-
-def _as_stored(entry: Tensor) -> Tensor:
-    """View 16-bit floats as int16.
-
-    To write a row of floats, XLA:CPU would widen the whole cache.
-    """
-    return entry.view(torch.int16) if entry.itemsize == 2 else entry
+def _mask(length: int, ends: Tensor) -> Tensor:
+    return (torch.arange(length) < ends[:, None]).long()
 
 
 def _position_limit(config: Any) -> int | None:
@@ -104,45 +118,8 @@ def _position_limit(config: Any) -> int | None:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         return rope["original_max_position_embeddings"]
-    return getattr(config, "max_position_embeddings", None)
-
-
-class _Slots(transformers.Cache):
-    """A transformers cache over the shared slots.
-
-    Without `held` tensors, it records what the model gives it.
-    """
-
-    is_compileable = True
-
-    def __init__(self, layers: int, held: Any, length: int, rows: Rows) -> None:
-        super().__init__(layers=[cache_utils.DynamicLayer() for _ in range(layers)])
-        self.held: dict[int, tuple[Tensor, ...]] = held or {}
-        self._length, self._rows = length, rows
-
-    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
-        if layer_idx not in self.held:
-            self.held[layer_idx] = keys, values
-            return keys, values
-        rows, heads = self._rows, torch.arange(keys.shape[1])
-        places = rows.slots[:, None, None], heads[:, None], rows.positions[:, None]
-        pairs = zip(self.held[layer_idx], (keys, values), strict=True)
-        written = tuple(cache.index_put(places, _as_stored(new)) for cache, new in pairs)
-        self.held[layer_idx] = written
-        read = (cache.index_select(0, rows.slots) for cache in written)
-        return tuple(x if x.dtype == keys.dtype else x.view(keys.dtype) for x in read)
-
-    def get_seq_length(self, layer_idx: int = 0) -> Any:
-        return self._rows.start
-
-    def get_query_offset(self, layer_idx: int = 0) -> int:
-        return 0
-
-    def get_mask_sizes(self, queries: Any, layer_idx: int = 0) -> tuple[int, int]:
-        return self._length, 0
-
-    def get_max_length(self, layer_idx: int | None = None) -> int:
-        return self._length
+    limits = (getattr(config, x, None) for x in ("max_position_embeddings", "max_target_positions"))
+    return next(filter(None, limits), None)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import json
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from dynamo_xla.model import Model, ModelError
 _SENTENCE = "A compiler turns a whole model into one program that the machine runs quickly."
 _EXAMPLE_TOKENS, _UNLIMITED = 24, 10**6
 _CHARACTERS_PER_TOKEN = 256
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def load(source: str, trust_remote_code: bool, dtype: Any = torch.float32) -> Model:
@@ -31,16 +33,60 @@ def load(source: str, trust_remote_code: bool, dtype: Any = torch.float32) -> Mo
             transformers.AutoTokenizer.from_pretrained(source, **trust) if takes_text else None
         )
     _require_all_weights(source, module.eval(), sorted(report["missing_keys"]))
+    files = [] if trust_remote_code else files_of(source, "config.json")
+    return described(module, tokenizer, name_of(source), source, files)
+
+
+def load_adapter(source: str, trust_remote_code: bool, dtype: Any) -> Model:
+    """A peft adapter's base model, with the adapter merged into its weights."""
+    transformers = library(source)
+    try:
+        import peft
+    except ModuleNotFoundError:
+        raise ModelError(
+            f"{source} is an adapter, which needs peft. Run: pip install peft"
+        ) from None
+    with explained(source):
+        config = peft.PeftConfig.from_pretrained(source)
+        if config.is_prompt_learning or not config.base_model_name_or_path:
+            raise ModelError(
+                f"{source} must name its base model, and be of a kind that merges, as LoRA does."
+            )
+        base = load(config.base_model_name_or_path, trust_remote_code, dtype)
+        with warnings.catch_warnings():  # peft would go on with random weights
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            module = peft.PeftModel.from_pretrained(base.function, source).merge_and_unload()
+        tokenizer = base.tokenizer
+        if find_file(source, "tokenizer_config.json"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                source, trust_remote_code=trust_remote_code
+            )
+    files = base.files and [*base.files, *files_of(source, ADAPTER_CONFIG)]
+    return described(module.eval(), tokenizer, name_of(source), base.source, files)
+
+
+def name_of(source: str) -> str:
+    return Path(source).resolve().name if Path(source).exists() else source.rpartition("/")[2]
+
+
+def files_of(source: str, known: str) -> list[Path]:
+    """The files beside a known one of the model's."""
+    found = find_file(source, known)
+    return sorted(filter(Path.is_file, found.parent.iterdir())) if found else []
+
+
+def described(
+    module: Any, tokenizer: Any, name: str, source: str | None, files: Sequence[Path]
+) -> Model:
     without_cache(module)
     limits = (
         position_limit(module),
         getattr(tokenizer, "model_max_length", None),
     )
     max_length = min((n for n in limits if isinstance(n, int) and 0 < n < _UNLIMITED), default=None)
-    name = Path(source).resolve().name if Path(source).exists() else source.rpartition("/")[2]
     inputs = _example_inputs(module, tokenizer, max_length)
-    pad_token = max(getattr(config, "pad_token_id", None) or 0, 0)
-    return Model(name, module, inputs, source, tokenizer, max_length, pad_token)
+    pad_token = max(getattr(module.config, "pad_token_id", None) or 0, 0)
+    return Model(name, module, inputs, source, tokenizer, max_length, pad_token, files=files)
 
 
 def library(source: str) -> Any:

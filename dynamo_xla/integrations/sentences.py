@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,22 +61,31 @@ class Embedder(nn.Module):
 class Embedding:
     kind = "embed"
 
-    def __init__(self, first: Any, prompt: str | None, normalises: bool) -> None:
-        self._first, self._prompt = first, prompt
+    def __init__(
+        self, first: Any, prompt: str | None, normalises: bool, prompts: Mapping[str, str]
+    ) -> None:
+        """`prompt` is the default, and `prompts` are those that a request may name."""
+        self._first, self._prompt, self.prompts = first, prompt, prompts
         self.tokenizer, self.normalises = first.tokenizer, normalises
 
-    def prepare(self, texts: Sequence[str]) -> list[dict[str, Tensor]]:
+    def prepare(self, texts: Sequence[str], name: str | None = None) -> list[dict[str, Tensor]]:
         limit = self._first.max_seq_length
         short = [huggingface.clipped(text, self.tokenizer, limit) for text in texts]
-        return huggingface.unpadded(self._first.preprocess(short, prompt=self._prompt))
+        prompt = self._prompt if name is None else self.prompts[name] or None
+        return huggingface.unpadded(self._first.preprocess(short, prompt=prompt))
 
     def save(self, folder: Path) -> dict[str, Any]:
         save_stage(self._first, folder)
-        return {"prompt": self._prompt, "normalises": self.normalises}
+        return {"prompt": self._prompt, "normalises": self.normalises, "prompts": self.prompts}
 
     @classmethod
     def restore(cls, folder: Path, settings: Any, weights: Any) -> "Embedding":
-        return cls(restore_stage(folder), settings["prompt"], settings["normalises"])
+        return cls(
+            restore_stage(folder),
+            settings["prompt"],
+            settings["normalises"],
+            settings.get("prompts", {}),
+        )
 
 
 def save_stage(first: Any, folder: Path) -> None:
@@ -131,8 +140,17 @@ def as_embedder(model: Model, trust_remote_code: bool) -> Model:
     if getattr(model.function, "pooler", True) is None:
         loaded[0].auto_model.pooler = None
     prompt = loaded.prompts.get(loaded.default_prompt_name) or None
-    embedder = Embedder(loaded, loaded.preprocess(["a"], prompt=prompt).get("prompt_length"))
-    task = Embedding(loaded[0], prompt, isinstance(loaded[-1], stages.Normalize))
+
+    def length_of(text: str | None) -> int | None:
+        return loaded.preprocess(["a"], prompt=text or None).get("prompt_length")
+
+    embedder = Embedder(loaded, length_of(prompt))
+    # Pooling that leaves the prompt out is compiled for the default's length.
+    pools_all = all(getattr(stage, "include_prompt", True) for stage in loaded)
+    prompts = {
+        k: x for k, x in loaded.prompts.items() if pools_all or length_of(x) == length_of(prompt)
+    }
+    task = Embedding(loaded[0], prompt, isinstance(loaded[-1], stages.Normalize), prompts)
     return dataclasses.replace(
         model, function=embedder.eval(), max_length=loaded.max_seq_length, task=task
     )

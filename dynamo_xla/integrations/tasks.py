@@ -15,10 +15,12 @@ from dynamo_xla.integrations import classifiers, huggingface, rerankers, sentenc
 from dynamo_xla.integrations.chat import Generation
 from dynamo_xla.integrations.classifiers import Classification
 from dynamo_xla.integrations.sentences import Embedding
+from dynamo_xla.integrations.whisper import Transcription, load_processor
 from dynamo_xla.model import Model
 
 _KINDS: dict[str, Any] = {
-    each.kind: each for each in (Embedding, Classification, rerankers.CrossEncoding, Generation)
+    each.kind: each
+    for each in (Embedding, Classification, rerankers.CrossEncoding, Generation, Transcription)
 }
 _SETTINGS = "task.json"
 _USUAL_LIMIT = 512
@@ -48,18 +50,16 @@ def with_task(model: Model, trust_remote_code: bool) -> Model:
             processor = classifiers.image_processor(source, trust_remote_code)
             task = Classification(module.config, processor, None)
             model = _at_the_processors_size(model, processor)
-        elif (
-            has_text
-            and not saved_as
-            and module.can_generate()
-            and not module.config.is_encoder_decoder
-        ):
+        elif has_text and not saved_as and module.can_generate():
             task = Generation(module, model.tokenizer)
+        elif class_name == "WhisperForConditionalGeneration" and _has_processor(source):
+            task = Transcription(module, load_processor(source))
     return dataclasses.replace(model, task=task)
 
 
 def _has_processor(source: str) -> bool:
-    return huggingface.find_file(source, "preprocessor_config.json") is not None
+    names = "preprocessor_config.json", "processor_config.json"
+    return any(huggingface.find_file(source, name) for name in names)
 
 
 def _at_the_processors_size(model: Model, processor: Any) -> Model:

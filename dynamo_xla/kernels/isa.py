@@ -24,10 +24,16 @@ class InstructionSet:
     def has_bfloat16_dot(self) -> bool:
         return "avx512bf16" in self.features
 
+    @property
+    def has_vnni(self) -> bool:
+        return "avx512vnni" in self.features
+
 
 _V3 = "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"
 _V4 = *_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"
-AVX512_BF16 = InstructionSet("avx512_bf16", "x86_64", "x86-64-v4", (*_V4, "avx512bf16"), 16, 32)
+_VNNI = *_V4, "avx512vnni"
+AVX512_BF16 = InstructionSet("avx512_bf16", "x86_64", "x86-64-v4", (*_VNNI, "avx512bf16"), 16, 32)
+AVX512_VNNI = InstructionSet("avx512_vnni", "x86_64", "x86-64-v4", _VNNI, 16, 32)
 AVX512 = InstructionSet("avx512", "x86_64", "x86-64-v4", _V4, 16, 32)
 AVX2 = InstructionSet("avx2", "x86_64", "x86-64-v3", _V3, 8, 16)
 NEON = InstructionSet("neon", "aarch64", "generic", ("neon",), 4, 32)
@@ -45,7 +51,7 @@ def available() -> list[InstructionSet]:
         return []
     return [
         each
-        for each in (AVX512_BF16, AVX512, AVX2, NEON)
+        for each in (AVX512_BF16, AVX512_VNNI, AVX512, AVX2, NEON)
         if each.machine == platform.machine() and _host_features().issuperset(each.features)
     ]
 

@@ -1,5 +1,6 @@
-"""MODEL is a Hugging Face id or folder, `file.py:factory`, or an exported bundle."""
+"""MODEL is a Hugging Face model or adapter, a GGUF file, `file.py:factory`, or a bundle."""
 
+import dataclasses
 import importlib.util
 import inspect
 import sys
@@ -10,8 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from dynamo_xla.bundle import manifest, reading
-from dynamo_xla.integrations import huggingface, quantization, tasks
+from dynamo_xla.bundle import manifest
+from dynamo_xla.integrations import gguf_files, huggingface, tasks
+from dynamo_xla.integrations.chat import Generation
 from dynamo_xla.model import Model, ModelError
 from dynamo_xla.models import builtin
 
@@ -31,6 +33,8 @@ def load_model(
     if _is_bundle(spec):
         return _from_bundle(path, None)
     if path.is_dir() and not (path / "config.json").exists():
+        if (path / huggingface.ADAPTER_CONFIG).exists():
+            return huggingface.load_adapter(spec, trust_remote_code, dtype)
         raise ModelError(f"{spec} has no config.json or {manifest.FILE}, so it is no model folder.")
     looks_like_path = spec.startswith((".", "/", "~")) or spec.count("/") > 1 or path.is_file()
     if not spec.strip() or (looks_like_path and not path.is_dir()):
@@ -39,25 +43,43 @@ def load_model(
 
 
 def load_for_serving(
-    spec: str, *, trust_remote_code: bool, dtype: str | None, int8: bool, device: str | None
+    spec: str,
+    *,
+    trust_remote_code: bool,
+    dtype: str | None,
+    quantize: str | None,
+    device: str | None,
 ) -> Model:
     """Load MODEL with its task.
 
     Without `dtype`, a Hugging Face model is float32, and others stay as given.
     """
     if _is_bundle(spec):
-        if int8 or dtype not in (None, "auto"):
+        if quantize or dtype not in (None, "auto"):
             raise ModelError("A bundle's dtypes are fixed. Leave out --dtype and --quantize.")
         return _with_own_task(_from_bundle(Path(spec), device), Path(spec))
     wanted = "auto" if dtype == "auto" else getattr(torch, dtype or "float32")
+    if (file := None if ".py:" in spec else gguf_files.find(spec)) is not None:
+        return _from_gguf(file, spec, wanted, quantize)
     model = load_model(spec, trust_remote_code=trust_remote_code, dtype=wanted)
     if model.source is None and dtype not in (None, "auto"):
         floats = {name: x.to(wanted) for name, x in model.tensors.items() if x.is_floating_point()}
         model = Model(model.name, model.function.to(wanted), {**model.inputs, **floats})
     model = tasks.with_task(model, trust_remote_code)
-    if int8:
-        quantization.to_int8(model.function)
+    if quantize:
+        from dynamo_xla.integrations import quantization
+
+        {"int8": quantization.to_int8, "int4": quantization.to_int4}[quantize](model.function)
     return model
+
+
+def _from_gguf(file: Path, spec: str, dtype: Any, quantize: str | None) -> Model:
+    from dynamo_xla.integrations import gguf_models
+
+    if quantize:
+        raise ModelError("A GGUF file's weights are used as they are. Leave out --quantize.")
+    model = gguf_models.load(file, spec, dtype)
+    return dataclasses.replace(model, task=Generation(model.function, model.tokenizer))
 
 
 def _is_bundle(spec: str) -> bool:
@@ -69,7 +91,8 @@ def _with_own_task(model: Model, folder: Path) -> Model:
     if "task" not in bundle.manifest["files"]:
         return model
     archive = manifest.path_of(folder, bundle.manifest["files"]["task"])
-    return tasks.unpacked(model, archive, reading.weights_of(bundle))
+    files = sorted(filter(Path.is_file, folder.iterdir()))
+    return tasks.unpacked(dataclasses.replace(model, files=files), archive, bundle.weights)
 
 
 def _from_factory(file: Path, factory: str) -> Model:
@@ -102,6 +125,10 @@ def _from_pair(name: str, pair: Any) -> Model:
 
 
 def _from_bundle(folder: Path, device: str | None) -> Model:
+    from dynamo_xla.bundle import (
+        reading,
+    )  # it imports the op table, which a warm start does without
+
     try:
         bundle = reading.load(folder, device=device)
     except manifest.BundleError as error:

@@ -10,10 +10,10 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import uvicorn
 
+from dynamo_xla import metrics
 from dynamo_xla.gc_tuning import collecting_rarely
 from dynamo_xla.model import Model, ModelError
 from dynamo_xla.serving.http.app import App
@@ -31,6 +31,7 @@ def serve(load: Callable[[], Model], settings: Settings, host: str, port: int) -
     listener, app = _listen(host, port), App(settings, telemetry := Telemetry())
     config = uvicorn.Config(
         app.app(),
+        log_config=None,  # its own would close every handler that the process has
         log_level="warning",
         access_log=False,
         lifespan="off",
@@ -48,22 +49,23 @@ def serve(load: Callable[[], Model], settings: Settings, host: str, port: int) -
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
     shown_host = f"[{host}]" if ":" in host else host
-    threads = [_started("http", _answer_requests, server, listener, settings.timeout)]
+    http = threading.Thread(
+        target=_answer_requests, args=(server, listener, settings.timeout), name="http"
+    )
+    http.start()
     log.info("Listening on http://%s:%d", shown_host, listener.getsockname()[1])
     try:
         with collecting_rarely():
             _load_and_compile(load, app, settings, telemetry)
-        threads += [_started("model", worker.work) for worker in app.service.workers]
         app.ready = True
+        log.info("Waited %s", metrics.snapshot().waits())
         log.info("Ready: serving %s", app.service.name)
-        threads[0].join()
+        http.join()
     finally:
         server.should_exit = True
-        threads[0].join()
-        for worker in app.service.workers if app.service else ():
-            worker.stop()
-        for thread in threads:
-            thread.join()
+        http.join()
+        if app.service:
+            app.service.stop()
     return 0
 
 
@@ -79,15 +81,10 @@ def _load_and_compile(
     app.service = Service(model, named, telemetry)
     app.service.warm_up()
     # Or Python would let requests' garbage pile up, and then stall them all to walk the graphs.
-    gc.collect()
+    if metrics.total.tracing_seconds:
+        gc.collect()
     gc.freeze()
     allocator.trim_heap()
-
-
-def _started(name: str, function: Callable[..., None], *args: Any) -> threading.Thread:
-    thread = threading.Thread(target=function, args=args, name=name)
-    thread.start()
-    return thread
 
 
 def _answer_requests(server: uvicorn.Server, listener: socket.socket, timeout: float) -> None:

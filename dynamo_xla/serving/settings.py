@@ -22,6 +22,7 @@ class Settings:
     context: int | None
     cache_bytes: float
     share_prefixes: bool
+    speculates: bool
     token_ids: str
     max_queue: int
     max_body: int

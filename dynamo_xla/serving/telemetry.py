@@ -29,6 +29,8 @@ class Telemetry:
         self.first_token_seconds = histogram("time_to_first_token_seconds", "Per text", _SECONDS)
         self.token_seconds = histogram("time_per_token_seconds", "After the first", _SECONDS)
         self.slots_in_use = prometheus.Gauge("slots_in_use", "Texts being generated", **own)  # type: ignore[arg-type]
+        self.guessed_tokens = prometheus.Counter("guessed_tokens", "By speculation", **own)  # type: ignore[arg-type]
+        self.accepted_tokens = prometheus.Counter("accepted_tokens", "Of those guessed", **own)  # type: ignore[arg-type]
         self.registry.register(self)  # type: ignore[arg-type]
         prometheus.ProcessCollector(registry=self.registry)
 

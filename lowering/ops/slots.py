@@ -1,46 +1,81 @@
-"""Attention to a KV cache that many sequences share, each in a slot of its own.
+"""A KV cache that many sequences share, each in a slot of its own: writes, reads and attention.
 
-It reads only the blocks that are in use, so one executable is fast at every length.
+A cache is [slot, head, position, feature], and may hold the bits of 16-bit floats as int16.
+Row `b` of a batch is in `slots[b]`, and has `ends[b]` positions there. These ops are only traced.
 """
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
-from torch import Tensor
 
+from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops.attention import by_key_head, by_query_head
+from dynamo_xla.lowering.ops.scatter import in_place
 from dynamo_xla.lowering.promotion import widen
 from dynamo_xla.lowering.registry import lowers
 
 _BLOCK = 128
 
 
-@torch.library.custom_op("dynamo_xla::attend_to_slots", mutates_args=())
-def _in_torch(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    slots: Tensor,
-    ends: Tensor,
-    mask: Tensor,
-    scale: float | None,
-) -> Tensor:
-    """Row `b` attends to the first `ends[b]` positions of `keys[slots[b]]`. The mask is added.
-
-    The cache may hold the bits of the query's dtype as integers.
-    """
-    unused = torch.arange(keys.shape[2]) >= ends.view(-1, 1, 1, 1)
-    hidden = torch.where(unused, -math.inf, mask)
-    keys, values = keys[slots].view(query.dtype), values[slots].view(query.dtype)
-    return torch.nn.functional.scaled_dot_product_attention(
-        query, keys, values, hidden, scale=scale, enable_gqa=True
-    )
+_library = torch.library.Library("dynamo_xla", "FRAGMENT")
 
 
-attend_to_slots = torch.ops.dynamo_xla.attend_to_slots.default
+def _defined(schema: str, fake: Callable[..., Any]) -> Any:
+    name = _library.define(schema)
+    torch.library.register_fake(f"dynamo_xla::{name}", fake, lib=_library)
+    return getattr(torch.ops.dynamo_xla, name).default
+
+
+write_to_slots = _defined(
+    "write_to_slots(Tensor[] caches, Tensor[] news, Tensor slots, Tensor positions, Tensor ends)"
+    " -> Tensor[]",
+    lambda caches, *_: [*map(torch.empty_like, caches)],
+)
+read_slots = _defined(
+    "read_slots(Tensor cache, Tensor slots, Tensor ends, ScalarType dtype) -> Tensor",
+    lambda cache, slots, ends, dtype: cache.new_empty(len(slots), *cache.shape[1:], dtype=dtype),
+)
+write_states = _defined(
+    "write_states(Tensor states, Tensor new, Tensor slots, Tensor ends) -> Tensor",
+    lambda states, *_: torch.empty_like(states),
+)
+attend_to_slots = _defined(
+    "attend_to_slots(Tensor query, Tensor keys, Tensor values, Tensor slots, Tensor ends,"
+    " Tensor? mask, float? scale) -> Tensor",
+    lambda query, keys, values, *_: query.new_empty(*query.shape[:3], values.shape[3]),
+)
+
+
+@lowers(write_to_slots)
+def write(
+    caches: Sequence[Array], news: Sequence[Array], slots: Array, positions: Array, ends: Array
+) -> list[Array]:
+    """Write [row, head, token, feature] at `positions`. Those from `ends` on are left out."""
+    heads, length = caches[0].shape[1:3]
+    kept = jnp.where(positions < ends[:, None], positions, length)
+    places = slots[:, None, None], jnp.arange(heads)[:, None], kept[:, None]
+    return [
+        in_place(cache.at[places].set(new.view(cache.dtype), mode="drop"))
+        for cache, new in zip(caches, news, strict=True)
+    ]
+
+
+@lowers(read_slots)
+def read(cache: Array, slots: Array, ends: Array, dtype: Any) -> Array:
+    """Each row's whole slot. The reader must mask what lies past `ends`."""
+    return jnp.take(cache, slots, 0, mode="clip").view(context.result_dtype())
+
+
+@lowers(write_states)
+def write_whole(states: Array, new: Array, slots: Array, ends: Array) -> Array:
+    """Replace the state in each row's slot, unless the row has no positions."""
+    kept = jnp.where(ends > 0, slots, len(states))
+    return in_place(states.at[kept].set(new.view(states.dtype), mode="drop"))
 
 
 @lowers(attend_to_slots)
@@ -50,12 +85,14 @@ def attend(
     values: Array,
     slots: Array,
     ends: Array,
-    mask: Array,
+    mask: Array | None,
     scale: float | None,
 ) -> Array:
+    """Attention that reads only the blocks in use, so one executable is fast at every length."""
     heads, length = keys.shape[1:3]
     size = min(_BLOCK, length)
     rows = by_key_head(query, heads) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    mask = jnp.zeros(length, rows.dtype) if mask is None else mask
     mask = by_key_head(lax.broadcast_to_rank(mask, 4), heads)
 
     def add_block(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

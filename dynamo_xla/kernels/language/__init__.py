@@ -17,11 +17,13 @@ from dynamo_xla.kernels.language.functions import (
     log,
     maximum,
     minimum,
+    nearest_integer,
     sqrt,
     transpose,
     unzip,
     where,
 )
+from dynamo_xla.kernels.language.integers import dot_quads
 from dynamo_xla.kernels.language.memory import Pointer, Tail, local, rounded
 from dynamo_xla.kernels.language.values import Value, Variable, iota, splat
 
@@ -32,6 +34,7 @@ __all__ = [
     "Variable",
     "ceil_div",
     "dot_pairs",
+    "dot_quads",
     "erfc",
     "exp",
     "fma",
@@ -44,6 +47,7 @@ __all__ = [
     "loop",
     "maximum",
     "minimum",
+    "nearest_integer",
     "rounded",
     "splat",
     "sqrt",

@@ -49,6 +49,11 @@ def fma(x: Any, y: Any, addend: Any) -> Value:
     return _intrinsic("fma", x, y, addend)
 
 
+def nearest_integer(x: Value) -> Value:
+    """The int32 nearest to an `x` under 2 ** 22 in size. Ties go to the even one."""
+    return (x + _ROUNDER).bits() - as_value(_ROUNDER).bits()
+
+
 def sqrt(x: Value) -> Value:
     return _intrinsic("sqrt", x)
 

@@ -5,8 +5,10 @@ to 32 MB. This raises its two thresholds as it would itself without that cap.
 """
 
 import ctypes
+import mmap
 import os
 import platform
+import sys
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt(3)
 _GLIBCS_CAP, _OUR_CAP = 32 << 20, 512 << 20
@@ -46,6 +48,17 @@ def trim_heap() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def zero_lazily(address: int, nbytes: int) -> None:
+    """Zero memory from malloc. On Linux, whole pages take no room until they are written."""
+    start = min(address + -address % mmap.PAGESIZE, address + nbytes)
+    length = (address + nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    pages = ctypes.c_void_p(start), ctypes.c_size_t(length)
+    if sys.platform != "linux" or ctypes.CDLL(None).madvise(*pages, mmap.MADV_DONTNEED):
+        length = 0
+    ctypes.memset(address, 0, start - address)
+    ctypes.memset(start + length, 0, address + nbytes - start - length)
 
 
 def try_allocating(nbytes: int) -> None:

@@ -15,12 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import torch
 
-from dynamo_xla.compat import pjrt, storages
-from dynamo_xla.devices import Device
-from dynamo_xla.dtypes import TO_NUMPY
+from dynamo_xla.compat import storages
 from dynamo_xla.runtime.memory.aliases import ALIGNMENT, Aliases
 from dynamo_xla.runtime.memory.deferred_free import host_memory
 from dynamo_xla.runtime.storage_state import Owner, state_of
@@ -172,16 +169,6 @@ def hand_to_xla(tensor: torch.Tensor, aliases: Aliases) -> jax.Array:
     _move([tensor], _storage_over(array), own_executions=1)
     _set_owner(tensor, array)
     return array
-
-
-def zeros_in_xla(shape: tuple[int, ...], dtype: torch.dtype, device: Device) -> torch.Tensor:
-    """Make a zero tensor in a buffer that XLA owns, so that large state never has to move."""
-    with pjrt.own_jax_settings():
-        array = jnp.zeros(shape, TO_NUMPY[dtype], device=device.in_jax).block_until_ready()
-    tensor = torch.empty(shape, dtype=dtype)
-    storages.swap_memory(tensor.untyped_storage(), _storage_over(array))
-    _set_owner(tensor, array)
-    return tensor
 
 
 def _is_owner(tensor: torch.Tensor, array: jax.Array) -> bool:

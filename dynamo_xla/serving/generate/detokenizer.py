@@ -1,6 +1,6 @@
 """Turning generated tokens into text, in whole characters and never past a stop string."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from tokenizers.decoders import DecodeStream
 
@@ -15,11 +15,15 @@ class Detokenizer:
         stops: Sequence[str],
         *,
         skip_special: bool = True,
+        kept: Collection[int] = (),
         include_stop: bool = False,
     ) -> None:
-        """The answer continues the text of `prompt`, which is empty for a chat."""
+        """The answer continues the text of `prompt`, which is empty for a chat.
+
+        The special tokens in `kept` are never skipped.
+        """
         self._vocabulary, self._stops = vocabulary, [stop for stop in stops if stop]
-        self._hidden = vocabulary.special if skip_special else set()
+        self._hidden = vocabulary.special - {*kept} if skip_special else set()
         self._include_stop = include_stop
         self._has_context = any(token not in self._hidden for token in prompt)
         #: The tokens that the stream has given no text for yet.

@@ -1,35 +1,37 @@
-"""The prefill and decode executables, and the KV cache that they update in place."""
+"""Running a plan's steps. The weights are bound once, so that a step costs little Python."""
 
-import contextlib
-import functools
-import logging
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
 import torch
 from torch import Tensor
 
-from dynamo_xla import devices
-from dynamo_xla.compat import storages
-from dynamo_xla.frontend import recording
-from dynamo_xla.frontend.options import Options
-from dynamo_xla.integrations.decoders import Decoder, Rows, unsupported_reason
-from dynamo_xla.lowering.expansion import TensorSpec
-from dynamo_xla.lowering.passes.slot_attention import read_slots_in_place
-from dynamo_xla.model import ModelError
-from dynamo_xla.runtime.memory import cpu_storage, writeback
-from dynamo_xla.serving.settings import Settings, warmup_pool
+from dynamo_xla import devices, metrics
+from dynamo_xla.compat import pjrt
+from dynamo_xla.devices import Device
+from dynamo_xla.dtypes import TO_NUMPY, numpy_copy
+from dynamo_xla.executable import DataError
+from dynamo_xla.integrations.slot_layout import Rows
+from dynamo_xla.runtime.memory import aliases, allocator, cpu_storage
+from dynamo_xla.serving.generate.plan import (
+    ALLOCATION,
+    ENCODE,
+    EVERY,
+    LAST,
+    ONE_TOKEN,
+    Plan,
+    Step,
+    StepShape,
+    named_weights,
+)
+from dynamo_xla.serving.generate.slot_states import SlotStates
 
-log = logging.getLogger("dynamo_xla.serving")
-_CHUNK = 64
-_SHORTEST_CONTEXT = 8
-#: Each executable for decoding has this many times the rows of the one before.
-_ROW_FACTOR = 8
 
-
-class UnsupportedModel(Exception):
-    """The model cannot generate on a shared KV cache. The message says why."""
+class StatesLost(Exception):
+    """A step has failed after taking over the slots' memory. All slots are empty now."""
 
 
 class TokenChunk(NamedTuple):
@@ -40,178 +42,145 @@ class TokenChunk(NamedTuple):
     tokens: Sequence[int]
 
 
+class _BoundStep:
+    def __init__(
+        self, step: Step, weights: dict[str, jax.Array], states: list[Any], device: Device
+    ) -> None:
+        """`states` are the shapes and dtypes of the results that come before its outputs."""
+        loaded, description = step.executable.loaded, step.executable.description
+        types = [*states, *((x.shape, TO_NUMPY[x.layout.dtype]) for x in description.outputs)]
+        types += [((2,), np.int64)] * bool(description.checks)
+        results = [jax.ShapeDtypeStruct(*each, sharding=device.sharding) for each in types]
+        self._runner, self._checks = pjrt.Runner(loaded, results), description.checks
+        self._weights = [weights[name] for name in step.weights]
+        allocator.keep_for_reuse(pjrt.scratch_bytes(loaded), 0)
+
+    def __call__(self, arrays: list[jax.Array]) -> tuple[list[jax.Array], DataError | None]:
+        started = time.perf_counter()
+        metrics.total.executions += 1
+        results = self._runner.run([*arrays, *self._weights])
+        results[-1].block_until_ready()
+        metrics.total.execute_seconds += time.perf_counter() - started
+        code, value = np.asarray(results.pop()).tolist() if self._checks else (0, 0)
+        return results, DataError(self._checks[code - 1], value) if code else None
+
+
 class ModelRunner:
-    def __init__(self, model: Any, settings: Settings) -> None:
-        with _blamed_on_the_model():
-            if reason := unsupported_reason(model):
-                raise UnsupportedModel(reason)
-            decoder = Decoder(model)
-        self._decoder, self._settings = decoder, settings
-        self.slots, self.vocabulary = settings.slots, decoder.vocabulary
-        per_token = sum(entry.nbytes for entry in decoder.entries)
-        #: The most tokens of a prompt and its answer together.
-        self.context = _context(settings, decoder.limit, per_token)
-        self._caches = [
-            _zeros((self.slots, x.shape[1], self.context, x.shape[3]), x.dtype, settings)
-            for x in decoder.entries
+    def __init__(self, model: Any, plan: Plan, device: Device) -> None:
+        self.plan, self._device, layout = plan, device, plan.layout
+        self.slots, self.context, self.vocabulary = layout.slots, layout.context, plan.vocabulary
+        named = named_weights(model) | plan.constants
+        used = {name: named[name] for step in plan.steps.values() for name in step.weights}
+        self.weight_bytes = sum(x.nbytes for x in used.values())
+        #: It keeps alive the memory that the bound weights read.
+        self._used, weights = used, _bound(used, device)
+        states = [(layout.shape_of(x), TO_NUMPY[x.stored_dtype]) for x in layout.states]
+        self._steps = {
+            shape: _BoundStep(step, weights, [] if shape == ALLOCATION else states, device)
+            for shape, step in plan.steps.items()
+        }
+        self._makers: dict[Any, Any] = {}
+        self._states, self._source_ends = self._allocate(), [0] * layout.slots
+
+    def _allocate(self) -> SlotStates:
+        on_host = self._device is devices.own_cpu()
+        return SlotStates(self.plan.layout, self._steps[ALLOCATION]([])[0], on_host)
+
+    def shape_for(self, rows: int = 1, tokens: int = 1, *, every: bool = False) -> StepShape:
+        """The quickest step for as many of these rows and tokens as one can take.
+
+        With `every`, it gives logits after each token.
+        """
+        shapes = [
+            s
+            for s in self.plan.steps
+            if s.kind in (LAST, EVERY) and min(s.rows, rows) * min(s.tokens, tokens) > 1
         ]
-        megabytes = self.slots * self.context * per_token / 2**20
-        log.info("%d slots of %d tokens take %.0f MB", self.slots, self.context, megabytes)
-        #: The most tokens in a prefill step, and the most sequences in a decode step.
-        self.chunk, self.rows = min(_CHUNK, self.context // 2), self.slots
-        self._runs: dict[tuple[int, int], Callable[..., Sequence[Tensor]]] = {}
-        #: For each slot, the end of the positions that steps have written.
-        self._written = [0] * self.slots
+        shapes = [s for s in shapes if s.kind == EVERY or not every]
+        if not self.plan.layout.can_rewind:  # padding would go into the state
+            shapes = [s for s in shapes if s.tokens <= tokens]
+        whole = [s for s in shapes if s.rows >= rows and s.tokens >= tokens]
+        return min(whole, key=_size) if whole else max(shapes, key=_size, default=ONE_TOKEN)
 
-    def warm_up(self) -> None:
-        first = self._record(1, 1)
-        weights = {x.data_ptr(): x.nbytes for x in first.weights}
-        log.info("The weights take %.0f MB", sum(weights.values()) / 2**20)
-        start = first.graph.find_nodes(op="placeholder")[len(self._caches) + len(Rows._fields) - 1]
-        if start.users or not self._decoder.takes_positions:
-            log.warning("The model takes its position from its cache: it runs token by token.")
-            self.chunk = self.rows = 1
-        shapes = [(1, 1), (1, self.chunk)]
-        while shapes[-1][0] < self.rows:
-            shapes.append((min(shapes[-1][0] * _ROW_FACTOR, self.rows), 1))
-        shapes, done = [*dict.fromkeys(shapes)], list[Future[Any]]()
-        with warmup_pool() as pool:
-            for number, shape in enumerate(shapes, 1):
-                log.info("Compiling %d of %d: %d rows of %d tokens", number, len(shapes), *shape)
-                self._runs[shape] = self._runnable(self._record(*shape) if done else first)
-                done.append(pool.submit(self._run, shape, []))
-            for each in done:
-                each.result()
-        self.reset_slot(0, 0, 0)
-        self._check_against_eager()
-
-    def _record(self, count: int, length: int) -> recording.Recording:
-        held = len(self._caches)
-        inputs = [*self._caches, *self._rows((count, length), [])]
-        with _blamed_on_the_model():
-            recorded = recording.record(
-                lambda *given: self._decoder.step(given[:held], Rows(*given[held:])),
-                [TensorSpec(tuple(x.shape), x.dtype) for x in inputs],
-                updated=held,
-            )
-        rows: Any = recorded.graph.find_nodes(op="placeholder")[held : len(inputs)]
-        read_slots_in_place(recorded.graph, rows[2], rows[3])
-        return recorded
-
-    def _runnable(self, recorded: recording.Recording) -> Callable[..., Sequence[Tensor]]:
-        settings = self._settings
-        options = Options(freeze=settings.freeze)
-        if settings.device is not None:
-            options = Options(device=settings.device, resident=True)
-        return recorded.compiled(settings.name, options)
-
-    def run(self, chunks: Sequence[TokenChunk]) -> Tensor:
-        """Logits for each chunk's next token. Give one chunk, or several of one token each."""
-        length = len(chunks[0].tokens)
-        shape = min(s for s in self._runs if s[0] >= len(chunks) and s[1] >= length)
+    def run(self, chunks: Sequence[TokenChunk], shape: StepShape) -> Tensor:
+        """Logits after each chunk, or after each token of one chunk for a step of that kind."""
         for slot, start, tokens in chunks:
-            self._written[slot] = max(self._written[slot], start + len(tokens))
-        return self._run(shape, chunks)[: len(chunks)]
+            self._states.note_write(slot, start + len(tokens))
+        (logits,) = self._execute(shape, [np.array(x, np.int64) for x in self._rows(chunks, shape)])
+        count = len(chunks[0].tokens) if shape.kind == EVERY else len(chunks)
+        return torch.from_numpy(np.asarray(logits)[:count].copy())
 
-    def reset_slot(self, slot: int, source: int, count: int) -> None:
-        """Fill `slot` with the first `count` positions of `source`, and zeros after them.
-
-        A mask is not enough to hide an earlier sequence: a weight of 0 times NaN is NaN.
-        """
-        if self._settings.device is not None:
-            with writeback.defer_writeback([], []):
-                self._reset_on_device(*self._caches, *map(torch.tensor, ([slot], [source], count)))
-        else:
-            for cache in self._caches:
-                if source != slot:
-                    cache[slot, :, :count] = cache[source, :, :count]
-                cache[slot, :, count : self._written[slot]] = cache[slot, :, -1] = 0
-        self._written[slot] = count
-
-    @functools.cached_property
-    def _reset_on_device(self) -> Callable[..., Sequence[Tensor]]:
-        def reset(*given: Tensor) -> list[Tensor]:
-            *caches, slot, source, count = given
-            unused = torch.arange(self.context)[:, None] >= count
-            return [x.index_put((slot,), x[source].masked_fill(unused, 0)) for x in caches]
-
-        inputs = [*self._caches, *map(torch.tensor, ([0], [0], 0))]
-        specs = [TensorSpec(tuple(x.shape), x.dtype) for x in inputs]
-        return self._runnable(recording.record(reset, specs, updated=len(self._caches)))
-
-    def _run(self, shape: tuple[int, int], chunks: Sequence[TokenChunk]) -> Tensor:
-        on_host = self._settings.device is None
-        with (
-            torch.no_grad(),
-            contextlib.nullcontext() if on_host else writeback.defer_writeback([], []),
-        ):
-            return self._runs[shape](*self._caches, *self._rows(shape, chunks))[0]
-
-    def _rows(self, shape: tuple[int, int], chunks: Sequence[TokenChunk]) -> Rows:
-        """Pad a chunk by repeating its last token and position. That cache write is idempotent.
-
-        Spare rows write to the last position, which no sequence reaches.
-        """
-        ends = [chunk.start + len(chunk.tokens) for chunk in chunks] + [0] * (
-            shape[0] - len(chunks)
+    def reset_slot(self, slot: int, origin: int, count: int, source: Tensor | None = None) -> None:
+        """Start `slot` from the first `count` tokens of `origin`, or from an encoder's input."""
+        self._states.reset(slot, origin, count)
+        if source is None:
+            return
+        is_text = source.dim() == 1
+        length = self._source_ends[slot] = (
+            len(source) if is_text else self.plan.layout.source_length
         )
-        chunks = [*chunks, *[TokenChunk(0, self.context - 1, [0])] * (shape[0] - len(chunks))]
-        places = [[min(i, len(chunk.tokens) - 1) for i in range(shape[1])] for chunk in chunks]
+        shape = min(s for s in self.plan.steps if s.kind == ENCODE and s.tokens >= length)
+        given = (
+            np.pad(source.numpy(), (0, shape.tokens - length), "edge")
+            if is_text
+            else numpy_copy(source)
+        )
+        self._execute(shape, [given[None], np.array([slot]), np.array([length])])
+
+    def _execute(self, shape: StepShape, inputs: Sequence[np.ndarray]) -> list[jax.Array]:
+        held = self._states.arrays
+        try:
+            results, error = self._steps[shape]([*held, *map(self._on_device, inputs)])
+        except jax.errors.JaxRuntimeError as failure:
+            if not held[0].is_deleted():
+                raise
+            self._states = self._allocate()
+            raise StatesLost from failure
+        self._states.arrays = results[: len(held)]
+        if error:
+            raise error.as_eager_error("a step", None)
+        return results[len(held) :]
+
+    def _on_device(self, x: np.ndarray) -> jax.Array:
+        if (kind := (x.shape, x.dtype)) not in self._makers:
+            self._makers[kind] = pjrt.array_maker(*kind, self._device.in_jax, copy=True)
+        return self._makers[kind](x)
+
+    def _rows(self, chunks: Sequence[TokenChunk], shape: StepShape) -> Rows:
+        """Pad a chunk by repeating its last token and position. That cache write is idempotent."""
+        spare = shape.rows - len(chunks)
+        ends = [chunk.start + len(chunk.tokens) for chunk in chunks] + [0] * spare
+        chunks = [*chunks, *[chunks[0]] * spare]
+        places = [[min(i, len(chunk.tokens) - 1) for i in range(shape.tokens)] for chunk in chunks]
         pairs = [*zip(chunks, places, strict=True)]
         return Rows(
-            torch.tensor([[chunk.tokens[i] for i in row] for chunk, row in pairs]),
-            torch.tensor([[chunk.start + i for i in row] for chunk, row in pairs]),
-            torch.tensor([chunk.slot for chunk in chunks]),
-            torch.tensor(ends),
-            torch.tensor(chunks[0].start),
+            [[chunk.tokens[i] for i in row] for chunk, row in pairs],
+            [[chunk.start + i for i in row] for chunk, row in pairs],
+            [chunk.slot for chunk in chunks],
+            ends,
+            [
+                self._source_ends[chunk.slot] if end else 0
+                for chunk, end in zip(chunks, ends, strict=True)
+            ],
+            chunks[0].start,
         )
 
-    def _check_against_eager(self) -> None:
-        """Compare prefill and decode steps with the model's own forward, with rows at different
-        positions.
-        """
-        tokens = [(7 * i + 5) % self.vocabulary for i in range(5)]
-        expected, last = self._decoder.in_eager(tokens), self.slots - 1
-        known = {last: 4, 0: 2} if self.rows > 1 else {last: 4}
-        for slot, count in known.items():
-            for start in range(0, count, self.chunk):
-                self.run([TokenChunk(slot, start, tokens[start : min(start + self.chunk, count)])])
-        logits = self.run([TokenChunk(slot, at, [tokens[at]]) for slot, at in known.items()])
-        wanted = expected[[*known.values()]]
-        slack = 0.15 if self._caches[0].itemsize < 4 else 1e-3
-        if (
-            not (logits - wanted).nan_to_num(0, 0, 0).norm()
-            <= slack * wanted.nan_to_num(0, 0, 0).norm()
-        ):
-            raise UnsupportedModel("its steps give other logits than its forward")
+
+def _size(shape: StepShape) -> int:
+    return shape.rows * shape.tokens
 
 
-@contextlib.contextmanager
-def _blamed_on_the_model() -> Iterator[None]:
-    try:
-        yield
-    except UnsupportedModel:
-        raise
-    except Exception as error:  # its own code may raise anything
-        reason = str(error).strip().partition("\n")[0]
-        raise UnsupportedModel(f"its step cannot be traced ({reason})") from error
+def _bound(weights: dict[str, Tensor], device: Device) -> dict[str, jax.Array]:
+    """On the host, XLA reads the weights where they lie. Other devices get a copy."""
+    on_host = device is devices.own_cpu()
+    if on_host:
+        cpu_storage.realign([*weights.values()], range(len(weights)), own_executions=0)
 
+    def bound(x: Tensor) -> jax.Array:
+        kind = tuple(x.shape), TO_NUMPY[x.dtype]
+        is_shared = on_host and x.is_contiguous() and x.numel() > 0
+        memory = aliases.ANY_MEMORY.from_address(x.data_ptr())
+        host = np.ndarray(*kind, memory) if is_shared else numpy_copy(x)
+        return pjrt.array_maker(*kind, device.in_jax, copy=not is_shared)(host)
 
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype, settings: Settings) -> Tensor:
-    if settings.device is None and storages.can_move_memory():
-        return cpu_storage.zeros_in_xla(shape, dtype, devices.own_cpu())
-    return torch.zeros(shape, dtype=dtype)
-
-
-def _context(settings: Settings, limit: int | None, bytes_per_token: int) -> int:
-    affordable = int(settings.cache_bytes / (settings.slots * bytes_per_token))
-    context = settings.context or min(limit or affordable, affordable)
-    if limit and context > limit:
-        raise ModelError(f"--context goes past the model's limit of {limit}.")
-    if max(context, _SHORTEST_CONTEXT) > affordable:
-        needed = max(context, _SHORTEST_CONTEXT) * settings.slots * bytes_per_token / 2**20
-        raise ModelError(
-            f"The key-value cache needs {needed:.1f} MB. Raise --cache-mb, or lower --slots "
-            "or --context."
-        )
-    return context
+    return {name: bound(x) for name, x in weights.items()}

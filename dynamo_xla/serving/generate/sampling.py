@@ -1,53 +1,56 @@
 """Choosing one sequence's next token."""
 
 import secrets
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dynamo_xla.integrations.chat import Generation
+from dynamo_xla.integrations.chat import Generation, Processor
 
 #: OpenAI's stand-in for a token that cannot occur. JSON has no infinity.
 _LEAST_LOGPROB = -9999.0
+_SHIFTS = "logit_bias", "presence_penalty", "frequency_penalty"
 
 
 class Logprobs(NamedTuple):
     """A token's log-probability and its likeliest rivals, before any logits processor."""
 
     token: int
-    logprob: float
+    #: None for a prompt's first token.
+    logprob: float | None
     top: Sequence[tuple[int, float]]
     #: Where the token's text starts in the answer, in characters.
     offset: int
 
 
 class Sampler:
-    def __init__(
-        self,
+    def __init__(self, process: Processor | None, samples: bool, seed: int | None = None) -> None:
+        self._process, self._samples = process, samples
+        self._generator = torch.Generator()
+        self._generator.manual_seed(secrets.randbits(63) if seed is None else seed)
+
+    @classmethod
+    def for_request(
+        cls,
         task: Generation,
         request: Mapping[str, Any],
         lengths: tuple[int, int],
         seed: int | None,
-    ) -> None:
+    ) -> "Sampler":
         """`lengths` are those of the prompt, and of the whole."""
-        self._bias: Mapping[int, float] = request.get("logit_bias") or {}
-        self._presence = request.get("presence_penalty") or 0
-        self._frequency = request.get("frequency_penalty") or 0
-        self._counts = Counter[int]()
-        own = [self._shifted] if self._bias or self._presence or self._frequency else []
-        self._process, self._samples = task.processors(request, lengths, own)
-        self._generator = torch.Generator()
-        self._generator.manual_seed(secrets.randbits(63) if seed is None else seed)
+        bias, presence, frequency = (request.get(name) for name in _SHIFTS)
+        biased = torch.tensor([*(bias or {})], dtype=torch.int64)
+        amounts = torch.tensor([*(bias or {}).values()], dtype=torch.float32)
 
-    def _shifted(self, tokens: Tensor, logits: Tensor) -> Tensor:
-        shifts = {token: -self._presence - self._frequency * n for token, n in self._counts.items()}
-        for token, bias in self._bias.items():
-            shifts[token] = shifts.get(token, 0) + bias
-        places = torch.tensor([*shifts], dtype=torch.int64)
-        return logits.index_add(1, places, torch.tensor([[*shifts.values()]], dtype=logits.dtype))
+        def shifted(tokens: Tensor, logits: Tensor) -> Tensor:
+            counts = tokens[0, lengths[0] :].bincount(minlength=logits.shape[1])
+            shifts = -(presence or 0) * (counts > 0) - (frequency or 0) * counts.to(logits.dtype)
+            return logits + shifts.index_add(0, biased, amounts)
+
+        own = [shifted] if bias or presence or frequency else []
+        return cls(*task.processors(request, lengths, own), seed)
 
     def choose(self, tokens: Sequence[int], logits: Tensor, banned: Collection[int] = ()) -> int:
         if banned:
@@ -59,7 +62,6 @@ class Sampler:
             raise FloatingPointError("the model's logits are not finite")
         if self._samples:
             token = int(torch.multinomial(logits.softmax(0), 1, generator=self._generator))
-        self._counts[token] += 1
         return token
 
 

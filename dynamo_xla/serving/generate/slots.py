@@ -13,6 +13,8 @@ from dynamo_xla.serving.generate.sequence import CacheScope, Sequence
 @dataclass(eq=False)
 class Slot:
     number: int
+    #: Whether its state serves any prefix of its tokens. A recurrent one serves only the whole.
+    can_rewind: bool = True
     #: The tokens whose keys it holds. They outlast the sequence, for the conversation's next turn.
     tokens: list[int] = field(default_factory=list)
     #: Of the sequence that wrote them.
@@ -35,13 +37,16 @@ class Slot:
 
     def reusable(self, sequence: Sequence, share_all: bool) -> int:
         """How many tokens of its prompt `sequence` may take from this slot."""
+        if not sequence.reuses_cache:
+            return 0
         common = _common_length(self.tokens, sequence.tokens)
         if not self.is_shared_with(sequence.scope, share_all):
             if sequence.scope.salt != self.scope.salt or common < self.prompt_length:
                 return 0
             if common < len(self.tokens) or self.sequence:
                 common = self.prompt_length  # a part of an answer is as private as one of a prompt
-        return min(common, len(sequence.tokens) - 1)  # the last token's logits are needed
+        common = min(common, len(sequence.tokens) - 1)  # the last token's logits are needed
+        return common if self.can_rewind or common == len(self.tokens) else 0
 
 
 def choose(slots: list[Slot], sequence: Sequence, share_all: bool) -> tuple[Slot, Slot, int]:
@@ -55,8 +60,8 @@ def choose(slots: list[Slot], sequence: Sequence, share_all: bool) -> tuple[Slot
     ]
     oldest = min(free, key=lambda slot: slot.last_used)
     target = max(continued, key=counts.__getitem__, default=oldest)
-    source = max([target, *slots], key=counts.__getitem__)
-    return target, source, counts[source]
+    origin = max([target, *slots], key=counts.__getitem__)
+    return target, origin, counts[origin]
 
 
 def _common_length(first: list[int], second: list[int]) -> int:

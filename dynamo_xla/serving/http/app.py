@@ -29,6 +29,9 @@ _MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
 _POSTS = {
     "/v1/chat/completions": "chat",
     "/v1/completions": "completions",
+    "/v1/audio/transcriptions": "transcriptions",
+    "/tokenize": "tokenize",
+    "/detokenize": "detokenize",
     "/v1/embeddings": "embeddings",
     "/v1/rerank": "rerank",
     "/rerank": "rerank_tei",
@@ -36,7 +39,7 @@ _POSTS = {
     **{f"{path}/infer": "infer" for path in _MODEL_PATHS},
 }
 #: These routes time out only when the model stalls, however long the answer.
-_OPEN_ENDED = ("chat", "completions")
+_OPEN_ENDED = ("chat", "completions", "transcriptions")
 _NOT_READY = "The model is still loading or compiling. Wait for /v2/health/ready."
 
 
@@ -51,6 +54,7 @@ class App:
 
     def app(self) -> Starlette:
         routes = [
+            Route("/health", self._health),
             Route("/v2/health/live", self._live),
             Route("/v2/health/ready", self._ready),
             Route("/v2", self._server_metadata),
@@ -95,6 +99,11 @@ class App:
 
     async def _live(self, request: Request) -> Response:
         return JSONResponse({"live": True})
+
+    async def _health(self, request: Request) -> Response:
+        return JSONResponse(
+            {"status": "ok" if self.ready else "loading"}, 200 if self.ready else 503
+        )
 
     async def _ready(self, request: Request) -> Response:
         self._require_model(request)

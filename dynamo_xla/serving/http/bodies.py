@@ -4,12 +4,14 @@ import asyncio
 import json
 import re
 import zlib
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import orjson
 import pydantic
+from starlette.datastructures import Headers
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive
@@ -20,9 +22,12 @@ from dynamo_xla.serving.settings import RequestError, shown
 MAX_VALUES = 1 << 21
 #: Larger messages are parsed and written off the event loop, so that liveness keeps answering.
 _INLINE_BYTES = 1 << 17
+_MAX_FIELDS = 64
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 Result = TypeVar("Result")
 Kind = TypeVar("Kind", bound="Message")
+#: By a route's name: the `Message` that it takes, and what answers that.
+Routes = dict[str, tuple[Any, Callable[[Any], Awaitable[Response]]]]
 
 
 class Message(pydantic.BaseModel):
@@ -30,6 +35,8 @@ class Message(pydantic.BaseModel):
 
     #: Fields that other servers obey and this one does not, with the values that ask for nothing.
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    #: Whether it comes as a multipart form, rather than as JSON.
+    is_form: ClassVar[bool] = False
 
     model_config = pydantic.ConfigDict(strict=True, allow_inf_nan=False)
     model: str | None = None
@@ -73,6 +80,27 @@ def parse_json(
     if not isinstance(message, dict):
         raise RequestError("The body must be a JSON object.")
     return message
+
+
+async def parse_form(headers: Headers, body: bytes) -> dict[str, Any]:
+    """A file's value is its bytes. Of a repeated field, the largest value counts."""
+
+    async def stream() -> AsyncGenerator[bytes, None]:
+        yield body
+
+    if not headers.get("Content-Type", "").startswith("multipart/form-data"):
+        raise RequestError("The body must be a form, of type multipart/form-data.")
+    try:
+        form = await MultiPartParser(headers, stream(), max_files=1, max_fields=_MAX_FIELDS).parse()
+    except (MultiPartException, ValueError) as error:
+        raise RequestError(f"The form is not valid: {getattr(error, 'message', error)}") from None
+    try:
+        texts = sorted((name, x) for name, x in form.multi_items() if isinstance(x, str))
+        return dict(texts) | {
+            name: await x.read() for name, x in form.items() if not isinstance(x, str)
+        }
+    finally:
+        await form.close()
 
 
 def _has_too_many_values(text: bytes, limit: int) -> bool:
@@ -152,6 +180,11 @@ def openai_error(error: RequestError) -> dict[str, Any]:
 
 async def sized(size: int, function: Callable[..., Result], *args: Any) -> Result:
     return function(*args) if size <= _INLINE_BYTES else await asyncio.to_thread(function, *args)
+
+
+async def in_thread(function: Callable[..., Any], *args: Any) -> Response:
+    """The JSON of a function's result, made off the event loop."""
+    return await asyncio.to_thread(lambda: json_response(function(*args)))
 
 
 async def unless_client_leaves(receive: Receive, answer: Awaitable[Result]) -> Result:

@@ -2,48 +2,38 @@
 
 import asyncio
 import contextlib
-import functools
-import threading
+import itertools
 import zlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection
 from typing import Any
 
+import torch
 from starlette.responses import Response
 
 from dynamo_xla.integrations.chat import Generation
 from dynamo_xla.integrations.chat_template import BadChat
 from dynamo_xla.serving.generate.detokenizer import Detokenizer
+from dynamo_xla.serving.generate.grammars import Grammar, Grammars
 from dynamo_xla.serving.generate.model_runner import ModelRunner
+from dynamo_xla.serving.generate.replies import Reply
 from dynamo_xla.serving.generate.sampling import Sampler
 from dynamo_xla.serving.generate.scheduler import Scheduler
-from dynamo_xla.serving.generate.sequence import CacheScope, Sequence, TokenOutput
-from dynamo_xla.serving.http import bodies
+from dynamo_xla.serving.generate.sequence import CacheScope, Sequence
+from dynamo_xla.serving.http import bodies, tool_requests
+from dynamo_xla.serving.http.choices import Choices
 from dynamo_xla.serving.http.completion_answers import ChatForm, CompletionForm, usage
 from dynamo_xla.serving.http.completion_requests import (
     MAX_CHOICES,
     ChatRequest,
     CompletionRequest,
+    DetokenizeRequest,
     GenerationRequest,
+    TokenizeRequest,
 )
 from dynamo_xla.serving.http.events import EventStream
+from dynamo_xla.serving.http.prompts import Prompts
+from dynamo_xla.serving.http.tool_requests import Tool
 from dynamo_xla.serving.settings import RequestError, Settings
-
-#: A prompt with more characters than both of these allow is not even tokenised.
-_CHARACTERS_PER_TOKEN, _ALWAYS_TOKENISED = 32, 1 << 20
-_TOO_LONG = "context_length_exceeded"
-
-
-class _Choices:
-    """One request's sequences, and the queue that brings their tokens to the event loop."""
-
-    def __init__(self) -> None:
-        self.sequences: list[Sequence] = []
-        self.aborted, self.queue = threading.Event(), asyncio.Queue[Any]()
-        self._loop = asyncio.get_running_loop()
-
-    def emit(self, index: int, output: TokenOutput | Exception) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self.queue.put_nowait, (index, output))
 
 
 class Completions:
@@ -52,135 +42,144 @@ class Completions:
     ) -> None:
         self._task, self._runner = task, runner
         self._scheduler, self._settings = scheduler, settings
+        self.prompts = Prompts(task, runner.context, runner.vocabulary)
+        self._grammars = Grammars(task.tokenizer, runner.vocabulary, task.end_tokens)
+
+    def routes(self) -> bodies.Routes:
+        return {
+            "chat": (ChatRequest, self.chat),
+            "completions": (CompletionRequest, self.complete),
+            "tokenize": (TokenizeRequest, self.prompts.tokenize),
+            "detokenize": (DetokenizeRequest, self.prompts.detokenize),
+        }
 
     async def chat(self, request: ChatRequest) -> Response:
         if request.top_logprobs and not request.logprobs:
             raise RequestError('"top_logprobs" needs "logprobs": true.', param="top_logprobs")
-        choices, top = _Choices(), request.top_logprobs if request.logprobs else None
-        prompt = await asyncio.to_thread(self._chat_prompt, request)
-        await asyncio.to_thread(self._add_sequences, choices, request, prompt, top)
+        tools, must_call = tool_requests.chosen_tools(request.tools, request.tool_choice)
+        grammar, choices = await self._grammar(request, tools, must_call), self._choices(request)
+        await asyncio.to_thread(self._add_chat, choices, request, tools, grammar)
         form = ChatForm(self._task.vocabulary, self._settings.name, request, [""] * request.n)
         return await self._answer(request, choices, form)
 
     async def complete(self, request: CompletionRequest) -> Response:
-        if request.echo and request.logprobs is not None:
-            raise RequestError('"echo" with "logprobs" is not supported.', param="echo")
         if request.n * len(request.prompt) > MAX_CHOICES:
             raise RequestError(f'Prompts times "n" must be at most {MAX_CHOICES}.', param="n")
-        choices, echoes = _Choices(), list[str]()
+        if request.scores_prompt and self._task.start_token is not None:
+            raise RequestError("An encoder gives its prompt no logprobs.", param="echo")
+        grammar, choices, echoes = (
+            await self._grammar(request, [], False),
+            self._choices(request),
+            [],
+        )
         for given in request.prompt:
-            prompt, echo = await asyncio.to_thread(self._raw_prompt, request, given)
-            await asyncio.to_thread(self._add_sequences, choices, request, prompt, request.logprobs)
+            echo = await asyncio.to_thread(self._add_completion, choices, request, given, grammar)
             echoes += [echo] * request.n
         form = CompletionForm(self._task.vocabulary, self._settings.name, request, echoes)
         return await self._answer(request, choices, form)
 
-    def _chat_prompt(self, request: ChatRequest) -> list[int]:
-        self._limit_characters(sum(len(x) for m in request.messages for x in m.content), "messages")
-        continues, opens_turn = request.continue_final_message, request.add_generation_prompt
-        try:
-            template = self._task.template
-            tokens = template.encode(
-                [message.for_template() for message in request.messages],
-                template.reasoning_arguments(request.reasoning_effort)
-                | request.chat_template_kwargs,
-                add_generation_prompt=not continues if opens_turn is None else opens_turn,
-                continue_final_message=continues,
-            )
-        except BadChat as error:
-            raise RequestError(str(error), param="messages") from None
-        framed = self._task.framed(tokens) if request.add_special_tokens else tokens
-        return self._fitted(request, framed, "messages")
+    def _choices(self, request: GenerationRequest) -> Choices:
+        return Choices(self._scheduler, self._settings.timeout, is_streamed=request.stream)
 
-    def _raw_prompt(self, request: CompletionRequest, given: Any) -> tuple[list[int], str]:
-        """The prompt's tokens, and the text to echo."""
-        self._limit_characters(len(given), "prompt")
-        is_text, vocabulary = isinstance(given, str), self._task.vocabulary
-        whole = self._task.encode(given, request.add_special_tokens) if is_text else given
-        tokens = self._fitted(request, whole, "prompt")
-        if not request.echo or (is_text and tokens == whole):
-            return tokens, given if request.echo else ""
-        finished = tokens[: vocabulary.whole_characters(tokens)]  # the answer has the rest
-        return tokens, vocabulary.text(finished, skip_special=request.skip_special_tokens)
+    async def _grammar(
+        self, request: GenerationRequest, tools: list[Tool], must_call: bool
+    ) -> Grammar | None:
+        answer = None if must_call else request.response_format.answer_schema
+        is_required = must_call or answer is not None
+        if not (is_required or any(tool.function.strict for tool in tools)):
+            return None
+        schemas = {tool.function.name: tool.arguments_schema for tool in tools}
+        tool_requests.limit_size(answer, "response_format")
+        tool_requests.limit_size(schemas, "tools")
+        is_single = isinstance(request, ChatRequest) and request.allows_one_call
+        return await asyncio.wrap_future(
+            self._grammars.compiled(answer, schemas, is_required=is_required, is_single=is_single)
+        )
 
-    def _limit_characters(self, count: int, field: str) -> None:
-        context = self._runner.context
-        if count > max(context * _CHARACTERS_PER_TOKEN, _ALWAYS_TOKENISED):
-            message = f"The prompt has {count} characters, and the context {context} tokens."
-            raise RequestError(f"{message} Shorten it.", 400, field, _TOO_LONG)
-
-    def _fitted(self, request: GenerationRequest, tokens: list[int], field: str) -> list[int]:
-        """The prompt, truncated if the request says so, and checked against the model's limits."""
-        context, last = self._runner.context, self._runner.vocabulary - 1
-        most = request.max_completion_tokens or request.max_tokens or 1
-        if kept := request.truncate_prompt_tokens:
-            kept = max(context - most, 1) if kept == -1 else kept
-            tokens = tokens[-kept:] if request.truncation_side == "left" else tokens[:kept]
-        if not tokens:
-            raise RequestError("The prompt is empty.", param=field)
-        named = {"logit_bias": request.logit_bias, "stop_token_ids": request.stop_token_ids}
-        for name, ids in ((field, tokens), *named.items()):
-            if ids and not 0 <= min(ids) <= max(ids) <= last:
-                raise RequestError(f'Token ids in "{name}" must be from 0 to {last}.', param=name)
-        if len(tokens) + most > context:
-            raise RequestError(
-                f"The prompt has {len(tokens)} tokens and the answer up to {most}, but the "
-                f'context holds {context}. Shorten the prompt, or lower "max_tokens".',
-                param=field,
-                code=_TOO_LONG,
-            )
-        return tokens
-
-    def _add_sequences(
-        self, choices: _Choices, request: GenerationRequest, prompt: list[int], top: int | None
+    def _add_chat(
+        self, choices: Choices, request: ChatRequest, tools: list[Tool], grammar: Grammar | None
     ) -> None:
-        task, room = self._task, self._runner.context - len(prompt)
-        most = request.max_completion_tokens or request.max_tokens or room
+        prompt = self.prompts.fitted(request, self.prompts.of_chat(request, tools), "messages")
+        tool_use, described = self._task.tool_use, [tool.for_template() for tool in tools]
+        for _ in range(request.n):
+            try:
+                parser = tool_use.parser(prompt, described)
+            except BadChat as error:
+                raise RequestError(str(error), param="messages") from None
+            sequence = self._add(choices, request, prompt, tool_use.delimiters if parser else ())
+            sequence.top_logprobs = request.top_logprobs if request.logprobs else None
+            sequence.reply = Reply(
+                parser, grammar and grammar.copy(), is_single=request.allows_one_call
+            )
+
+    def _add_completion(
+        self, choices: Choices, request: CompletionRequest, given: Any, grammar: Grammar | None
+    ) -> str:
+        """Returns the text to echo."""
+        whole = self.prompts.of_text(given, request.add_special_tokens)
+        prompt, pieces = self.prompts.fitted(request, whole, "prompt"), list[str]()
+        if request.echo:  # an unfinished last character is left to the answer
+            echoing = Detokenizer(
+                self._task.vocabulary, (), (), skip_special=request.skip_special_tokens
+            )
+            pieces = [echoing.add(token, is_last=False) for token in prompt]
+        for _ in range(request.n):
+            sequence = self._add(choices, request, prompt, ())
+            sequence.top_logprobs, sequence.reply = (
+                request.logprobs,
+                Reply(None, grammar and grammar.copy()),
+            )
+            if request.scores_prompt:
+                sequence.prompt_offsets = [0, *itertools.accumulate(map(len, pieces))]
+        is_verbatim = isinstance(given, str) and prompt == whole and not request.scores_prompt
+        return given if request.echo and is_verbatim else "".join(pieces)
+
+    def _add(
+        self, choices: Choices, request: GenerationRequest, prompt: list[int], kept: Collection[int]
+    ) -> Sequence:
+        task, index = self._task, len(choices.sequences)
+        source = None if task.start_token is None else torch.tensor(prompt)
+        tokens = [*prompt] if task.start_token is None else [task.start_token]
+        most = request.most_tokens
+        most = self._runner.context - len(tokens) if most is None else most
         if request.min_tokens > most:
             raise RequestError(f'"min_tokens" must be at most {most}.', param="min_tokens")
         if request.best_of not in (None, 1, request.n):
             raise RequestError('"best_of" is not supported. Leave it out.', param="best_of")
-        own_ends = () if request.ignore_eos else task.end_tokens
-        ends = {x for x in (*own_ends, *request.stop_token_ids) if 0 <= x < self._runner.vocabulary}
-        first = len(choices.sequences)
-        for index in range(first, first + request.n):
-            seed = None if request.seed is None else zlib.crc32(b"%d %d" % (request.seed, index))
-            detokenizer = Detokenizer(
-                task.vocabulary,
-                () if isinstance(request, ChatRequest) else prompt,
-                [*request.stop, *task.stop_strings],
-                skip_special=request.skip_special_tokens,
-                include_stop=request.include_stop_str_in_output,
-            )
-            sequence = Sequence(
-                tokens=[*prompt],
-                max_tokens=most,
-                min_tokens=request.min_tokens,
-                end_tokens=ends,
-                sampler=Sampler(task, vars(request), (len(prompt), len(prompt) + most), seed),
-                detokenizer=detokenizer,
-                top_logprobs=top,
-                scope=CacheScope(request.cache_salt, request.prompt_cache_key),
-                emit=functools.partial(choices.emit, index),
-                aborted=choices.aborted,
-            )
-            choices.sequences.append(sequence)
+        ends = *(() if request.ignore_eos else task.end_tokens), *request.stop_token_ids
+        seed = None if request.seed is None else zlib.crc32(b"%d %d" % (request.seed, index))
+        detokenizer = Detokenizer(
+            task.vocabulary,
+            () if isinstance(request, ChatRequest) or source is not None else prompt,
+            [*request.stop, *task.stop_strings],
+            skip_special=request.skip_special_tokens,
+            kept=kept,
+            include_stop=request.include_stop_str_in_output,
+        )
+        return choices.add(
+            tokens=tokens,
+            source=source,
+            max_tokens=most,
+            min_tokens=request.min_tokens,
+            end_tokens={token for token in ends if 0 <= token < self._runner.vocabulary},
+            sampler=Sampler.for_request(
+                task, vars(request), (len(tokens), len(tokens) + most), seed
+            ),
+            detokenizer=detokenizer,
+            scope=CacheScope(request.cache_salt, request.prompt_cache_key),
+        )
 
     async def _answer(
-        self, request: GenerationRequest, choices: _Choices, form: CompletionForm
+        self, request: GenerationRequest, choices: Choices, form: CompletionForm
     ) -> Response:
         if request.stream:
             return EventStream(self._chunks(request, choices, form))
-        answers: list[list[TokenOutput]] = [[] for _ in choices.sequences]
-        async with contextlib.aclosing(self._outputs(choices)) as outputs:
-            async for index, output in outputs:
-                answers[index].append(output)
-        counts = usage(choices.sequences, request.n)
-        size = 1000 * counts["completion_tokens"]  # with logprobs
+        answers, counts = await choices.whole(), usage(choices.sequences, request.n)
+        size = 1000 * sum(1 + len(part.logprobs) for parts in answers for part in parts)
         return await bodies.sized(size, lambda: bodies.json_response(form.whole(answers, counts)))
 
     async def _chunks(
-        self, request: GenerationRequest, choices: _Choices, form: CompletionForm
+        self, request: GenerationRequest, choices: Choices, form: CompletionForm
     ) -> AsyncGenerator[Any, None]:
         options, sequences = request.stream_options, choices.sequences
 
@@ -190,31 +189,9 @@ class Completions:
 
         for choice in (each for index in range(len(sequences)) for each in form.opening(index)):
             yield chunk(choice)
-        async with contextlib.aclosing(self._outputs(choices)) as outputs:
+        async with contextlib.aclosing(choices.outputs()) as outputs:
             async for index, output in outputs:
                 for choice in form.added(index, output):
                     yield chunk(choice)
         if options.include_usage:
             yield form.chunk([]) | {"usage": usage(sequences, request.n)}
-
-    async def _outputs(self, choices: _Choices) -> AsyncGenerator[tuple[int, TokenOutput], None]:
-        unfinished = len(choices.sequences)
-        self._scheduler.submit(choices.sequences)
-        try:
-            while unfinished:
-                index, output = await self._next_output(choices)
-                if isinstance(output, Exception):
-                    raise output
-                unfinished -= output.finish_reason is not None
-                yield index, output
-        finally:
-            choices.aborted.set()
-
-    async def _next_output(self, choices: _Choices) -> Any:
-        """Wait for as long as the model makes progress, if only with other requests."""
-        steps, seconds = None, self._settings.timeout
-        while steps != (steps := self._scheduler.steps):
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    return await choices.queue.get()
-        raise RequestError(f"The model has not finished a step in {seconds:g} s.", 504)

@@ -1,6 +1,7 @@
 """OpenAI's `/v1/embeddings`."""
 
 import base64
+import functools
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -35,10 +36,14 @@ _SEND_TEXT = (
 
 
 class EmbeddingsRequest(bodies.Message):
-    unsupported: ClassVar = POOLING_FIELDS | {"embed_dtype": ("float32",), "normalize": ()}
+    unsupported: ClassVar = {
+        **{name: values for name, values in POOLING_FIELDS.items() if name != "prompt_name"},
+        **{"embed_dtype": ("float32",), "normalize": ()},
+    }
     input: Annotated[list[Any], PlainValidator(lambda x: bodies.texts_or_tokens(x, MAX_TEXTS))]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    prompt_name: str | None = None
 
 
 class Embeddings:
@@ -53,7 +58,14 @@ class Embeddings:
         dimensions = self._width if request.dimensions is None else request.dimensions
         if not 0 < dimensions <= self._width:
             raise RequestError(f'"dimensions" must be from 1 to {self._width}.', param="dimensions")
-        prepare: Any = self._task.prepare if isinstance(request.input[0], str) else self._from_ids
+        name, is_text = request.prompt_name, isinstance(request.input[0], str)
+        if name is not None and not (is_text and name in self._task.prompts):
+            known = ", ".join(self._task.prompts) or "none"
+            message = f'"prompt_name" goes with texts, and the model\'s prompts are: {known}.'
+            raise RequestError(message, param="prompt_name")
+        prepare: Any = (
+            functools.partial(self._task.prepare, name=name) if is_text else self._from_ids
+        )
         vectors, tokens = await self._items.run(request.input, prepare, sentences.OUTPUT)
         vectors = vectors[:, :dimensions]
         if dimensions < self._width and self._task.normalises:

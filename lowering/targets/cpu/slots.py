@@ -14,12 +14,12 @@ def attend(
     values: Array,
     slots: Array,
     ends: Array,
-    mask: Array,
+    mask: Array | None,
     scale: float | None,
 ) -> Array:
     if len(query) == 1:
         return portable.attend(query, keys, values, slots, ends, mask, scale)
-    mask = lax.broadcast_to_rank(mask, 4)
+    mask = lax.broadcast_to_rank(jnp.zeros(keys.shape[2], query.dtype) if mask is None else mask, 4)
     masks = jnp.broadcast_to(mask, (len(query), *mask.shape[1:]))
 
     def one_row(row: tuple[Array, ...]) -> Array:

@@ -1,6 +1,7 @@
-"""Scaled dot-product attention, its gradients, and attention to the server's KV cache."""
+"""Scaled dot-product attention, its gradients, and the server's KV cache."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,11 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from dynamo_xla.kernels import attention as kernel
+from dynamo_xla.kernels import slots as slots_kernel
 from dynamo_xla.kernels.attention import Heads, Operands
-from dynamo_xla.lowering import context
+from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops import common
 from dynamo_xla.lowering.ops.common import aten
-from dynamo_xla.lowering.ops.slots import attend_to_slots
+from dynamo_xla.lowering.ops.slots import attend_to_slots, write_to_slots
 from dynamo_xla.lowering.targets.cpu.kernels.target import (
     eager_strides,
     is_worth,
@@ -104,7 +106,7 @@ def attend_to_cache(
     values: Array,
     slots: Array,
     ends: Array,
-    mask: Array,
+    mask: Array | None,
     scale: float | None,
 ) -> Array | None:
     if not (takes(query, mask) and _suits(query, keys, values)):
@@ -114,3 +116,17 @@ def attend_to_cache(
         ends=jnp.clip(ends.astype(np.int64), 0, keys.shape[2]),
     )
     return kernel.attention(given, heads_inside=_has_heads_inside(0))[0]
+
+
+@kernel_rule(write_to_slots)
+def write_to_cache(
+    caches: Sequence[Array], news: Sequence[Array], slots: Array, positions: Array, ends: Array
+) -> list[Array] | None:
+    if not takes(*news) or len({(x.dtype, x.shape[1]) for x in news}) > 1:
+        return None
+    examples = nodes.example(context.current().node.args[1])
+    heads = [
+        Heads.of(new, heads_inside=example.stride(1) < example.stride(2))
+        for new, example in zip(news, examples, strict=True)
+    ]
+    return slots_kernel.write_to_slots(caches, heads, slots, positions, ends)

@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array
 
 from dynamo_xla.compat import symints
-from dynamo_xla.kernels import grouped_matmul, int4_matmul, isa, matvec
+from dynamo_xla.kernels import block_matmul, grouped_matmul, int4_matmul, isa, matvec
 from dynamo_xla.kernels.epilogue import Step
 from dynamo_xla.kernels.matmul import Matrix, matmul
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops import int4
+from dynamo_xla.lowering.ops import blocks, int4
 from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.targets.cpu import channels_last
 from dynamo_xla.lowering.targets.cpu.kernels import epilogues, scheduling
@@ -95,6 +95,17 @@ def int4_weight_mm(
         return None
     run = functools.partial(int4_matmul.int4_matmul, x, packed, scales_and_zeros, block, x.dtype)
     return epilogues.launched(run, (), (rows, outputs))
+
+
+@kernel_rule(blocks.block_linear)
+def block_linear(
+    x: Array, weight: Array, bias: Array | None, name: str, outputs: int
+) -> Array | None:
+    if not takes(x, bias):
+        return None
+    rows = x.reshape(-1, x.shape[-1])
+    run = functools.partial(block_matmul.block_matmul, rows, weight, name, outputs, x.dtype)
+    return epilogues.launched(run, epilogues.bias_steps(bias), (*x.shape[:-1], outputs))
 
 
 def _takes_groups(x: Array, y: Array, ends: Array | None) -> bool:
