@@ -31,7 +31,7 @@ SUITES = [
     "chat",
     "padding",
 ]
-_BY_CASE = "zoo", "zoo_inference", "layers", "padding", "scaling"
+_BY_CASE = "zoo", "zoo_inference", "layers", "padding", "scaling", "startup", "chat"
 
 
 def _tables(suite: str, results: dict[str, Any]) -> str:

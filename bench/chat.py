@@ -1,143 +1,193 @@
-"""SmolLM2-135M-Instruct through the openai client, beside llama.cpp and `transformers serve`.
+"""The server beside llama.cpp, on the same GGUF files and through the openai client.
 
-It needs a `llama-server` on the PATH that was built for this processor, with `GGML_NATIVE=ON`.
-conda-forge's has no AVX instructions, so it is no fair peer.
+It needs `llama-server`, `llama-quantize` and `llama-perplexity` on the PATH, built for this
+processor with `GGML_NATIVE=ON`.
 """
 
 import contextlib
-import itertools
+import functools
+import math
 import os
 import re
-import socket
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
-import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import openai
-import psutil
+import torch
+import transformers
 
 from bench import gguf_file
-from bench.processes import isolated
+from bench.processes import ROOT, isolated
+from bench.servers import OURS, Running, server
 from bench.workloads import SMOLLM
 
-_STREAMS, _NEW_TOKENS, _ROUNDS = (1, 8), 64, 3
-_OURS = {"float32": [], "bfloat16": ["--dtype=bfloat16"], "int8": ["--quantize=int8"]}
+#: For each model: the tokens of an answer, and the rounds.
+_MODELS = {"SmolLM2-135M": (64, 5), gguf_file.RANDOM_LLAMA: (24, 3)}
 _SUBJECTS = "river", "clock", "fox", "bridge", "storm", "garden", "ship", "library"
+_TEXT, _PROMPT_CHARACTERS, _QUOTED_CHARACTERS = ROOT / "LICENSE", 4900, 700
+_SLOTS, _CONTEXT, _PERPLEXITY_WINDOW = 8, 2048, 512
+_THREADS = str(len(os.sched_getaffinity(0)))
+#: By torch's name for a processor's vector instructions, llama.cpp's.
+_VECTORS = {"AVX2": "AVX2", "AVX512": "AVX512", "DEFAULT": "NEON"}
+#: Given a client and a number that no other request has, it returns the tokens that count.
+Load = Callable[[openai.OpenAI, int], int]
 
 
-class Running(NamedTuple):
-    client: openai.OpenAI
-    seconds_to_ready: float
-    process: psutil.Process
-    log: Path
+def _ask(client: openai.OpenAI, text: str, tokens: int, **fields: Any) -> Any:
+    messages: Any = [{"role": "user", "content": text}]
+    fields |= {"max_tokens": tokens, "temperature": 0, "extra_body": {"ignore_eos": True}}
+    return client.chat.completions.create(model="m", messages=messages, **fields)
+
+
+def _story(client: openai.OpenAI, number: int, tokens: int, *, stream: bool = False) -> int:
+    text = f"{number}. Write a long story about a {_SUBJECTS[number % len(_SUBJECTS)]}."
+    if stream:
+        *_, last = _ask(client, text, tokens, stream=True, stream_options={"include_usage": True})
+        return last.usage.completion_tokens
+    return _ask(client, text, tokens).usage.completion_tokens
+
+
+def _stories(client: openai.OpenAI, number: int, tokens: int) -> int:
+    with ThreadPoolExecutor(_SLOTS) as pool:
+        return sum(pool.map(lambda n: _story(client, n, tokens), range(number, number + _SLOTS)))
+
+
+def _long_prompt(client: openai.OpenAI, number: int) -> int:
+    usage = _ask(client, f"{number}. {_words()[:_PROMPT_CHARACTERS]}", 1).usage
+    return usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens
+
+
+def _quotation(client: openai.OpenAI, number: int) -> int:
+    passage = _words()[10 * number :][:_QUOTED_CHARACTERS]
+    return _ask(
+        client, f"Repeat this text word for word:\n\n{passage}", 128
+    ).usage.completion_tokens
+
+
+def _words() -> str:
+    return " ".join(_TEXT.read_text().split())
+
+
+def _rates(
+    servers: Mapping[str, Running], loads: Mapping[str, Load], rounds: int
+) -> dict[str, Any]:
+    """Median tokens per second. Servers take turns, and are stopped meanwhile, as one may spin."""
+    rates: dict[str, Any] = {load: {name: [] for name in servers} for load in loads}
+    for running in servers.values():
+        _story(running.client, 9999, 4)
+        running.process.suspend()
+    for turn, (load, function) in enumerate([*loads.items()] * rounds):
+        for name, running in servers.items():
+            running.process.resume()
+            started = time.perf_counter()
+            rates[load][name].append(
+                function(running.client, _SLOTS * turn) / (time.perf_counter() - started)
+            )
+            running.process.suspend()
+    for running in servers.values():
+        running.process.resume()
+    return {load: {n: statistics.median(x) for n, x in own.items()} for load, own in rates.items()}
+
+
+def _ours(file: Path, *flags: str) -> contextlib.AbstractContextManager[Running]:
+    return server([*OURS, str(file), "--name=m", f"--context={_CONTEXT}", *flags], file.parent)
 
 
 @contextlib.contextmanager
-def _server(command: Sequence[str], health: str, folder: Path) -> Iterator[Running]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    log, url, started = folder / f"{port}.log", f"http://127.0.0.1:{port}", time.perf_counter()
-    environment = os.environ | {"DYNAMO_XLA_CACHE_DIR": str(folder / "cache")}
-    line = [*command, "--host", "127.0.0.1", "--port", str(port)]
+def _both(file: Path) -> Iterator[dict[str, Running]]:
+    """Without speculation, which is not llama.cpp's default, and which random weights suit."""
+    sizes = "-t", _THREADS, "-np", str(_SLOTS), "-c", str(_SLOTS * _CONTEXT)
     with (
-        log.open("w") as file,
-        subprocess.Popen(line, stdout=file, stderr=file, env=environment) as process,
+        server(["llama-server", "-m", str(file), *sizes], file.parent) as theirs,
+        _ours(file, "--no-speculation") as ours,
     ):
-        try:
-            while not _answers(url + health):
-                if process.poll() is not None:
-                    raise RuntimeError(log.read_text()[-3000:])
-                time.sleep(0.2)
-            client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
-            yield Running(client, time.perf_counter() - started, psutil.Process(process.pid), log)
-        finally:
-            process.kill()
+        yield {"llama.cpp": theirs, "ours": ours}
 
 
-def _answers(url: str) -> bool:
-    try:
-        urllib.request.urlopen(url).close()
-    except OSError:
-        return False
-    return True
+def _output(*command: object) -> str:
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=True)
+    return done.stdout + done.stderr
 
 
-def _messages(number: int) -> Any:
-    subject = _SUBJECTS[number % len(_SUBJECTS)]
-    return [{"role": "user", "content": f"{number}. Write a long story about a {subject}."}]
+def _quantized(wide: Path, kind: str) -> Path:
+    _output("llama-quantize", wide, file := wide.with_name(f"{kind}.gguf"), kind)
+    return file
 
 
-def _ask(client: openai.OpenAI, number: int, tokens: int = _NEW_TOKENS) -> Any:
-    return client.chat.completions.create(
-        model=SMOLLM, messages=_messages(number), max_tokens=tokens, temperature=0
+def _their_perplexity(file: Path) -> float:
+    """It also refuses a llama.cpp that lacks this processor's vector instructions."""
+    text = _output(
+        "llama-perplexity", "-m", file, "-f", _TEXT, "-c", _PERPLEXITY_WINDOW, "-t", _THREADS
     )
+    if f" {(needed := _VECTORS[torch.backends.cpu.get_cpu_capability()])} = 1" not in text:
+        raise RuntimeError(f"This llama.cpp has no {needed}. Build it with GGML_NATIVE=ON.")
+    return float(re.findall(r"Final estimate: PPL = ([\d.]+)", text)[0])
 
 
-def eager_text(number: int) -> str:
-    import torch
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
-    given = tokenizer.apply_chat_template(
-        _messages(number), add_generation_prompt=True, return_tensors="pt"
+def _our_perplexity(client: openai.OpenAI) -> float:
+    """As llama.cpp has it: over the second half of each whole window."""
+    ids = transformers.AutoTokenizer.from_pretrained(SMOLLM).encode(_TEXT.read_text())
+    size = _PERPLEXITY_WINDOW
+    windows = [ids[start : start + size] for start in range(0, len(ids) - size + 1, size)]
+    answer: Any = client.completions.create(
+        model="m", prompt=windows, echo=True, logprobs=0, max_tokens=0
     )
-    tokens = model.generate(**given, max_new_tokens=_NEW_TOKENS, do_sample=False)
-    return tokenizer.decode(tokens[0, given["input_ids"].shape[1] :], skip_special_tokens=True)
+    logprobs = [
+        x for choice in answer.choices for x in choice.logprobs.token_logprobs[size // 2 + 1 :]
+    ]
+    return math.exp(-statistics.mean(logprobs))
 
 
-def _rate(server: Running, numbers: Sequence[int], texts: dict[int, str]) -> float:
-    """Tokens per second for all streams together, reading the prompts included."""
-    server.process.resume()  # an idle peer may spin
-    started = time.perf_counter()
-    with ThreadPoolExecutor(len(numbers)) as pool:
-        answers = list(pool.map(lambda number: _ask(server.client, number), numbers))
-    seconds = time.perf_counter() - started
-    server.process.suspend()
-    texts.update(zip(numbers, (x.choices[0].message.content for x in answers), strict=True))
-    return sum(answer.usage.completion_tokens for answer in answers) / seconds
-
-
-def run() -> dict[str, Any]:
-    ours = [sys.executable, "-m", "dynamo_xla", "serve", SMOLLM]
-    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        folder, threads = Path(scratch), str(len(os.sched_getaffinity(0)))
-        isolated(gguf_file.write, SMOLLM, str(weights := folder / "model.gguf"))
-        llama = ["llama-server", "-m", str(weights), "-t", threads, "-np", "8", "-c", "16384"]
-        theirs = [str(Path(sys.executable).with_name("transformers")), "serve", SMOLLM]
-        theirs += ["--continuous-batching", "--dtype=float32", "--cb-num-blocks=64"]
-        commands = {"llama.cpp": (llama, "/health"), "transformers serve": (theirs, "/health")}
-        commands |= {name: ([*ours, *flags], "/v2/health/ready") for name, flags in _OURS.items()}
-        servers = {}
-        for name, command in commands.items():
-            if name == "float32":
-                with _server(*command, folder) as cold:
-                    starts = {"cold": cold.seconds_to_ready}
-            servers[name] = stack.enter_context(_server(*command, folder))
-            _ask(servers[name].client, 1000, 4)
-            servers[name].process.suspend()
-        rates: dict[str, Any] = {name: {str(n): [] for n in _STREAMS} for name in servers}
-        texts: dict[str, dict[int, str]] = {name: {} for name in servers}
-        for turn, (_, streams) in enumerate(itertools.product(range(_ROUNDS), _STREAMS)):
-            for name, server in servers.items():
-                numbers = range(9 * turn, 9 * turn + streams)
-                rates[name][str(streams)].append(_rate(server, numbers, texts[name]))
-        logs = {name: servers[name].log.read_text() for name in _OURS}
+def _compared(file: Path, loads: Mapping[str, Load], rounds: int) -> dict[str, Any]:
+    with _both(file) as servers:
+        rates = _rates(servers, loads, rounds)
         memory = {name: x.process.memory_info().rss / 2**20 for name, x in servers.items()}
-    assert texts["float32"][12] == isolated(eager_text, 12), "the server's text is not eager's"
-    return {
-        "per second": {
-            name: {streams: statistics.median(each) for streams, each in by_streams.items()}
-            for name, by_streams in rates.items()
-        },
-        "ready": starts | {"warm": servers["float32"].seconds_to_ready},
-        "weights MB": {n: int(re.findall(r"weights take (\d+)", x)[0]) for n, x in logs.items()},
-        "resident MB": memory,
+    return {"per second": rates, "resident MB": memory}
+
+
+def _of_model(name: str, folder: Path) -> dict[str, Any]:
+    (tokens, rounds), wide = _MODELS[name], folder / "F32.gguf"
+    isolated(gguf_file.write, name if name == gguf_file.RANDOM_LLAMA else SMOLLM, str(wide))
+    narrow = _quantized(wide, "Q4_0")
+    streams: dict[str, Load] = {
+        "one stream": functools.partial(_story, tokens=tokens),
+        "eight streams": functools.partial(_stories, tokens=tokens),
     }
+    others = {"one stream, as events": functools.partial(_story, tokens=tokens, stream=True)}
+    results = (
+        {}
+        if name == gguf_file.RANDOM_LLAMA
+        else _with_real_weights([narrow, _quantized(wide, "Q4_K_M")], rounds)
+    )
+    return results | {
+        "Q4_0": _compared(narrow, streams | others | {"a long prompt": _long_prompt}, rounds),
+        "float32": _compared(wide, streams, rounds),
+    }
+
+
+def _with_real_weights(files: Sequence[Path], rounds: int) -> dict[str, Any]:
+    perplexity = {file.stem: {"llama.cpp": _their_perplexity(file)} for file in files}
+    for file in files:
+        with _ours(file) as running:
+            perplexity[file.stem]["ours"] = _our_perplexity(running.client)
+    loads: dict[str, Load] = {
+        "a quotation": _quotation,
+        "a story": functools.partial(_story, tokens=128),
+    }
+    with _ours(files[0]) as guessing, _ours(files[0], "--no-speculation") as plain:
+        speculation = _rates({"with": guessing, "without": plain}, loads, 2 * rounds)
+    return {"perplexity": perplexity, "speculation": speculation}
+
+
+def run(only: str = "") -> dict[str, Any]:
+    results = {}
+    for name in (name for name in _MODELS if only in name):
+        with tempfile.TemporaryDirectory() as scratch:
+            results[name] = _of_model(name, Path(scratch))
+    return results

@@ -1,5 +1,6 @@
 """The results as Markdown tables."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 from typing import Any
@@ -159,7 +160,28 @@ def inference(results: Results) -> Iterator[str]:
     yield f"Geometric means: {'; '.join(means)}."
 
 
+def _first_answers(results: Results) -> Iterator[str]:
+    names = {"serve": "`dynamo-xla serve`", "xla": "`compile_generation`", "inductor": "Inductor"}
+    eager = geometric_mean([each["eager"]["seconds"] for each in results.values()])
+    rows = (
+        [
+            f"{name}, {state}",
+            own["seconds"],
+            own["seconds"] / eager,
+            re.sub(r"(\.\d)\d+ s", r"\1", own["waits"]),
+        ]
+        for key, name in names.items()
+        for state, own in ((state, each[key]) for state, each in results.items())
+    )
+    yield _table(
+        ["SmolLM2-135M", "seconds", f"over eager's {eager:.1f} s", "of those seconds"], rows
+    )
+
+
 def startup(results: Results) -> Iterator[str]:
+    results = dict(results)
+    if generation := results.pop("generation", None):
+        yield from _first_answers(generation)
     runs = ["inductor cold", "xla cold", "inductor warm", "xla warm"]
     yield "The first call of a fresh process in seconds, with empty caches and with warm ones."
     yield _table(
@@ -324,18 +346,33 @@ def shapes(results: Results) -> Iterator[str]:
 
 
 def chat(results: Results) -> Iterator[str]:
-    rates, weights = results["per second"], results["weights MB"]
-    rows = (
-        [
-            f"ours, {name}" if name in weights else f"{name}, float32",
-            *each.values(),
-            weights.get(name, ""),
-        ]
-        for name, each in rates.items()
+    def compared(name: str, own: Results) -> list[Any]:
+        return [name, own["llama.cpp"], own["ours"], own["ours"] / own["llama.cpp"]]
+
+    cases = [
+        (f"{name}, {kind}", x[kind]) for name, x in results.items() for kind in ("Q4_0", "float32")
+    ]
+    columns = "llama.cpp", "ours", "ratio"
+    rates = (
+        compared(f"{name}: {load}", x)
+        for name, own in cases
+        for load, x in own["per second"].items()
     )
-    yield _table(["tokens per second", "1 stream", "8 streams", "weights, MB"], rows)
-    cold, warm = results["ready"].values()
-    yield f"From the command to readiness: {cold:.0f} s with an empty cache, {warm:.0f} s warm."
+    yield _table(["tokens per second", *columns], rates)
+    yield _table(["resident MB", *columns], (compared(name, x["resident MB"]) for name, x in cases))
+    for name, own in results.items():
+        if "perplexity" in own:
+            yield _table(
+                [f"perplexity of {name}", *columns],
+                (compared(*x) for x in own["perplexity"].items()),
+            )
+            rows = (
+                [load, x["without"], x["with"], x["with"] / x["without"]]
+                for load, x in own["speculation"].items()
+            )
+            yield _table(
+                [f"{name}, Q4_0, tokens per second", "no speculation", "speculation", "ratio"], rows
+            )
 
 
 def padding(results: Results) -> Iterator[str]:

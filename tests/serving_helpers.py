@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import jsonschema
 import torch
 from starlette.testclient import TestClient
 from torch import nn
@@ -147,3 +148,16 @@ def in_process(model, *flags):
     finally:
         torch.set_num_threads(threads)
         app.service.stop()
+
+
+def conforming(name, answer):
+    """Check an answer against the schema of that name that OpenAI publishes, and return it."""
+    schemas = json.loads((ROOT / "tests/data/openai-answers.json").read_text())
+    jsonschema.Draft202012Validator(schemas | {"$ref": f"#/$defs/{name}"}).validate(answer)
+    return answer
+
+
+def streamed_events(text):
+    found = [each.removeprefix("data: ") for each in text.split("\n\n")]
+    assert found[-2:] == ["[DONE]", ""]
+    return [*map(json.loads, found[:-2])]

@@ -1,6 +1,6 @@
 """python -m tests.soak: every route at once, with bad requests and hang-ups among them.
 
-Four servers run tiny models. Each answer is compared with the libraries' own, in eager.
+Five servers run tiny models. Each answer is compared with the libraries' own, in eager.
 """
 
 import argparse
@@ -12,6 +12,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 import torch
@@ -21,9 +22,11 @@ from sentence_transformers import SentenceTransformer
 from tests import tiny_models
 from tests.serving_helpers import serve
 from tests.test_serving_tasks import embedder, picture
+from tests.test_transcriptions import as_file, in_eager, noise
 
 _CLIENTS, _PARTS, _TEXTS = 12, 5, 24
 _CHAT = "/v1/chat/completions"
+_FORM = {"Content-Type": "multipart/form-data; boundary=a-boundary-that-no-audio-holds"}
 
 
 def _close_to(expected):
@@ -43,6 +46,33 @@ def _generating(folder, texts):
         yield _CHAT, chat, lambda x: x["choices"][0]["message"]["content"], expected
         yield _CHAT, chat | {"stream": True}, _streamed, expected
         yield "/v1/completions", ids, lambda x: x["choices"][0]["text"], expected
+        yield "/tokenize", {"messages": messages}, lambda x: x["tokens"], ids["prompt"]
+        scored = ids | {"echo": True, "logprobs": 0, "max_tokens": 0}
+        last = model(**given).logits[0, -2].log_softmax(0)[ids["prompt"][-1]].item()
+        yield "/v1/completions", scored, _last_logprob, _close_to(last)
+        schema = {
+            "properties": {"n": {"const": number}},
+            "required": ["n"],
+            "additionalProperties": False,
+        }
+        tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+        calling = {"messages": messages, "tools": [tool], "tool_choice": tool}
+        yield _CHAT, calling, _arguments, {"n": number}
+
+
+def _last_logprob(answer):
+    return answer["choices"][0]["logprobs"]["token_logprobs"][-1]
+
+
+def _arguments(answer):
+    return json.loads(answer["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"])
+
+
+def _transcribing(folder, texts):
+    for number in range(len(texts) // 4):
+        samples = noise(0.4 * (1 + number), seed=number)
+        form = httpx.Request("POST", "/", files={"file": as_file(samples)}, headers=_FORM).read()
+        yield "/v1/audio/transcriptions", form, lambda x: x["text"], in_eager(folder, samples)
 
 
 def _streamed(chunks):
@@ -82,11 +112,12 @@ def _exchange(cases, seed):
     choose = random.Random(seed)
     server, path, body, read, expected = choose.choice(cases)
     kind = choose.choices(["right", "refused", "hung up"], [8, 1, 1])[0]
-    text = json.dumps(body)
+    is_form = isinstance(body, bytes)
+    text = body if is_form else json.dumps(body)
     if kind == "refused":
-        text = choose.choice([text[:-2], "[]", "{}"])
+        text = choose.choice([text[: 40 if is_form else -2], "[]", "{}"])
     with server.connect() as connection:
-        connection.request("POST", path, text)
+        connection.request("POST", path, text, _FORM if is_form else {})
         if kind == "hung up":
             return kind
         response = connection.getresponse()
@@ -94,7 +125,7 @@ def _exchange(cases, seed):
     assert response.status == (200 if kind == "right" else 400), (path, content)
     if kind == "right":
         events = [x.removeprefix("data: ") for x in content.split("\n\n")[:-2]]
-        answer = [*map(json.loads, events)] if body.get("stream") else json.loads(content)
+        answer = [*map(json.loads, events)] if events else json.loads(content)
         assert read(answer) == expected, (path, body)
     return kind
 
@@ -109,6 +140,7 @@ def soak(home, requests):
         home / "embed": _embedding,
         tiny_models.text_classifier(home / "rerank", ["relevant"]): _reranking,
         tiny_models.image_classifier(home / "images"): _looking,
+        tiny_models.whisper(home / "whisper"): _transcribing,
     }
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(_CLIENTS) as pool, torch.no_grad():
         servers = [stack.enter_context(serve(x, x, "--max-batch=2", "--slots=4")) for x in models]

@@ -26,6 +26,8 @@ from dynamo_xla.kernels import (
     layer_norm,
     matvec,
     moments,
+    rotary,
+    slots,
     softmax,
 )
 from dynamo_xla.kernels.attention import Heads, Operands
@@ -386,3 +388,30 @@ def test_the_structures_are_those_of_jaxlibs_header():
         declared = declared if is_embedded else declared[: len(own._fields_)]
         theirs = [(field, 8 if stars else sizes[kind]) for kind, stars, field in declared]
         assert [(field, ctypes.sizeof(kind)) for field, kind in own._fields_] == theirs
+
+
+def test_writes_to_slots_stay_inside_the_cache(draw):
+    for _ in range(ROUNDS):
+        rows, heads, tokens, length = draw.size(4), draw.size(3), draw.size(9), draw.size(20)
+        widths, generator = (draw.size(70), draw.size(70)), draw.generator
+        caches = [draw.tensor(3, heads, length, width) for width in widths]
+        news = [draw.tensor(rows, heads, tokens, width, spoiled=True) for width in widths]
+        own, ends = generator.integers(-1, 4, rows), generator.integers(0, length + 3, rows)
+        positions = generator.integers(-1, length + 2, (rows, tokens))
+        given = [Heads.of(draw.array(x), heads_inside=draw.among(True, False)) for x in news]
+        places = map(jnp.asarray, (own, positions, ends))
+        results = slots.write_to_slots([*map(draw.array, caches)], given, *places)
+        for result, cache, new in zip(results, caches, news, strict=True):
+            for (row, token), at in np.ndenumerate(positions):
+                if 0 <= own[row] < 3 and 0 <= at < min(length, ends[row]):
+                    cache[own[row], :, at] = new[row, :, token]
+            draw.check(result, cache)
+
+
+def test_rotary(draw):
+    for turn in range(ROUNDS):
+        rows, tokens, half = draw.size(3), draw.size(9), draw.size(70)
+        x = draw.tensor(rows, draw.size(4), tokens, 2 * half, spoiled=turn == 0)
+        cos, sin = (draw.tensor(draw.among(1, rows), 1, tokens, 2 * half) for _ in range(2))
+        actual = rotary.rotary(*map(draw.array, (x, cos, sin)), heads_inside=bool(turn % 2))
+        draw.check(actual, x * cos + torch.cat([-x[..., half:], x[..., :half]], 3) * sin, 2)

@@ -17,7 +17,7 @@ from dynamo_xla.serving.generate.sequence import TokenOutput
 from dynamo_xla.serving.http.completion_answers import CompletionForm
 from dynamo_xla.serving.http.completion_requests import CompletionRequest
 from tests import tiny_models
-from tests.serving_helpers import in_process, serve
+from tests.serving_helpers import conforming, in_process, serve
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -305,3 +305,62 @@ def test_the_tensor_route_still_gives_logits(server, model):
     (output,) = server.request("/v2/models/m/infer", {"inputs": [ids]})[1]["outputs"]
     expected = model(torch.tensor([[0, 5, 9]])).logits.detach().flatten()
     torch.testing.assert_close(torch.tensor(output["data"]), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_echo_scores_the_prompt(server, model, tokenizer):
+    ids = tokenizer("Once upon a time, é").input_ids
+    body = {"prompt": [ids], "echo": True, "logprobs": 1, "max_tokens": 0}
+    expected = model(torch.tensor([ids])).logits[0].log_softmax(1)[range(len(ids) - 1), ids[1:]]
+    for most in (0, 0, 2):  # the later ones must not take the prompt from the cache
+        answer = server.request("/v1/completions", body | {"max_tokens": most})[1]
+        ((choice,), usage) = answer["choices"], answer["usage"]
+        first, *rest = choice["logprobs"]["token_logprobs"]
+        assert (first, len(rest), usage["completion_tokens"]) == (None, len(ids) - 1 + most, most)
+        assert rest[: len(ids) - 1] == pytest.approx(expected.tolist(), abs=1e-4)
+        assert (
+            choice["text"].startswith("Once upon a time, é") and choice["finish_reason"] == "length"
+        )
+        assert choice["logprobs"]["text_offset"][1:6] == [0, 1, 2, 3, 4]
+
+
+def test_health_and_tokenize(server, tokenizer):
+    assert server.request("/health")[0] == 200
+    found = server.request("/tokenize", {"prompt": "héllo"})[1]
+    assert (found["tokens"], found["count"]) == (tokenizer("héllo").input_ids, 7)
+    assert server.request("/detokenize", {"tokens": found["tokens"]})[1] == {"prompt": "<s>héllo"}
+    assert server.request("/tokenize", {"messages": HELLO})[1]["count"] == 23
+    assert (
+        server.request("/tokenize", {})[0]
+        == server.request("/detokenize", {"tokens": [-1]})[0]
+        == 400
+    )
+
+
+def test_guessed_tokens_change_no_text(server, client, model, tokenizer):
+    def counts():
+        return [server.metric(f"{kind}_tokens_total") for kind in ("guessed", "accepted")]
+
+    before, allowed = counts(), tokenizer.encode("abc", add_special_tokens=False)
+    bias = {"logit_bias": dict.fromkeys(map(str, allowed), 100)}  # so that the text repeats itself
+    answer = client.completions.create(model="m", prompt="x", max_tokens=300, temperature=0, **bias)
+    others = sorted({*range(258)} - {*allowed})
+    tokens = model.generate(
+        **tokenizer("x", return_tensors="pt"), max_new_tokens=300, suppress_tokens=others
+    )
+    assert answer.choices[0].text == tokenizer.decode(tokens[0, 2:])
+    guessed, accepted = (now - then for now, then in zip(counts(), before, strict=True))
+    assert guessed > accepted > 0
+
+
+def test_answers_fit_openais_schemas(server):
+    body = {"messages": HELLO, "max_tokens": 3, "logprobs": True, "top_logprobs": 2}
+    conforming("CreateChatCompletionResponse", server.request(CHAT, body)[1])
+    for chunk in events(
+        server, CHAT, body | {"stream": True, "stream_options": {"include_usage": True}}
+    ):
+        conforming("CreateChatCompletionStreamResponse", chunk)
+    conforming(
+        "CreateCompletionResponse",
+        server.request("/v1/completions", {"prompt": "a", "logprobs": 1})[1],
+    )
+    conforming("ErrorResponse", server.request(CHAT, {})[1])

@@ -18,7 +18,7 @@ from dynamo_xla.model import ModelError
 from dynamo_xla.models.loader import load_for_serving
 from tests import tiny_models
 from tests.helpers import ROOT, assert_close, on_xla
-from tests.serving_helpers import in_process
+from tests.serving_helpers import conforming, in_process
 
 TEXTS = ["a cat", "", "the dog barks at night", "far too long " * 99]
 FEW = "--max-batch=2", "--lengths=32"
@@ -51,7 +51,10 @@ def embedder(folder, limit=32, template=None):
         way = {"method": "forward", "method_output_name": "last_hidden_state"}
         first.modality_config["message"] = way | {"format": "flat"}
     stages = modules.Pooling(32, include_prompt=False), modules.Dense(32, 16), modules.Normalize()
-    prompts = {"prompts": {"query": "find "}, "default_prompt_name": "query"}
+    prompts = {
+        "prompts": {"query": "find ", "document": "read ", "long": "look for "},
+        "default_prompt_name": "query",
+    }
     SentenceTransformer(modules=[first, *stages], truncate_dim=12, **prompts).save(str(folder))
     return SentenceTransformer(str(folder))
 
@@ -66,6 +69,13 @@ def test_embeddings_are_sentence_transformers(form, tmp_path, caplog):
     reference = embedder(tmp_path)
     with in_process(in_form(form, tmp_path), *FEW) as client:
         assert_close(vectors(client, TEXTS), reference.encode(TEXTS, convert_to_tensor=True))
+        answer = posted(client, "/v1/embeddings", input="a cat", prompt_name="document")
+        (chosen,) = conforming("CreateEmbeddingResponse", answer)["data"]
+        assert_close(
+            torch.tensor(chosen["embedding"]),
+            reference.encode_document("a cat", convert_to_tensor=True),
+        )
+        assert "query, document" in refusal(client, "/v1/embeddings", input="a", prompt_name="long")
         own = reference.tokenizer("find a cat").input_ids
         assert_close(vectors(client, own), vectors(client, "a cat"))
         assert "check_embedding_ctx_length" in refusal(client, "/v1/embeddings", input=[9, 7, 30])

@@ -51,7 +51,7 @@ def _saved(folder, kind, config, processor):
     return folder
 
 
-def chat(folder):
+def chat(folder, tokenizer=None):
     config = hf.LlamaConfig(
         **SIZES | {"num_hidden_layers": 2},
         **{"vocab_size": 258, "intermediate_size": 48, "num_key_value_heads": 2},
@@ -59,7 +59,50 @@ def chat(folder):
         max_position_embeddings=2000,
         tie_word_embeddings=True,
     )
-    return _saved(folder, hf.LlamaForCausalLM, config, byte_tokenizer())
+    return _saved(folder, hf.LlamaForCausalLM, config, tokenizer or byte_tokenizer())
+
+
+def translator(folder, family):
+    sizes = {"vocab_size": 258, "d_model": 32, "eos_token_id": 1, "decoder_start_token_id": 0}
+    if family == "t5":
+        config = hf.T5Config(
+            **sizes, d_kv=8, d_ff=48, num_layers=2, num_heads=4, initializer_factor=3.0
+        )
+        return _saved(folder, hf.T5ForConditionalGeneration, config, byte_tokenizer())
+    config = hf.BartConfig(**sizes, **_BOTH_HALVES, max_position_embeddings=100, pad_token_id=2)
+    return _saved(folder, hf.BartForConditionalGeneration, config, byte_tokenizer())
+
+
+_BOTH_HALVES = {"init_std": 0.5} | {
+    f"{half}_{name}": size
+    for half in ("encoder", "decoder")
+    for name, size in {"layers": 2, "attention_heads": 4, "ffn_dim": 48}.items()
+}
+
+
+def whisper(folder):
+    """Its window is one second long."""
+    names = ["endoftext", "startoftranscript", "en", "de", "translate", "transcribe", "startoflm"]
+    special = [f"<|{name}|>" for name in (*names, "startofprev", "nocaptions", "notimestamps")]
+    tokens = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *special]
+    ids = {token: index for index, token in enumerate(tokens)}
+    tokenizer = hf.WhisperTokenizer(vocab=ids, merges=[], extra_special_tokens=special[1:])
+    ends = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 256)
+    ends |= {"decoder_start_token_id": 257, "begin_suppress_tokens": [256]}
+    sizes = {"vocab_size": len(ids) + 51, "max_source_positions": 50, "max_target_positions": 32}
+    config = hf.WhisperConfig(**sizes, **ends, **_BOTH_HALVES, d_model=32, num_mel_bins=8)
+    processor = hf.WhisperProcessor(hf.WhisperFeatureExtractor(8, chunk_length=1), tokenizer)
+    _saved(folder, hf.WhisperForConditionalGeneration, config, processor)
+    hf.GenerationConfig(
+        **ends,
+        **{"max_length": 32, "is_multilingual": True, "suppress_tokens": [*range(257, 265)]},
+        lang_to_id={name: ids[name] for name in special[2:4]},
+        task_to_id={"translate": 260, "transcribe": 261},
+        prev_sot_token_id=263,
+        no_timestamps_token_id=265,
+        max_initial_timestamp_index=5,
+    ).save_pretrained(folder)
+    return folder
 
 
 def encoder(folder, kind=hf.BertModel, limit=32, **settings):

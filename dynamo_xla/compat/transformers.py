@@ -41,3 +41,16 @@ def response_template(tokenizer: Any, config: Any) -> Any:
     except ImportError:
         return None
     return get_response_template(tokenizer, config)
+
+
+def gguf_header(path: Path) -> tuple[dict[str, Any], list[Any], int]:
+    """A file's metadata; each tensor's name, shape, type and offset; and where that table ends.
+
+    The gguf library takes many seconds over a vocabulary. transformers' own `GgufHeader` refuses
+    common types, such as Q5_0.
+    """
+    from transformers.integrations.gguf import reader
+
+    blob = reader._mapped(str(path))
+    metadata, count, position = reader._read_metadata(blob, str(path))
+    return metadata, *reader._read_tensor_table(blob, count, position)

@@ -1,5 +1,6 @@
 """Finding a GGUF file, and reading its configuration and its tokenizer."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -98,11 +99,14 @@ def config_of(path: Path, metadata: Mapping[str, Any], shapes: Mapping[str, Sequ
 
 def tokenizer_of(path: Path, metadata: Mapping[str, Any]) -> Any:
     import transformers
-    from tokenizers import pre_tokenizers
+    from tokenizers import Tokenizer, pre_tokenizers
     from transformers.integrations.gguf import convert_gguf_tokenizer, get_gguf_tokenizer
 
     architecture, parts, settings = get_gguf_tokenizer(str(path))
-    backend = convert_gguf_tokenizer(architecture, parts)[0]
+    spec = json.loads(convert_gguf_tokenizer(architecture, parts)[0].to_str())
+    # The converter adds its own class's special tokens, which the model may not have.
+    spec["added_tokens"] = [x for x in spec["added_tokens"] if x["id"] < len(parts["tokens"])]
+    backend = Tokenizer.from_str(json.dumps(spec))
     if metadata.get("tokenizer.ggml.pre") in _BY_DIGITS:
         digits = pre_tokenizers.Digits(individual_digits=True)
         backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])

@@ -1,9 +1,10 @@
 """Loading a GGUF file into transformers' own model class, a tensor at a time."""
 
 import logging
+import math
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dynamo_xla.block_formats import FORMATS
+from dynamo_xla.compat.transformers import gguf_header
 from dynamo_xla.integrations import gguf_files, huggingface, quantization
 from dynamo_xla.integrations.quantization import Blocks
 from dynamo_xla.model import Model, ModelError
@@ -22,16 +24,48 @@ _NARROW = "llama", "qwen2", "qwen3", "gemma2", "gemma3", "phi3", "lfm2", "starco
 _ROPE_FACTORS = "rope_freqs.weight"
 
 
+class _Info(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    kind: gguf.GGMLQuantizationType
+    start: int
+
+    @property
+    def nbytes(self) -> int:
+        weights, nbytes = gguf.GGML_QUANT_SIZES[self.kind]
+        return math.prod(self.shape) // weights * nbytes
+
+
+class _Header(NamedTuple):
+    architecture: str
+    metadata: dict[str, Any]
+    tensors: list[_Info]
+
+    @classmethod
+    def of(cls, path: Path) -> "_Header":
+        metadata, table, end = gguf_header(path)
+        if metadata.get("split.count", 1) > 1:
+            raise ModelError(
+                f"{path} is one of several parts. Join them with llama-gguf-split --merge."
+            )
+        start = end + -end % metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+        tensors = [
+            _Info(name, shape, gguf.GGMLQuantizationType(kind), start + offset)
+            for name, shape, kind, offset in table
+        ]
+        if (size := path.stat().st_size) < (end := max(x.start + x.nbytes for x in tensors)):
+            raise ModelError(
+                f"{path} is cut short: it has {size:,} of {end:,} bytes. Download it again."
+            )
+        return cls(metadata["general.architecture"], metadata, tensors)
+
+
 def load(path: Path, source: str, dtype: Any) -> Model:
     transformers = huggingface.library(source)
-    try:
-        from transformers.integrations.gguf import GgufHeader, read_gguf_metadata
-    except ImportError:
-        raise ModelError("GGUF files need a newer transformers. Upgrade it.") from None
     dtype = torch.float32 if dtype == "auto" else dtype
     try:
-        header, metadata = GgufHeader.from_file(str(path)), read_gguf_metadata(str(path))[0]
-        _require_whole(path, header, metadata)
+        header = _Header.of(path)
+        metadata = header.metadata
         config = gguf_files.config_of(path, metadata, {x.name: x.shape for x in header.tensors})
         tokenizer = gguf_files.tokenizer_of(path, metadata)
         if header.architecture in _NARROW and not metadata.get(
@@ -44,6 +78,8 @@ def load(path: Path, source: str, dtype: Any) -> Model:
             module = auto.from_pretrained(path.parent, gguf_file=path.name, dtype=dtype)
     except ModelError:
         raise
+    except ImportError as error:
+        raise ModelError(f"{error}. GGUF files need a recent transformers. Upgrade it.") from None
     except Exception as error:  # a wrong value in the header can raise anything
         reason = " ".join(f"{type(error).__name__}: {error}".splitlines()[:2])[:400]
         raise ModelError(
@@ -54,20 +90,8 @@ def load(path: Path, source: str, dtype: Any) -> Model:
     return huggingface.described(module.eval(), tokenizer, path.stem, source, [path])
 
 
-def _require_whole(path: Path, header: Any, metadata: Any) -> None:
-    if metadata.get("split.count", 1) > 1:
-        raise ModelError(
-            f"{path} is one of several parts. Join them with llama-gguf-split --merge."
-        )
-    end = header.data_start + max(info.offset + info.nbytes for info in header.tensors)
-    if (size := path.stat().st_size) < end:
-        raise ModelError(
-            f"{path} is cut short: it has {size:,} of {end:,} bytes. Download it again."
-        )
-
-
 class _Loader:
-    def __init__(self, path: Path, header: Any, config: Any, dtype: torch.dtype) -> None:
+    def __init__(self, path: Path, header: _Header, config: Any, dtype: torch.dtype) -> None:
         self._path, self._header, self._config, self._dtype = path, header, config, dtype
         self._unread = {info.name: info for info in header.tensors}
         self._widened = Counter[str]()
@@ -106,7 +130,7 @@ class _Loader:
                 raise ValueError(f"it has no tensor for {name}")
             if [n for n in info.shape if n > 1] != [n for n in weight.shape if n > 1]:
                 raise ValueError(f"{own} has shape {[*info.shape]}, not {[*weight.shape]}")
-            kind = gguf.GGMLQuantizationType(info.ggml_type).name
+            kind = info.kind.name
             if kind in FORMATS and quantization.takes_blocks(
                 empty.get_submodule(name.rpartition(".")[0])
             ):
@@ -117,10 +141,9 @@ class _Loader:
         self._widened = +self._widened
         return wide, narrow
 
-    def _rows(self, info: Any) -> np.ndarray:
+    def _rows(self, info: _Info) -> np.ndarray:
         """A tensor's bytes, by its first dimension. A mapping would count as resident too."""
-        offset = self._header.data_start + info.offset
-        rows = np.fromfile(self._path, np.uint8, info.nbytes, offset=offset).reshape(
+        rows = np.fromfile(self._path, np.uint8, info.nbytes, offset=info.start).reshape(
             info.shape[0], -1
         )
         if self._header.architecture == "llama" and info.name.split(".")[-2] in (
@@ -132,9 +155,9 @@ class _Loader:
             return by_pair.swapaxes(1, 2).reshape(rows.shape)
         return rows
 
-    def _wide(self, info: Any) -> Tensor:
+    def _wide(self, info: _Info) -> Tensor:
         rows = self._rows(info).reshape(*info.shape[:-1], -1)
-        values = torch.tensor(gguf.dequantize(rows, gguf.GGMLQuantizationType(info.ggml_type)))
+        values = torch.tensor(gguf.dequantize(rows, info.kind))
         is_shifted = self._header.architecture.startswith("gemma") and info.name.endswith(
             "norm.weight"
         )

@@ -161,3 +161,13 @@ def input_gradient(linear: Callable[[Array], Array], shape: Sequence[int], grad:
 
 def where_wanted(mask: Sequence[bool], *gradients: Callable[[], Array]) -> list[Array | None]:
     return [compute() if wanted else None for wanted, compute in zip(mask, gradients, strict=True)]
+
+
+_library = torch.library.Library("dynamo_xla", "FRAGMENT")
+
+
+def traced_op(schema: str, fake: Callable[..., Any]) -> Any:
+    """Define an op of our own that exists only in graphs, and so has no eager kernel."""
+    name = _library.define(schema)
+    torch.library.register_fake(f"dynamo_xla::{name}", fake, lib=_library)
+    return getattr(torch.ops.dynamo_xla, name).default

@@ -5,7 +5,7 @@ Row `b` of a batch is in `slots[b]`, and has `ends[b]` positions there. These op
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops.attention import by_key_head, by_query_head
+from dynamo_xla.lowering.ops.common import traced_op
 from dynamo_xla.lowering.ops.scatter import in_place
 from dynamo_xla.lowering.promotion import widen
 from dynamo_xla.lowering.registry import lowers
@@ -22,29 +23,20 @@ from dynamo_xla.lowering.registry import lowers
 _BLOCK = 128
 
 
-_library = torch.library.Library("dynamo_xla", "FRAGMENT")
-
-
-def _defined(schema: str, fake: Callable[..., Any]) -> Any:
-    name = _library.define(schema)
-    torch.library.register_fake(f"dynamo_xla::{name}", fake, lib=_library)
-    return getattr(torch.ops.dynamo_xla, name).default
-
-
-write_to_slots = _defined(
+write_to_slots = traced_op(
     "write_to_slots(Tensor[] caches, Tensor[] news, Tensor slots, Tensor positions, Tensor ends)"
     " -> Tensor[]",
     lambda caches, *_: [*map(torch.empty_like, caches)],
 )
-read_slots = _defined(
+read_slots = traced_op(
     "read_slots(Tensor cache, Tensor slots, Tensor ends, ScalarType dtype) -> Tensor",
     lambda cache, slots, ends, dtype: cache.new_empty(len(slots), *cache.shape[1:], dtype=dtype),
 )
-write_states = _defined(
+write_states = traced_op(
     "write_states(Tensor states, Tensor new, Tensor slots, Tensor ends) -> Tensor",
     lambda states, *_: torch.empty_like(states),
 )
-attend_to_slots = _defined(
+attend_to_slots = traced_op(
     "attend_to_slots(Tensor query, Tensor keys, Tensor values, Tensor slots, Tensor ends,"
     " Tensor? mask, float? scale) -> Tensor",
     lambda query, keys, values, *_: query.new_empty(*query.shape[:3], values.shape[3]),

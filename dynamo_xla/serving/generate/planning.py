@@ -22,6 +22,7 @@ from dynamo_xla.integrations.slot_layout import Rows, SlotLayout
 from dynamo_xla.kernels.slots import unwritten
 from dynamo_xla.lowering import support
 from dynamo_xla.lowering.expansion import TensorSpec
+from dynamo_xla.lowering.passes.rotary import fuse_rotary
 from dynamo_xla.lowering.passes.slot_attention import read_slots_in_place
 from dynamo_xla.lowering.targets import WITH_KERNELS, target_for
 from dynamo_xla.model import ModelError
@@ -162,6 +163,7 @@ class _Planner:
         with _blamed_on_the_model():
             recorded = recording.record(run, [*held, *self._inputs(shape)])
         read_slots_in_place(recorded.graph)
+        fuse_rotary(recorded.graph)
         if reason := support.graph_refusal(recorded.graph):
             raise UnsupportedModel(reason)
         return recorded

@@ -186,7 +186,8 @@ async def _events(segments: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, No
 
 
 def _formatted(segments: list[dict[str, Any]], run: _Run) -> Response:
-    text, form = "".join(each["text"] for each in segments).strip(), run.request.response_format
+    text = run.task.words([token for each in segments for token in each["tokens"]]).strip()
+    form = run.request.response_format
     if form in ("srt", "vtt"):
         return PlainTextResponse(_subtitles(segments, form))
     if form == "text":

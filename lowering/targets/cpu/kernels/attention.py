@@ -9,11 +9,13 @@ import numpy as np
 from jax import Array, lax
 
 from dynamo_xla.kernels import attention as kernel
+from dynamo_xla.kernels import rotary as rotary_kernel
 from dynamo_xla.kernels import slots as slots_kernel
 from dynamo_xla.kernels.attention import Heads, Operands
 from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops import common
 from dynamo_xla.lowering.ops.common import aten
+from dynamo_xla.lowering.ops.rotary import rotary
 from dynamo_xla.lowering.ops.slots import attend_to_slots, write_to_slots
 from dynamo_xla.lowering.targets.cpu.kernels.target import (
     eager_strides,
@@ -130,3 +132,10 @@ def write_to_cache(
         for new, example in zip(news, examples, strict=True)
     ]
     return slots_kernel.write_to_slots(caches, heads, slots, positions, ends)
+
+
+@kernel_rule(rotary)
+def rotated(x: Array, cos: Array, sin: Array) -> Array | None:
+    return (
+        rotary_kernel.rotary(x, cos, sin, heads_inside=_has_heads_inside(0)) if takes(x) else None
+    )
