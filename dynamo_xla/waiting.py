@@ -27,8 +27,6 @@ class _Clock(threading.local):
 
 
 _clock = _Clock()
-#: Brings the counters up to date with this thread's stage.
-charge = _clock.charge
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import transformers as hf
 
 import dynamo_xla
 from dynamo_xla import metrics
+from dynamo_xla.integrations import generation
 from tests import padding_helpers
 from tests.helpers import assert_close, on_xla
 
@@ -260,3 +261,31 @@ def test_a_padded_batch_generates_with_a_growing_cache():
     settings = {"attention_mask": prompts.ne(0).long(), "max_new_tokens": 7}
     with on_xla(executions=7):
         assert torch.equal(ours.generate(prompts, **settings), eager.generate(prompts, **settings))
+
+
+@pytest.mark.slow
+def test_short_prompts_of_a_deep_model_need_one_graph(monkeypatch):
+    monkeypatch.setattr(generation, "_DEEP", 1)
+    monkeypatch.setattr(generation, "_TRACE_IN_TOKENS", 30)
+    eager, settings = llama(), {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}
+    ours = dynamo_xla.compile_generation(copy.deepcopy(eager))
+
+    def generates_in(executions, length, compiles=None):
+        prompt = torch.randint(3, 30, (2, length))
+        mask = torch.ones_like(prompt).index_put(
+            (torch.tensor(0), torch.tensor(0)), torch.tensor(0)
+        )
+        with on_xla(executions, compiles):
+            actual = ours.generate(prompt, attention_mask=mask, **settings)
+        assert torch.equal(actual, eager.generate(prompt, attention_mask=mask, **settings))
+
+    generates_in(7 + 2, 7, compiles=1)
+    traced = metrics.snapshot().tracing_seconds
+    generates_in(9 + 2, 9, compiles=0)
+    assert metrics.snapshot().tracing_seconds == traced > 0
+    for model in (ours, eager):  # a patch is seen
+        model.model.layers[0].mlp.forward = torch.sin
+    generates_in(5 + 2, 5, compiles=1)
+    with ours.lm_head.register_forward_hook(lambda *_: None):  # a hook gets the whole prompt
+        generates_in(3, 5)
+    generates_in(3, 12)  # by now a graph for prompts has paid

@@ -174,3 +174,10 @@ def before_any_forward(hook: Callable[..., None] | None) -> None:
         _module._global_forward_pre_hooks.pop(_KEY, None)
     else:
         _module._global_forward_pre_hooks[_KEY] = hook
+
+
+def has_forward_hooks(model: torch.nn.Module) -> bool:
+    everywhere = torch.nn.modules.module
+    return bool(everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks) or any(
+        part._forward_hooks or part._forward_pre_hooks for part in model.modules()
+    )

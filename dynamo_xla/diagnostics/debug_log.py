@@ -4,7 +4,7 @@ import logging
 import sys
 from typing import Any
 
-from dynamo_xla import environment
+from dynamo_xla import environment, metrics
 from dynamo_xla.diagnostics.analysis import analysis, facts_of
 from dynamo_xla.executable import Executable
 from dynamo_xla.graph import events
@@ -38,6 +38,7 @@ def _compiled(segment: Segment, executable: Executable, change: str | None, size
         "What changed": change,
         "Sizes": "; ".join(map(str, sizes)),
         "Time": f"{executable.seconds:.3f} s" + " (from the disk cache)" * executable.from_disk,
+        "Waited so far": metrics.snapshot().waits(),
         "Memory": "{:,} bytes of inputs, {:,} of outputs, {:,} of scratch".format(*used),
     }
     _emit(analysis("Compilation Analysis", facts_of(segment) | extra))

@@ -40,6 +40,9 @@ class AotCompiler:
         self._has_fallbacks = self._has_async_errors = False
         #: The positions of Dynamo's inputs that the graph writes to.
         self.written: Collection[int] = ()
+        #: If set, it makes `plain_graph` of a graph that needs no wrapper and writes to no input.
+        self.pickle_plain: Callable[[GraphModule], bytes | None] | None = None
+        self.plain_graph: bytes | None = None
 
     def compile(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         run = dynamo.aot_compile(
@@ -63,9 +66,11 @@ class AotCompiler:
         if dynamo.writes_after_the_graph():  # from results, which must then be on the host
             self.options = dataclasses.replace(self.options, resident=False)
         written = dynamo.make_plain(module, len(self.inputs), resumes=self.ended_by is not None)
+        is_plain = written is not None and not self.written
+        pickled = self.pickle_plain(module) if self.pickle_plain and is_plain else None
         run = frozen_if_asked(module, self.options, self._compile)
         if written is not None and not self._has_fallbacks:  # the wrapper ends autocast for those
-            self._shortcut = _unboxed(run, written)
+            self._shortcut, self.plain_graph = _unboxed(run, written), pickled
         return run
 
     def _forward(self, module: GraphModule, example_inputs: Sequence[Any]) -> Boxed:

@@ -11,10 +11,11 @@ import torch
 from torch.fx import GraphModule, Node
 
 from dynamo_xla import devices, waiting
-from dynamo_xla.compat import dynamo, frames, graphs, node_meta
+from dynamo_xla.compat import dynamo, frames, graphs, node_meta, saving
 from dynamo_xla.compat.dynamo_messages import original_name, resumed_line
 from dynamo_xla.errors import GraphBreakError
 from dynamo_xla.frontend import aliasing, graph_breaks, sharding, view_writes
+from dynamo_xla.frontend.ahead_of_time import Saveable, SavedGraph, pickled_aten
 from dynamo_xla.frontend.aot import AotCompiler
 from dynamo_xla.frontend.aten import refuse
 from dynamo_xla.frontend.options import Options
@@ -52,7 +53,12 @@ def xla_backend(
     code = dynamo.traced_code()
     history = History(original_name(code.co_name) if code else "graph")
     history = _histories.setdefault(code, history) if code else history
-    return compile_graph(module, example_inputs, Options.parse(options, mode), history)
+    parsed = Options.parse(options, mode)
+    if not saving.is_compiling_ahead():
+        return compile_graph(module, example_inputs, parsed, history)
+    saved = SavedGraph(history.name, parsed, saving.pickled(module, ()))
+    with saving.without_own_saving():
+        return Saveable(compile_graph(module, example_inputs, parsed, history, saved=saved), saved)
 
 
 xla_backend.reset = _histories.clear  # type: ignore[attr-defined]
@@ -65,10 +71,12 @@ def compile_graph(
     history: History,
     weight_names: Mapping[int, str] | None = None,
     rename: Callable[[str], str] = str,
+    saved: SavedGraph | None = None,
 ) -> Callable[..., Any]:
     """Compile one of Dynamo's graphs.
 
     `weight_names`, by `id`, and `rename` improve on Dynamo's names for the graph's inputs.
+    `saved` is given the ATen graph, if that alone can stand for Dynamo's.
     """
     events.starting()
     code = dynamo.traced_code()
@@ -95,10 +103,13 @@ def compile_graph(
     compiler = AotCompiler(
         options, history, inputs, code, found.after, graph_breaks.why_recompiled(code, rename)
     )
+    compiler.pickle_plain = pickled_aten if saved and refused is None else None
     try:
         view_writes.take_as_other_views(module)
         with waiting.stage("tracing", history.name), collecting_rarely():
             run = compiler.compile(module, example_inputs)
+        if saved and compiler.plain_graph:
+            saved.graph, saved.is_aten = compiler.plain_graph, True
         if compiler.written:
             in_eager = _in_eager(module, _SHARED_MEMORY, history.name, options.full_graph)
             run = aliasing.guarded(run, example_inputs, compiler.written, in_eager)

@@ -1,11 +1,13 @@
 """Making Hugging Face's `generate` run on XLA, with a static cache where that is right."""
 
+import functools
 import inspect
 from typing import Any
 
 from torch import Tensor
 
 from dynamo_xla import api
+from dynamo_xla.compat import capturing
 from dynamo_xla.frontend.options import Options
 from dynamo_xla.graph import events
 from dynamo_xla.graph.fallback_reasons import Cause, FallbackReason
@@ -13,6 +15,9 @@ from dynamo_xla.integrations import wrapping
 
 _SMALLEST_PROMPT = 16
 _SMALLEST_CACHE = 128
+#: Tracing a deep model for prompts takes about as long as decoding so many tokens. Until short
+#: prompts have added up to that, they go token by token through the one graph that decodes.
+_TRACE_IN_TOKENS, _SHORT_PROMPT, _DEEP = 1024, 64, 12
 #: These roll the cache back, or keep a second one.
 _NEED_A_GROWING_CACHE = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
 _BYPASSED = FallbackReason(
@@ -56,13 +61,16 @@ def supports_static_cache(model: Any) -> bool:
 class CompiledGenerate(wrapping.InPlace):
     def __init__(self, model: Any, earlier: Any) -> None:
         super().__init__(model, "generate", earlier)
+        self._tokens_left = _TRACE_IN_TOKENS
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledGenerate, (self.module, self.earlier)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(self.plain).bind(*args, **kwargs).arguments
-        settings = _cache_settings(self.module, {**given.pop("kwargs", {}), **given})
+        given = {**given.pop("kwargs", {}), **given}
+        if settings := _cache_settings(self.module, given):
+            settings |= self._prefill_settings(given)
         forward = inspect.unwrap(self.module.forward, stop=lambda f: hasattr(f, "calls"))
         before = getattr(forward, "calls", None)
         # On a GPU, transformers would compile with Inductor.
@@ -72,6 +80,38 @@ class CompiledGenerate(wrapping.InPlace):
         if settings and getattr(result, "past_key_values", None) is not None:
             result.past_key_values = _as_growing(result.past_key_values, self.module.config)
         return result
+
+    def _prefill_settings(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        length = _plain_prompt_length(self.module, arguments)
+        if length is None:
+            return {}
+        self._tokens_left -= length if length <= _SHORT_PROMPT else _TRACE_IN_TOKENS
+        return {"prefill_chunk_size": 1} if self._tokens_left > 0 else {}
+
+
+def _plain_prompt_length(model: Any, arguments: dict[str, Any]) -> int | None:
+    """None unless the model is deep, and nobody could tell that it reads a prompt in pieces."""
+    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+    prompts = [tensors.pop(name) for name in ("inputs", "input_ids") if name in tensors]
+    config, watchers = (
+        model.config,
+        ("prefill_chunk_size", "output_hidden_states", "output_attentions"),
+    )
+    is_plain = (
+        len(prompts) == 1
+        and tensors.keys() <= {"attention_mask"}
+        and not any(_setting(model, arguments, name) for name in watchers)
+        and config.get_text_config(decoder=True).num_hidden_layers >= _DEEP
+        and _keeps_every_position(config)
+        and not capturing.has_forward_hooks(model)
+    )
+    return prompts[0].shape[-1] if is_plain else None
+
+
+def _setting(model: Any, arguments: dict[str, Any], name: str) -> Any:
+    configs = arguments.get("generation_config"), model.generation_config
+    values = arguments.get(name), *(getattr(config, name, None) for config in configs)
+    return next((value for value in values if value is not None), None)
 
 
 def _as_growing(static: Any, config: Any) -> Any:
@@ -92,11 +132,7 @@ def _keeps_every_position(config: Any) -> bool:
 
 
 def _cache_settings(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    def setting(name: str) -> Any:
-        configs = arguments.get("generation_config"), model.generation_config
-        values = arguments.get(name), *(getattr(config, name, None) for config in configs)
-        return next((value for value in values if value is not None), None)
-
+    setting = functools.partial(_setting, model, arguments)
     chosen = ("cache", "past_key_values", "max_cache_len", *_NEED_A_GROWING_CACHE)
     if any(setting(name) is not None for name in chosen) or setting("use_cache") is False:
         return {}

@@ -74,6 +74,16 @@ def _alias(tensor: Tensor) -> Tensor:
     return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
 
 
+def _unsliced(value: Any) -> Any:
+    """A column of tokens or positions without the strides of its text, on which Dynamo guards."""
+    is_column = type(value) is Tensor and value.shape[1:] == (1,) and not value.is_floating_point()
+    return (
+        value.new_empty(value.shape).copy_(value)
+        if is_column and value.stride() != (1, 1)
+        else value
+    )
+
+
 def _with_symbolic_text(
     run: Run, names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
@@ -84,7 +94,7 @@ def _with_symbolic_text(
     given = {**dict(zip(names, args, strict=False)), **kwargs}
     texts = [x for name in _TEXTS if isinstance(x := given.get(name), Tensor) and x.dim() > 1]
     if all(text.shape[1] == 1 for text in texts):
-        return run(args, kwargs)
+        return run([*map(_unsliced, args)], {key: _unsliced(x) for key, x in kwargs.items()})
     rows, lengths = len(texts[0]), {text.shape[1] for text in texts}
 
     def marked(value: Any) -> Any:
