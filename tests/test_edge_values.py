@@ -161,8 +161,9 @@ SHIFTS = {
 def test_a_write_never_reads_its_own_output(shift):
     def function(x, index):
         y = x + 1
-        shift(y, index), shift(x, index)
-        return y[..., None] * 1
+        made = torch.eye(4, 12)  # from no input at all
+        shift(y, index), shift(x, index), shift(made, index)
+        return y[..., None] * 1, made[:, None]
 
     check(function, torch.arange(48.0).view(4, 12), torch.tensor([1]))
 

@@ -85,7 +85,7 @@ def _only_where(at: Any, *conditions: Array | None) -> tuple[Any, dict[str, Any]
 def _assign(x: Array, at: Any, values: Any) -> Array:
     ok = context.write_condition()
     at, options = _only_where(at, ok, context.current().true_indices)
-    written = x.at[at].set(cast(written_values(values), x.dtype), **options)
+    written = x.at[at].set(cast(written_values(values, x), x.dtype), **options)
     if ok is not None:
         written = in_place(written)
         context.note(written, "conditional")
@@ -97,7 +97,7 @@ def _write(x: Array, at: Any, values: Any, reduce: str | None, include_self: boo
         return _assign(x, at, values)
     method = _METHODS[reduce]
     at, options = _only_where(at, context.current().true_indices)
-    x, values = widen(x), widen(cast(written_values(values), x.dtype))
+    x, values = widen(x), widen(cast(written_values(values, x), x.dtype))
     if x.dtype == np.bool_:
         method = _BOOL_METHODS.get(method, method)
     if not include_self:

@@ -92,7 +92,7 @@ def sliced(x: Array, start: int, stop: int, step: int, axis: int) -> Array:
 
 
 @context.building_block
-def written_values(values: Array) -> Array:
+def written_values(values: Array, target: Array) -> Array:
     """Mark values that are about to be written into an array that they may have been read from."""
     return values
 
@@ -101,7 +101,7 @@ def written_values(values: Array) -> Array:
 def slice_scatter(
     x: Array, source: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Array:
-    return _write_slice(x, written_values(source), dim, start, step)
+    return _write_slice(x, written_values(source, x), dim, start, step)
 
 
 def _fits(start: Any, count: Size, step: int, extent: int) -> bool:
@@ -227,7 +227,7 @@ def select_padding(result: Operand, x: Operand, dim: int, index: Any) -> Padding
 @lowers(aten.select_scatter, runtime=("index",))
 def select_scatter(x: Array, source: Array, dim: int, index: Any) -> Array:
     return _write_slice(
-        x, jnp.expand_dims(written_values(source), dim), dim, _position(index, x.shape[dim])
+        x, jnp.expand_dims(written_values(source, x), dim), dim, _position(index, x.shape[dim])
     )
 
 

@@ -60,5 +60,6 @@ def _with(total: Array, part: _Part) -> Array:
     values, axis, start = part
     before = lax.slice_in_dim(total, start, start + values.shape[axis], axis=axis)
     after = before + jnp.where(values == 0, 0, values)  # -0.0 + 0.0 is 0.0
-    written = lax.dynamic_update_slice_in_dim(total, slicing.written_values(after), start, axis)
+    after = slicing.written_values(after, total)
+    written = lax.dynamic_update_slice_in_dim(total, after, start, axis)
     return lax.optimization_barrier(written)

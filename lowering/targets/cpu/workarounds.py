@@ -61,9 +61,10 @@ def rounded_to_bfloat16(x: Array) -> Array:
 
 @CPU.replaces(slicing.written_values)
 @workaround(report="openxla/xla#49176", fixed_in=(0, 12, 2))
-def values_apart_from_their_target(values: Array) -> Array:
+def values_apart_from_their_target(values: Array, target: Array) -> Array:
     """Put a barrier before an in-place write.
 
     Fused with a read of its target, it reads its own output.
     """
-    return values if simplifier.is_constant(values) else lax.optimization_barrier(values)
+    cannot_read_it = simplifier.is_constant(values) and not simplifier.is_constant(target)
+    return values if cannot_read_it else lax.optimization_barrier(values)
