@@ -1,6 +1,7 @@
 """Inference and training steps on a GPU, in bfloat16, beside eager and both of Inductor's modes.
 
-Models are built from their configs, with random weights.
+Models are built from their configs, with random weights. Texts are padded and masked, and
+training has its usual dropout. A timed loop waits for the GPU only at its end.
 """
 
 import copy
@@ -20,11 +21,11 @@ from dynamo_xla.integrations.huggingface import without_cache
 _MODES = {"inductor": None, "reduce-overhead": "reduce-overhead"}
 CONTENDERS = "eager", *_MODES, "xla"
 _COMPARED = "inductor", "xla"
-_CACHED_TOKENS = 512
+_CACHED_TOKENS, _LOOP = 512, 10
 
 
 def _bert() -> Any:
-    return hf.BertModel(hf.BertConfig(hidden_dropout_prob=0, attention_probs_dropout_prob=0))
+    return hf.BertModel(hf.BertConfig())
 
 
 def _resnet() -> Any:
@@ -38,20 +39,20 @@ def _llama() -> Any:
 
 
 def _gpt2() -> Any:
-    return hf.GPT2LMHeadModel(hf.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
+    return hf.GPT2LMHeadModel(hf.GPT2Config())
 
 
-#: The model, the shape of its tokens or images, and what is timed.
+#: The model, the shape of its tokens or images, and what is timed. The most important come first.
 WORKLOADS: dict[str, tuple[Callable[[], Any], tuple[int, ...], str]] = {
-    "BERT-base 1x128": (_bert, (1, 128), "inference"),
     "BERT-base 64x128": (_bert, (64, 128), "inference"),
-    "ResNet-50 64": (_resnet, (64, 3, 224, 224), "inference"),
-    "ViT-base 64": (lambda: hf.ViTModel(hf.ViTConfig()), (64, 3, 224, 224), "inference"),
-    "Llama 1B, prefill of 1024": (_llama, (1, 1024), "inference"),
-    "Llama 1B, decoding": (_llama, (1, 1), "decoding"),
     "GPT-2 124M step, 8x1024": (_gpt2, (8, 1024), "training"),
-    "ResNet-50 step, 64": (_resnet, (64, 3, 224, 224), "training"),
+    "Llama 1B, decoding": (_llama, (1, 1), "decoding"),
+    "ResNet-50 64": (_resnet, (64, 3, 224, 224), "inference"),
+    "BERT-base 1x128": (_bert, (1, 128), "inference"),
     "BERT-base step, 32x128": (_bert, (32, 128), "training"),
+    "Llama 1B, prefill of 1024": (_llama, (1, 1024), "inference"),
+    "ViT-base 64": (lambda: hf.ViTModel(hf.ViTConfig()), (64, 3, 224, 224), "inference"),
+    "ResNet-50 step, 64": (_resnet, (64, 3, 224, 224), "training"),
 }
 
 
@@ -62,6 +63,14 @@ def run(device: str = "cuda") -> dict[str, Any]:
         for name in WORKLOADS
     }
     return {"card": torch.cuda.get_device_name(device), "workloads": results}
+
+
+def _masks(x: Tensor) -> dict[str, Tensor]:
+    """For tokens: rows of a half to all but one of the length."""
+    if x.dim() != 2:
+        return {}
+    lengths = torch.linspace(x.shape[1] - 1, x.shape[1] // 2, len(x), device=x.device)
+    return {"attention_mask": (torch.arange(x.shape[1], device=x.device) < lengths[:, None]).long()}
 
 
 def _made(name: str, device: str) -> tuple[nn.Module, Tensor]:
@@ -80,7 +89,8 @@ def _compiled(function: Any, contender: str) -> Any:
 
 def _inference(model: Any, x: Tensor, contender: str) -> timing.Call:
     without_cache(model.eval())
-    return torch.no_grad()(functools.partial(_compiled(lambda x: model(x)[0], contender), x))
+    compiled = _compiled(lambda x, masks: model(x, **masks)[0], contender)
+    return torch.no_grad()(functools.partial(compiled, x, _masks(x)))
 
 
 @torch.no_grad()
@@ -100,10 +110,10 @@ def _decoding(model: Any, x: Tensor, contender: str) -> timing.Call:
 
 def _training(model: Any, x: Tensor, contender: str) -> timing.Call:
     without_cache(model.train())
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    optimizer, masks = torch.optim.AdamW(model.parameters(), 1e-5, fused=True), _masks(x)
 
     def loss_of(x: Tensor) -> Tensor:
-        return (model(x)[0].float() - 1).square().mean()
+        return (model(x, **masks)[0].float() - 1).square().mean()
 
     forward = _compiled(loss_of, contender) if contender in _MODES else loss_of
 
@@ -117,34 +127,38 @@ def _training(model: Any, x: Tensor, contender: str) -> timing.Call:
     return functools.partial(_compiled(step, "xla") if contender == "xla" else step, x)
 
 
-def _call(name: str, model: nn.Module, x: Tensor, contender: str) -> timing.Call:
-    """It ends when the GPU has."""
+def _call(name: str, model: nn.Module, x: Tensor, contender: str) -> Callable[..., Tensor]:
+    """A loop of calls, which ends when the GPU has."""
     kinds = {"inference": _inference, "decoding": _decoding, "training": _training}
     start = kinds[WORKLOADS[name][2]](model, x, contender)
 
-    def call() -> Tensor:
-        torch.compiler.cudagraph_mark_step_begin()
-        result = start()
+    def loop(count: int = _LOOP) -> Tensor:
+        for _ in range(count):
+            torch.compiler.cudagraph_mark_step_begin()
+            result = start()
         torch.get_device_module(x.device).synchronize()
         return result
 
-    return call
+    return loop
 
 
-def measure(name: str, device: str) -> dict[str, Any]:
+def measure(name: str, device: str, when_ready: Callable[[], Any] = lambda: None) -> dict[str, Any]:
+    """Times are for one call. `when_ready` is called between compiling and timing."""
     model, x = _made(name, device)
-    calls = {each: _call(name, copy.deepcopy(model), x, each) for each in CONTENDERS}
-    expected = calls["eager"]().float()
-    for contender, call in calls.items():
-        timing.require_same(contender, call().float(), expected, 0.1)
-        call(), call()  # CUDA graphs are recorded at the second
-    return {"times": timing.interleaved(calls)}
+    loops = {each: _call(name, copy.deepcopy(model), x, each) for each in CONTENDERS}
+    firsts = {each: loop(1).float().clone() for each, loop in loops.items()}
+    for contender, loop in loops.items():
+        timing.require_same(contender, firsts[contender], firsts["eager"], 0.1)
+        loop(2)  # CUDA graphs are recorded at the second
+    when_ready()
+    times = timing.interleaved(loops, 5)
+    for own in times.values():
+        own |= {key: value / _LOOP for key, value in own.items() if key != "cv"}
+    return {"times": times}
 
 
 def peak_memory(name: str, device: str, contender: str) -> float:
     """Of the card, weights included. Neither torch's pool nor XLA's gives memory back."""
     free = torch.cuda.mem_get_info(device)[0]
-    call = _call(name, *_made(name, device), contender)
-    for _ in range(3):
-        call()
+    _call(name, *_made(name, device), contender)(3)
     return (free - torch.cuda.mem_get_info(device)[0]) / 2**20

@@ -411,7 +411,7 @@ def accelerator(results: Results) -> Iterator[str]:
             name,
             each["times"]["xla"]["median"],
             *(speed(each, "xla", peer) for peer in peers),
-            each["peak MB"]["xla"] / each["peak MB"]["inductor"],
+            each["peak MB"]["xla"] / each["peak MB"]["inductor"] if "peak MB" in each else "",
         ]
         for name, each in runs.items()
     )

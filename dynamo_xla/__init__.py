@@ -11,6 +11,9 @@ from dynamo_xla.errors import GraphBreakError, LoweringError, XlaWarning
 if TYPE_CHECKING:
     from dynamo_xla import metrics
     from dynamo_xla.api import compile
+    from dynamo_xla.bridge.calling import call_jax
+    from dynamo_xla.bridge.extracting import extract_jax
+    from dynamo_xla.bundle.plain import export_stablehlo
     from dynamo_xla.bundle.reading import load
     from dynamo_xla.bundle.writing import export
     from dynamo_xla.diagnostics.allow_execution import allow_execution
@@ -29,11 +32,14 @@ __all__ = [
     "XlaWarning",
     "allow_execution",
     "bucketed",
+    "call_jax",
     "compile",
     "compile_generation",
     "eager_mode",
     "explain",
     "export",
+    "export_stablehlo",
+    "extract_jax",
     "init_distributed",
     "load",
     "metrics",
@@ -47,11 +53,14 @@ __all__ = [
 _HOMES = {
     "allow_execution": "diagnostics.allow_execution",
     "bucketed": "integrations.buckets",
+    "call_jax": "bridge.calling",
     "compile": "api",
     "compile_generation": "integrations.generation",
     "eager_mode": "eager.mode",
     "explain": "diagnostics.explaining",
     "export": "bundle.writing",
+    "export_stablehlo": "bundle.plain",
+    "extract_jax": "bridge.extracting",
     "init_distributed": "frontend.distributed",
     "load": "bundle.reading",
     "refresh": "runtime.staleness",

@@ -171,14 +171,15 @@ def decoded(halves: Any, words: Any, form: BlockFormat) -> Any:
 
 def dequantized(tiles: Any, form: BlockFormat) -> Any:
     """A packed weight as float32 [output, depth], with the outputs that fill its last tile."""
-    by_output = (x.transpose(0, 3, 1, 2) for x in split(tiles, form))
-    return decoded(*by_output, form).reshape(len(tiles) * TILE, -1)
+    words, halves = (x.transpose(0, 3, 1, 2) for x in split(tiles, form))
+    return decoded(words, halves, form).reshape(len(tiles) * TILE, -1)
 
 
 def rows_at(tiles: Any, indices: Any, form: BlockFormat) -> Any:
     """The float32 rows with these indices, which are a vector."""
     own = split(tiles[indices // TILE], form)
-    return decoded(*(x[np.arange(len(indices)), :, :, indices % TILE] for x in own), form)
+    words, halves = (x[np.arange(len(indices)), :, :, indices % TILE] for x in own)
+    return decoded(words, halves, form)
 
 
 def rounded_activations(x: Any, form: BlockFormat) -> Any:

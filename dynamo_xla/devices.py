@@ -1,6 +1,7 @@
 """The devices that XLA compiles for and runs on, each started at its first use."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Iterator
@@ -65,6 +66,13 @@ def named(name: str) -> Device:
     if index and index not in numbered:
         raise RuntimeError(f"There is no device {name!r}: {platform} has {len(found)}.")
     return of(numbered[index] if index else found[0])
+
+
+@functools.cache
+def start_jax() -> None:
+    """Start JAX's own backends with our settings, before a call that would start them without."""
+    with _start_lock, _start_settings():
+        jax.devices()
 
 
 def _mark_forked() -> None:

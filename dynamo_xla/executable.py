@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dynamo_xla.compat import pjrt
+from dynamo_xla.compat import narrowing, pjrt
 from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.errors import OutOfBounds
 from dynamo_xla.layout import Layout, dense_strides
@@ -34,11 +34,21 @@ class Signature:
     weights: frozenset[int] = frozenset()
     #: Whether the arguments end with memory for each output, which is donated too.
     brings_outputs: bool = False
+    #: Whether an earlier call's failure code follows the seeds.
+    follows_failure: bool = False
+    #: Whether Python's floats, and the failure code, cross in 32 bits.
+    is_narrow: bool = False
+
+    @property
+    def failure_type(self) -> tuple[tuple[int, ...], np.dtype]:
+        return (2,), np.dtype(np.int32 if self.is_narrow else np.int64)
 
     def argument_types(self) -> list[tuple[tuple[int, ...], np.dtype]]:
         tensors = [(layout.stored_shape, TO_NUMPY[layout.dtype]) for layout in self.inputs]
         scalars = [((), TO_NUMPY[SCALAR_DTYPES[kind]]) for kind in self.scalars]
-        return [*tensors, *scalars, *[((self.seeds,), np.dtype(np.int64))] * bool(self.seeds)]
+        types = [*tensors, *scalars, *[((self.seeds,), np.dtype(np.int64))] * bool(self.seeds)]
+        types += [self.failure_type] * self.follows_failure
+        return [(shape, narrowing.FLOATS.get(x, x) if self.is_narrow else x) for shape, x in types]
 
 
 @dataclass(frozen=True)

@@ -84,3 +84,9 @@ class Layout:
         for dim in self.expanded:
             tensor = tensor.narrow(dim, 0, 1)
         return tensor.permute(self.order)
+
+
+def span_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """The address of a tensor's first byte, and the one past its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize

@@ -10,10 +10,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from torch.fx import Graph, Node
 
+from dynamo_xla.compat import jaxprs, narrowing
+from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.layout import Layout, inverse
 from dynamo_xla.lowering import context, interpreter, row_writes, support
 from dynamo_xla.lowering.ops import collectives, common
@@ -51,8 +54,32 @@ class Program:
     #: With this the inputs are padded, and true sizes follow the run-time scalars.
     bucket: Bucket | None = None
     exported: bool = False
+    #: Whether the last argument is an earlier call's `[code, value]`, whose failure is this one's.
+    follows_failure: bool = False
 
     def __call__(self, *arrays: Array) -> Results:
+        if self.target.has_float64 or not self._can_do_without_float64(arrays):
+            return self._in_any_types(arrays)
+        found: list[Results] = []
+
+        def run(*given: Array) -> Sequence[Array]:
+            tensors = (
+                x.astype(TO_NUMPY[own.dtype]) for x, own in zip(given, self.inputs, strict=False)
+            )
+            found.append(self._in_any_types([*tensors, *given[len(self.inputs) :]]))
+            return found[0].arrays
+
+        traced = narrowing.narrowed(jax.make_jaxpr(run)(*arrays), narrowing.FLOATS)
+        return dataclasses.replace(found[0], arrays=jaxprs.as_function(traced)(*arrays))
+
+    def _can_do_without_float64(self, arrays: Sequence[Array]) -> bool:
+        """Always true of a segment. A bundle has no fallback, and so may need float64."""
+        ops = filter(support.is_tensor_op, self.graph.nodes)
+        return not any(x.dtype in narrowing.FLOATS for x in arrays) and not any(
+            map(self.target.refuses, ops)
+        )
+
+    def _in_any_types(self, arrays: Sequence[Array]) -> Results:
         writes = row_writes.candidates(self.graph, self.updated)
         traced: list[Results] = []
 
@@ -66,12 +93,15 @@ class Program:
         return dataclasses.replace(traced[0], arrays=results) if results else self._run(arrays, {})
 
     def _run(self, arrays: Sequence[Array], conditions: dict[Node, Array]) -> Results:
+        arrays, earlier = (arrays[:-1], arrays[-1]) if self.follows_failure else (arrays, None)
         random_ops = support.random_ops(self.graph)
         seeds = {node: arrays[-1][index] for index, node in enumerate(random_ops)}
         scalars = arrays[len(self.inputs) : len(arrays) - bool(seeds)]
         trace = context.Trace(self.graph, self.target, self.partitioned, seeds, conditions)
         trace.checks, trace.exported = [*self.earlier_checks], self.exported
         with context.tracing(trace):
+            if earlier is not None:
+                context.check(earlier[0] == 0, RuntimeError, "an earlier call has failed")
             tensors = [_logical(*pair) for pair in zip(arrays, self.inputs, strict=False)]
             results = self._results(tensors, scalars)
             failure = [] if trace.failure is None else [collectives.agreed_failure(trace.failure)]

@@ -25,6 +25,8 @@ class Rule:
     external: bool = False
     #: Each element of the result depends only on the same element of each broadcast operand.
     pointwise: bool = False
+    #: What it lowers to does not follow from the node, so only its StableHLO identifies a program.
+    runs_users_code: bool = False
 
 
 _built_in: dict[Any, Rule] = {}
@@ -79,11 +81,16 @@ def lowers(
     refuses: Callable[[Node], str | None] | None = None,
     runtime: tuple[str, ...] = (),
     pointwise: bool = False,
+    runs_users_code: bool = False,
 ) -> Callable[[Function], Function]:
     """Register a function of JAX arrays, in the op's own signature, as its rule."""
 
     def register(function: Function) -> Function:
-        _add(_built_in, ops, Rule(function, refuses, runtime, pointwise=pointwise))
+        _add(
+            _built_in,
+            ops,
+            Rule(function, refuses, runtime, pointwise=pointwise, runs_users_code=runs_users_code),
+        )
         return function
 
     return register

@@ -102,6 +102,15 @@ def draws_random_numbers(node: Node) -> bool:
     return arguments.get("train") is not False and arguments.get("training") is not False
 
 
+def runs_users_code(graph: Graph) -> bool:
+    """Whether lowering a graph may call the user's functions, which can depend on anything."""
+    return registry.has_external_rules() or any(
+        ((rule := registry.rule_for(node.target)) is not None and rule.runs_users_code)
+        or any(runs_users_code(inner.graph) for inner in nodes.subgraphs(node))
+        for node in graph.nodes
+    )
+
+
 def random_ops(graph: Graph) -> list[Node]:
     return [*filter(draws_random_numbers, graph.nodes)]
 

@@ -28,6 +28,10 @@ class Target:
     precision: Callable[[], Precision] | None = None
     #: By op or by building block: what runs here in place of the portable function.
     replacements: MutableMapping[Any, Callable[..., Any]] = field(default_factory=dict)
+    #: Why this platform cannot run a node that has a rule, or None if it can.
+    refuses: Callable[[Node], str | None] = lambda node: None
+    #: If not, a graph with no refused node computes its scalars in float32.
+    has_float64: bool = True
     frozen_passes: list[FrozenPass] = field(default_factory=list)
     #: Each may rewrite a StableHLO module in place, and return other options to compile it with.
     module_passes: list[Callable[[Any], dict[str, Any] | None]] = field(default_factory=list)

@@ -25,7 +25,7 @@ LAYERS = [
     {"frontend"},
     {"training", "eager"},
     {"api"},
-    {"bundle", "diagnostics", "integrations"},
+    {"bridge", "bundle", "diagnostics", "integrations"},
     {"backend", "models"},
     {"serving"},
     {"cli"},

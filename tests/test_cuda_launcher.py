@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import ctypes
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -23,7 +24,7 @@ from dynamo_xla.graph import partition, placement
 from dynamo_xla.runtime import seeds
 from dynamo_xla.runtime.memory import aliases, cuda
 from dynamo_xla.training import optimizer_proxy
-from tests.helpers import assert_close, on_xla, xla
+from tests.helpers import assert_close, on_xla, run_python, xla
 
 STEP = ["upload", "import", "launch", "export"]
 
@@ -35,6 +36,7 @@ class Pretended(cuda.CudaDevice):
         super().__init__(device)
         self.in_torch, self.log = torch.device("cpu"), []
         self.writes_in_place, self.keeps_order, self.refusals = True, True, 0
+        self.is_behind, self.blocks = False, []
 
     def is_home(self, tensor):
         return tensor.dim() > 0 and tensor.dtype != torch.float64
@@ -57,10 +59,15 @@ class Pretended(cuda.CudaDevice):
         tensor = torch.from_dlpack(result)
         return tensor if self.keeps_order else torch.zeros_like(tensor)  # it is read too early
 
-    def upload(self, host):
+    def is_running(self, result):
+        return self.is_behind
+
+    def stream(self):
+        return 0
+
+    def upload(self, host, block):
         self.log.append("upload")
-        # Blocks of one size come back at one address, as from torch's allocator.
-        return vars(self).setdefault(f"block {len(host)}", host.clone()).copy_(host)
+        self.blocks.append(block.copy_(host).data_ptr())
 
     def download(self, tensor):
         self.log.append("wait")
@@ -95,7 +102,7 @@ def gpu(monkeypatch):
     gpu = Pretended(device)
     monkeypatch.setitem(cuda.in_use, device, gpu)
     monkeypatch.setattr(cuda, "_PROBE_TURNS", 2)
-    monkeypatch.setattr(cuda, "_WRITE_ALIGNMENT", 64)  # that of torch's CPU allocator
+    monkeypatch.setattr(cuda, "_ALIGNMENT", 64)  # what XLA:CPU asks for
     monkeypatch.setattr(
         select_placement, "for_cpu_tensors", lambda options: placement.OnCuda(device)
     )
@@ -232,8 +239,9 @@ def test_bad_data_never_reaches_an_eager_optimizer(gpu, backward_runs):
 def test_out_of_memory_tries_without_torchs_cache_and_then_says_so(gpu):
     compiled, x = xla(lambda x: x.add_(1)), torch.zeros(4)
     compiled(x)
+    assert gpu.log.count("empty cache") == 1  # before the compile
     gpu.refusals = 1
-    assert compiled(x).tolist() == [2] * 4 and gpu.log.count("empty cache") == 1
+    assert compiled(x).tolist() == [2] * 4 and gpu.log.count("empty cache") == 2
     gpu.refusals = 2
     with pytest.raises(torch.OutOfMemoryError, match="smaller batch"):
         compiled(x)
@@ -252,3 +260,67 @@ def test_each_gpu_gets_segments_of_its_own():
 
     segments = partition.partition(graph, Found, guarded=True).segments
     assert [each.devices for each in segments] == [{"cuda:0"}, {"cuda:1"}]
+
+
+def test_the_host_runs_ahead_and_a_failure_voids_the_call_behind_it(gpu, monkeypatch):
+    (ours, eager), compiled = runs(), dynamo_xla.compile(step, full_graph=True)
+    read = cuda.Cuda.failure
+    monkeypatch.setattr(cuda.Cuda, "failure", lambda *a: gpu.log.append("read") or read(*a))
+    gpu.is_behind, _ = True, gpu.interop
+    gpu.log.clear()
+    for _ in range(3):
+        compiled(*ours, X, Y)
+    assert [x for x in gpu.log if x in ("launch", "read")] == ["launch", "launch", "read", "launch"]
+    for _ in range(3):
+        step(*eager, X, Y)
+    compiled(*ours, X, Y + 5), compiled(*ours, X, Y)
+    with pytest.raises(IndexError, match="Target 7 is out of bounds"):
+        compiled(*ours, X, Y)
+    assert_close(state(*ours), state(*eager))
+    compiled(*ours, X, Y), step(*eager, X, Y)
+    assert_close(state(*ours), state(*eager))
+
+
+def test_old_gradients_are_gone_before_new_ones_and_staging_stays_put(gpu, monkeypatch):
+    (model, optimizer), compiled = runs()[0], dynamo_xla.compile(step, full_graph=True)
+    for _ in range(2):
+        compiled(model, optimizer, X, Y)
+    old, alive, bind = weakref.ref(model[0].weight.grad.untyped_storage()), [], cuda.Cuda.bind
+    monkeypatch.setattr(cuda.Cuda, "bind", lambda *a: alive.append(old() is not None) or bind(*a))
+    compiled(model, optimizer, X, Y)
+    assert alive == [False] and gpu.blocks[-1] == gpu.blocks[-2]
+
+    def with_the_old(model, optimizer):
+        return model[0].weight.grad, step(model, optimizer, X, Y)
+
+    before = model[0].weight.grad
+    assert dynamo_xla.compile(with_the_old, full_graph=True)(model, optimizer)[0] is before
+
+
+def test_only_tensors_that_overlap_are_copied():
+    flat = torch.zeros(100)
+    parts = [flat[:50], flat[10:20], flat[30:40], flat[50:60], flat[60:]]
+    assert cuda._overlapping(parts, [1, 2, 3, 4]) == {1, 2}
+
+
+def test_the_views_in_use_are_remembered(gpu, monkeypatch):
+    monkeypatch.setattr(cuda, "_MAX_VIEWS", 3)
+    weight, *others = ((x.data_ptr(), (16,), x.dtype) for x in torch.zeros(9, 16))
+    for place in others:
+        gpu.view(weight), gpu.view(place)
+    assert gpu.log.count("import") == 9 and len(gpu._views) == 3
+
+
+@pytest.mark.slow
+def test_a_bundle_starts_jax_without_preallocation():
+    printed = run_python("""
+        import os, dynamo_xla
+        from jax._src import xla_bridge
+        start = xla_bridge._init_backend
+        def spy(platform):
+            print(os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE"))
+            return start(platform)
+        xla_bridge._init_backend = spy
+        dynamo_xla.load("tests/data/bundle-v2")
+    """)
+    assert set(printed.split()) == {"false"}

@@ -34,6 +34,8 @@ def example(name, *arguments, **settings):
         ("tiny_backend", "match eager: {'compiles': 4, 'executions': 4, 'aten.erf"),
         ("add_an_op", "Fallbacks:    0"),
         ("tensor_parallel", "The loss went from"),
+        ("jax_solver", "agrees with plain torch: True"),
+        ("optax_finetune", "agrees with plain torch: True"),
     ],
 )
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dynamo_xla
 from dynamo_xla import devices
@@ -130,3 +131,31 @@ def test_a_float8_product_is_not_widened(for_h100):
     types = dict(re.findall(r"%(\S+) = (\w+)\[", text))
     factors = re.findall(r"(?:dot|custom-call)\(%([^,]+), %([^,)]+)", text)
     assert [[types[name] for name in pair] for pair in factors] == [["f8e4m3fn"] * 2]
+
+
+def masked_step(for_h100, length):
+    model = Block(masked).bfloat16()
+    return for_h100(step, model, torch.optim.SGD(model.parameters()), tokens(length)).as_text()
+
+
+def test_masked_attention_computes_no_gradient_for_its_mask(for_h100):
+    (call,) = [
+        x
+        for x in masked_step(for_h100, 256).splitlines()
+        if "SoftmaxBackward" in x and "custom-call(" in x
+    ]
+    results = call.partition("custom-call(")[0]
+    assert results.count("bf16[") == 3 and "256,256]" not in results
+
+
+def test_attention_avoids_cudnn_where_torch_would_or_should(for_h100):
+    assert "SoftmaxBackward" not in masked_step(for_h100, 192)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION), torch.no_grad():
+        assert "__cudnn$fmha" not in for_h100(Block(flash).bfloat16(), tokens(256)).as_text()
+
+
+@torch.no_grad()
+def test_a_16_bit_matmul_writes_16_bits(for_h100):
+    text = for_h100(nn.Linear(512, 4096).bfloat16(), tokens(2048)).as_text()
+    products = re.findall(r"= \(?(\w+)\[.* (?:dot|custom-call)\(", text)
+    assert products and set(products) == {"bf16"}

@@ -8,12 +8,13 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dynamo_xla
 from dynamo_xla import devices, metrics
 from dynamo_xla.models.builtin import SmallGpt
 from dynamo_xla.runtime.memory import cuda
-from tests.helpers import ROOT, assert_close, on_xla, xla
+from tests.helpers import ROOT, assert_close, gradients, on_xla, run_python, xla
 
 _HAS_PLUGIN = any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13))
 pytestmark = pytest.mark.skipif(
@@ -35,7 +36,7 @@ def training_step(model):
 
 
 def test_the_card_donates_in_place_and_keeps_order():
-    assert cuda.cuda_device_of(devices.named("cuda")).trust == (True, True)
+    assert cuda.cuda_device_of(devices.named("cuda")).interop == (True, True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -93,6 +94,49 @@ def test_a_bad_index_raises_by_sync():
     with pytest.raises(IndexError):
         compiled(table, torch.tensor([4], device="cuda"))
         dynamo_xla.sync()
+
+
+@pytest.mark.parametrize("length", [64, 128, 192])
+@pytest.mark.parametrize("fill", [-torch.inf, torch.finfo(torch.bfloat16).min])
+def test_left_padded_attention(length, fill):
+    operands = [
+        torch.randn(2, 4, length, 64, device="cuda").bfloat16().requires_grad_() for _ in "qkv"
+    ]
+    is_seen = torch.ones(2, 1, length, length, device="cuda").tril().bool()
+    is_seen[0, :, :, :9] = False
+    mask = torch.zeros_like(is_seen, dtype=torch.bfloat16).masked_fill(~is_seen, fill)
+
+    def attend(*operands):
+        return F.scaled_dot_product_attention(*operands, mask)[:, :, 9:].float()
+
+    with on_xla():
+        ours = gradients(xla(attend)(*operands).cpu(), operands)
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = gradients(attend(*operands).cpu(), operands)
+    for actual, eager in zip(ours, expected, strict=True):
+        assert (actual - eager).float().norm() < 3e-2 * eager.float().norm()
+
+
+def test_a_bad_id_never_reaches_an_eager_optimizer():
+    model = SmallGpt().cuda()
+    optimizer, before = torch.optim.SGD(model.parameters(), 1), copy.deepcopy(model.state_dict())
+    with pytest.raises(IndexError):
+        xla(model)(torch.full((2, 8), 999, device="cuda")).sum().backward()
+        optimizer.step()
+    assert_close(model.state_dict(), before)
+
+
+def test_a_loaded_bundle_leaves_the_memory_alone(tmp_path):
+    dynamo_xla.export(
+        torch.nn.Linear(4, 4), (torch.ones(1, 4),), tmp_path / "b", platforms=["cuda"]
+    )
+    taken = run_python(f"""
+        import torch, dynamo_xla
+        free = torch.cuda.mem_get_info()[0]
+        dynamo_xla.load({str(tmp_path / "b")!r}, device="cuda")(torch.ones(1, 4))
+        print(free - torch.cuda.mem_get_info()[0])
+    """)
+    assert int(taken) < 2**31
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,7 @@ class Bundle:
         stored = load_file(files["weights"])
         with torch.inference_mode(False):
             self._weights = [stored[name].clone() for name in manifest["weights"]]  # now aligned
+        devices.start_jax()
         try:
             self._program = program.read(files["program"].read_bytes(), manifest, self._weights)
         except ValueError as error:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 
+from dynamo_xla import devices
 from dynamo_xla.bundle import guards
 from dynamo_xla.bundle import manifest as format_
 from dynamo_xla.bundle.program import constraints
@@ -27,7 +28,7 @@ from dynamo_xla.lowering import context, eager_checks, nodes, registry, support,
 from dynamo_xla.lowering.padding import batch_independence
 from dynamo_xla.lowering.passes import normalise
 from dynamo_xla.lowering.program import Program, Results
-from dynamo_xla.lowering.targets import target_for
+from dynamo_xla.lowering.targets import ELSEWHERE, target_for
 from dynamo_xla.user_code import positional_names
 
 _WRITES = (
@@ -39,7 +40,10 @@ _WRITES = (
 
 @dataclass(frozen=True)
 class Traced:
-    exported: jax.export.Exported
+    #: None if no platform was asked for. Then `function` is the portable program.
+    exported: Any
+    function: Callable[..., Sequence[jax.Array]]
+    types: Sequence[jax.ShapeDtypeStruct]
     weights: dict[str, Tensor]
     #: The manifest, but for its format and files.
     description: dict[str, Any]
@@ -111,7 +115,7 @@ def _lowered(
     program_for = functools.partial(Program, graph, layouts, (), updated, dense, exported=True)
     types = [jax.ShapeDtypeStruct(layout.shape, TO_NUMPY[layout.dtype]) for layout in layouts]
     types += [jax.ShapeDtypeStruct((), TO_NUMPY[torch.int64])] * bool(draws)
-    exported, lowered = _exported(program_for, types, platforms, draws)
+    exported, function, lowered = _exported(program_for, types, platforms, draws)
 
     arguments, input_names = _encode_arguments(module, args, kwargs)
     position = {id(node): index for index, node in reversed(list(enumerate(outputs)))}
@@ -140,7 +144,7 @@ def _lowered(
             for c in lowered.checks
         ],
     }
-    return Traced(exported, weights, description)
+    return Traced(exported, function, types, weights, description)
 
 
 @torch.no_grad()
@@ -176,16 +180,18 @@ def _has_independent_rows(graph: torch.fx.Graph, inputs: Sequence[Node]) -> bool
 
 def _exported(
     program_for: Callable[..., Program], types: Sequence[Any], platforms: Sequence[str], draws: int
-) -> tuple[jax.export.Exported, Results]:
+) -> tuple[Any, Callable[..., Sequence[jax.Array]], Results]:
     """Export one program for each platform, from its own target.
 
-    Also returns the last one's results.
+    Also returns the function that was exported, and the last program's results.
     """
     results: list[Results] = []
 
     def run_on(platform: str, *arrays: jax.Array) -> Sequence[jax.Array]:
-        target = target_for(platform)
-        program = program_for(target, earlier_checks=results[-1].checks if results else ())
+        target = target_for(platform) if platforms else ELSEWHERE
+        program = program_for(
+            target, earlier_checks=results[-1].checks if results and platforms else ()
+        )
         # Without this, accelerators would multiply float32 with fewer bits.
         with jax.default_matmul_precision("highest" if target.precision else None):
             results.append(program(*arrays))
@@ -194,15 +200,19 @@ def _exported(
     def function(*arrays: jax.Array) -> Sequence[jax.Array]:
         if draws:  # a bundle takes one seed, whatever it draws
             arrays = *arrays[:-1], context.mixed_seed(arrays[-1], jnp.arange(draws))
-        if len(platforms) == 1:
-            return run_on(platforms[0], *arrays)
+        if len(platforms) <= 1:
+            return run_on("".join(platforms), *arrays)
         branches = {platform: functools.partial(run_on, platform) for platform in platforms}
         return jax.lax.platform_dependent(*arrays, **branches)
 
+    devices.start_jax()
     with pjrt.own_jax_settings():
         jitted = jax.jit(function, keep_unused=True)
+        if not platforms:
+            jitted.trace(*types)
+            return None, jitted, results[-1]
         try:
-            return jax.export.export(jitted, platforms=platforms)(*types), results[-1]
+            return jax.export.export(jitted, platforms=platforms)(*types), jitted, results[-1]
         except LoweringError as error:
             if all(isinstance(size, int) for each in types for size in each.shape):
                 raise

@@ -48,7 +48,7 @@ def parser() -> argparse.ArgumentParser:
     add("--check", action="store_true", help="name the first op that differs from eager")
 
     add = command("export", "Write a model as a StableHLO bundle.")
-    add("path", type=Path, metavar="FOLDER", help="where to write it")
+    add("path", type=Path, metavar="PATH", help="a folder, or FILE.mlir for plain StableHLO")
     add("--static", action="store_true", help="fix the batch size and length at the example's")
     add("--platform", action="append", choices=["cpu", "cuda", "rocm", "tpu"], help="may repeat")
 

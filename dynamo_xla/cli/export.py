@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from dynamo_xla import progress
+from dynamo_xla.bundle.plain import export_stablehlo
 from dynamo_xla.bundle.writing import export_with_task
 from dynamo_xla.cli.common import load_module
 from dynamo_xla.compat import dynamo
@@ -15,14 +16,22 @@ from dynamo_xla.model import Model, ModelError
 
 def main(arguments: argparse.Namespace) -> int:
     model = tasks.with_task(load_module(arguments), arguments.trust_remote_code)
+    is_plain = arguments.path.suffix == ".mlir"
+    if is_plain and arguments.platform:
+        raise ModelError("Plain StableHLO is for no one platform. Leave out --platform.")
     platforms, task = arguments.platform or ["cpu"], model.task and tasks.packed(model)
-    inputs, shapes = (model.inputs, None) if arguments.static else _with_free_sizes(model)
+    inputs, shapes = (
+        (model.inputs, None) if arguments.static or is_plain else _with_free_sizes(model)
+    )
     try:
         with progress.stage(f"exporting {model.name}"):
-            export_with_task(model.function, inputs, arguments.path, shapes, platforms, task)
+            if is_plain:
+                export_stablehlo(model.function, inputs, arguments.path)
+            else:
+                export_with_task(model.function, inputs, arguments.path, shapes, platforms, task)
     except (dynamo.UserError, TypeError) as error:
         reason = str(error).strip().partition("\n")[0][:300]
-        fix = "" if arguments.static else " If its sizes are fixed, pass --static."
+        fix = "" if shapes is None else " If its sizes are fixed, pass --static."
         raise ModelError(f"Cannot export {model.name}: {reason}{fix}") from None
     print(f"Wrote {arguments.path}")
     return 0

@@ -181,3 +181,9 @@ def has_forward_hooks(model: torch.nn.Module) -> bool:
     return bool(everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks) or any(
         part._forward_hooks or part._forward_pre_hooks for part in model.modules()
     )
+
+
+def has_read_gradients() -> bool:
+    """Whether the function being traced has read a `.grad` that was there before the call."""
+    guards = torch._guards.TracingContext.get().guards_context.dynamo_guards
+    return any(".grad" in guard.name and guard.create_fn_name() != "NONE_MATCH" for guard in guards)

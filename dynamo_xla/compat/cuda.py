@@ -2,12 +2,16 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import torch
 from jax import Array
 from jax._src.cudnn import fused_attention_stablehlo as _cudnn
+
+from dynamo_xla.compat import patching
 
 
 def unowned(
@@ -23,17 +27,19 @@ def keep_busy(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 
 
-_OLDEST_CARD = 8.0
+#: From each compute capability on, the widest head that cuDNN's attention takes.
+_WIDEST_HEADS = {9.0: 256, 8.0: 128, 0.0: 0}
 
 
 @functools.cache
-def has_cudnn_attention() -> bool:
-    """Whether cuDNN's attention can be used. With no GPU here, assume that the target has it."""
+def widest_cudnn_head() -> int:
+    """0 if cuDNN's attention cannot be used. With no GPU here, assume that the target has it."""
     if _cudnn.cuda_versions is None:
-        return False
+        return 0
+    oldest = 8.0
     with contextlib.suppress(RuntimeError):
-        return all(float(d.compute_capability) >= _OLDEST_CARD for d in jax.devices("cuda"))
-    return True
+        oldest = min(float(device.compute_capability) for device in jax.devices("cuda"))
+    return next(width for least, width in _WIDEST_HEADS.items() if oldest >= least)
 
 
 def cudnn_attention(
@@ -45,4 +51,12 @@ def cudnn_attention(
     """
     mask = _cudnn.MaskType.CAUSAL if is_causal else _cudnn.MaskType.NO_MASK
     options = {"scale": scale, "mask_type": mask, "return_residual": True}
-    return _cudnn.dot_product_attention(query, key, value, bias, **options)  # type: ignore[arg-type]
+    inner = _cudnn._dot_product_attention
+
+    def with_constant_bias(*args: Any) -> Any:
+        """JAX would have cuDNN compute the bias's gradient too, which XLA cannot drop."""
+        named = inspect.signature(inner).bind(*args).arguments
+        return inner(*(named | {"variadic_args": (bias is not None, False)}).values())
+
+    with patching.replaced(_cudnn, "_dot_product_attention", with_constant_bias):
+        return _cudnn.dot_product_attention(query, key, value, bias, **options)  # type: ignore[arg-type]

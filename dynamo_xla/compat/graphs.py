@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch._dynamo import trace_rules
 from torch._higher_order_ops import effects as _effects
 from torch._subclasses.fake_tensor import is_fake
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from dynamo_xla.compat import operators
+from dynamo_xla.compat import modes, operators
 from dynamo_xla.compat.patching import do_nothing, replaced
 
 #: Where the functions live that do nothing but compute their result, or write to an argument.
@@ -201,3 +201,20 @@ def _suits_the_native_op(argument: Any) -> bool:
 def _without_python_kernels() -> contextlib.AbstractContextManager[None]:
     packets = [getattr(torch.ops.aten, name) for name in _NAMES]
     return operators.traced_as({op: None for each in packets for op in (each.default, each.vec)})
+
+
+def functional_graph(function: Callable[..., Any], inputs: Sequence[Any]) -> Graph:
+    """Trace a function that may call autograd, on fake tensors of these shapes and dtypes."""
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with modes.fake_mode():
+        fakes = [torch.empty(x.shape, dtype=x.dtype) for x in inputs]
+    # With Python's dispatcher, batch norm declares that it writes to its statistics.
+    with torch.no_grad(), enable_python_dispatcher():
+        settings: dict[str, Any] = {"tracing_mode": "fake", "_allow_non_fake_inputs": True}
+        module = make_fx(lambda *given: function(*given), **settings)(*fakes)
+        if any(operators.is_mutable(node.target) for node in module.graph.nodes):
+            module = make_fx(torch.func.functionalize(module), **settings)(*fakes)
+    module.graph.eliminate_dead_code()
+    return module.graph

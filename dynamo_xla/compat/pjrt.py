@@ -132,6 +132,13 @@ def own_jax_settings() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def outside_traces() -> Iterator[None]:
+    """Leave the transformations and the mesh that the caller is in."""
+    with _core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        yield
+
+
 def forget_lowered_programs() -> None:
     """Clear the two caches of JAX that would grow with every compile."""
     # From jax 0.11 an entry of this weak cache holds its own key, and so its executable.

@@ -11,6 +11,8 @@ class Precision(NamedTuple):
     matmuls: str
     convolutions: str
     recurrences: str
+    #: torch's switch for it, by which users escape its NaNs.
+    cudnn_attention: bool = False
 
 
 def _switch(kind: str) -> str:
@@ -25,7 +27,9 @@ def _switch(kind: str) -> str:
 
 
 def on_cuda() -> Precision:
-    return Precision(_switch("matmul"), _switch("conv"), _switch("rnn"))
+    return Precision(
+        _switch("matmul"), _switch("conv"), _switch("rnn"), torch.backends.cuda.cudnn_sdp_enabled()
+    )
 
 
 def elsewhere() -> Precision:

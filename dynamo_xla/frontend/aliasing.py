@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from dynamo_xla.compat import dynamo, frames, modes
+from dynamo_xla.layout import span_of
 
 #: Two inputs' positions, the distance between their addresses, and whether their storage is one.
 Overlap = tuple[int, int, int, bool]
@@ -51,7 +52,9 @@ def _overlaps(
         return set()
     found = set()
     reaching: list[tuple[int, int, int]] = []
-    for start, end, position in sorted(_span(args[p], p) for p in positions if args[p].numel()):
+    for start, end, position in sorted(
+        (*span_of(args[p]), p) for p in positions if args[p].numel()
+    ):
         reaching = [span for span in reaching if span[1] > start]
         for other_start, _, other in reaching:
             if position in written or other in written:
@@ -59,8 +62,3 @@ def _overlaps(
                 found.add((other, position, start - other_start, is_one))
         reaching.append((start, end, position))
     return found
-
-
-def _span(tensor: Tensor, position: int) -> tuple[int, int, int]:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize, position

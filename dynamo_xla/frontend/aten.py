@@ -53,7 +53,10 @@ def compile_aten(module: GraphModule, options: Options, origin: Origin) -> tuple
         )
 
     normalise(module.graph)
-    parts = partition(module.graph, make_segment, guarded=origin.cause is not Cause.BACKWARD)
+    refuses = select_placement.placement_for(module.graph, options).target.refuses
+    parts = partition(
+        module.graph, make_segment, guarded=origin.cause is not Cause.BACKWARD, refuses=refuses
+    )
     if parts.fallbacks and options.full_graph:
         return dynamo.boxed_function(
             functools.partial(refuse, parts.fallbacks[0], origin.name)

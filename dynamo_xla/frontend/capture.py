@@ -100,10 +100,11 @@ class _Call(threading.local):
     weight_names: Callable[[], Mapping[int, str]] = staticmethod(dict)
     #: Asked once Dynamo has traced the function: why its graph must not run.
     unsupported_reason: Callable[[], str | None] = staticmethod(lambda: None)
+    optimizers: Sequence[Any] = ()
     has_run = False
 
     def forget_optimizers(self) -> None:
-        del self.weight_names, self.unsupported_reason
+        del self.weight_names, self.unsupported_reason, self.optimizers
 
 
 @dataclasses.dataclass(eq=False)
@@ -140,6 +141,8 @@ class _Backend:
             if self.whole_step and isinstance(x, torch.Tensor) and x.requires_grad
         ]
         history, call = self.history, self.call
+        dropping = [at for at, each in enumerate(call.optimizers) if each.drops_gradients]
+        dropping = [] if dropping and capturing.has_read_gradients() else dropping
 
         def run_counted(*args: Any) -> Any:
             # A traced backward() would skip these hooks without a word.
@@ -148,6 +151,8 @@ class _Backend:
                     "a parameter has a gradient hook",
                     "Remove the hook, and change `.grad` after backward() instead.",
                 )
+            for at in dropping:  # Dynamo would hold the old gradients until the new ones exist
+                call.optimizers[at].zero_grad()
             history.calls += 1
             call.has_run = True
             return run(*args)

@@ -22,7 +22,7 @@ from dynamo_xla.gc_tuning import collecting_rarely
 from dynamo_xla.graph.fingerprint import fingerprint
 from dynamo_xla.graph.inputs import Input
 from dynamo_xla.layout import Layout
-from dynamo_xla.lowering import expansion, nodes, registry
+from dynamo_xla.lowering import expansion, nodes, support
 from dynamo_xla.lowering.expansion import TensorSpec
 from dynamo_xla.lowering.passes import normalise
 from dynamo_xla.lowering.program import Program
@@ -53,7 +53,11 @@ class Recording:
             return results.arrays, Description(described, checks)
 
         def identity() -> object | None:
-            return None if registry.has_external_rules() else (fingerprint(self.graph), target.name)
+            return (
+                None
+                if support.runs_users_code(self.graph)
+                else (fingerprint(self.graph), target.name)
+            )
 
         return Source(name, Signature(tuple(inputs), (), tuple(range(donated))), function, identity)
 

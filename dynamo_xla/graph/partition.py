@@ -34,6 +34,7 @@ class Piece(NamedTuple):
 
 
 SegmentMaker = Callable[[Piece, FallbackReason | None], Segment]
+Refusal = Callable[[Node], str | None]
 
 
 @dataclass
@@ -43,16 +44,22 @@ class Partition:
     fallbacks: list[FallbackReason] = field(default_factory=list)
 
 
-def partition(graph: Graph, make_segment: SegmentMaker, *, guarded: bool) -> Partition:
+def partition(
+    graph: Graph, make_segment: SegmentMaker, *, guarded: bool, refuses: Refusal = lambda node: None
+) -> Partition:
     """Cut a graph into segments and a host graph.
 
     `guarded` says that the graph's static inputs always have their traced sizes and strides.
+    `refuses` says why the platform cannot run a node that has a rule.
     """
-    return _Partitioner(graph, make_segment, guarded).run()
+    return _Partitioner(graph, make_segment, guarded, refuses).run()
 
 
 class _Partitioner:
-    def __init__(self, graph: Graph, make_segment: SegmentMaker, guarded: bool) -> None:
+    def __init__(
+        self, graph: Graph, make_segment: SegmentMaker, guarded: bool, refuses: Refusal
+    ) -> None:
+        self.refuses = refuses
         self.graph, self.make_segment, self.guarded = graph, make_segment, guarded
         self.parts = Partition()
         self.order = {node: index for index, node in enumerate(graph.nodes)}
@@ -87,7 +94,7 @@ class _Partitioner:
             self.floating.add(node)
         elif not support.is_tensor_op(node):
             self.place_plumbing(node)
-        elif _writes_input(node) and not support.types_refusal(node):
+        elif _writes_input(node) and not (support.types_refusal(node) or self.refuses(node)):
             self.keep_to_one_gpu(node)
             self.updates[nodes.source_of(node)] = node
             self.members[node] = None
@@ -95,7 +102,7 @@ class _Partitioner:
             self.reads_host_storage(node) or not support.unsupported_reason(node)
         ):
             self.floating.add(node)
-        elif refusal := support.unsupported_reason(node):
+        elif refusal := self.refuses(node) or support.unsupported_reason(node):
             self.fall_back(node, fallback_reasons.from_refusal(node, refusal))
         else:
             self.keep_to_one_gpu(node)

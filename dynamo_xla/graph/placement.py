@@ -20,7 +20,7 @@ from dynamo_xla.lowering.targets import target_for
 from dynamo_xla.runtime import signals
 from dynamo_xla.runtime.launcher import Launcher
 from dynamo_xla.runtime.memory.cpu import Host
-from dynamo_xla.runtime.memory.cuda import Cuda
+from dynamo_xla.runtime.memory.cuda import Cuda, cuda_device_of
 from dynamo_xla.runtime.memory.other_device import Resident
 
 
@@ -34,6 +34,8 @@ class Placement:
     platform = "cpu"
     #: Whether a failed data check is raised after the call that met it.
     async_errors = False
+    #: Whether a call that updates tensors takes the failure code of the call before it.
+    chains_failures = False
     #: Whether the CPU's hottest ops run on kernels of our own.
     kernels = True
 
@@ -77,14 +79,18 @@ class OnDevice(Placement):
 class OnCuda(OnDevice):
     """CUDA tensors on their own GPU."""
 
-    async_errors = True
+    async_errors = chains_failures = True
+
+    def launcher(self, source: Source) -> Launcher:
+        cuda_device_of(self.device).empty_torch_cache()  # for the autotuner, and for the scratch
+        return super().launcher(source)
 
     def placed(self, source: Source) -> Source:
         signature = dataclasses.replace(source.signature, brings_outputs=True)
         return dataclasses.replace(source, signature=signature)
 
     def launcher_for(self, source: Source, executable: Executable) -> Launcher:
-        return Launcher(Cuda(self.device, executable, source.signature))
+        return Launcher(Cuda(self.device, executable, source.signature, overlaps=True))
 
 
 class OnMesh(OnDevice):

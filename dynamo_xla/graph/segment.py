@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
@@ -27,7 +28,7 @@ from dynamo_xla.graph.inputs import Input
 from dynamo_xla.graph.padded_call import PaddedCall, Shapes
 from dynamo_xla.graph.placement import Placement
 from dynamo_xla.layout import Layout, dense_strides, memory_order
-from dynamo_xla.lowering import nodes, registry, support, symbolic
+from dynamo_xla.lowering import nodes, support, symbolic
 from dynamo_xla.lowering.padding.analysis import StaticReason
 from dynamo_xla.lowering.program import Program
 from dynamo_xla.lowering.targets import target_for
@@ -226,14 +227,27 @@ class Segment:
             scalars, static = [*scalars, *padded.true_sizes], padded.static
         seeds = len(support.random_ops(self.graph))
         weights = frozenset(i for i in range(len(tensors)) if self.input(i).is_weight)
-        signature = Signature(layouts, tuple(map(type, scalars)), self.updated, seeds, weights)
+        target = self.placement.target if kernels else target_for(self.placement.platform)
+        follows = self.placement.chains_failures and bool(self.updated)
+        signature = Signature(
+            *(layouts, tuple(map(type, scalars)), self.updated, seeds, weights),
+            follows_failure=follows,
+            is_narrow=not target.has_float64,
+        )
         examples = [nodes.example(node) for node in self._results[len(self.updated) :]]
         traced = [_traced_layout(example) for example in examples]
         gaps = {} if padded else self._shapes.inherited_strides(tensors)
-        target = self.placement.target if kernels else target_for(self.placement.platform)
         partitioned = self.placement.partitioned
         program = Program(
-            self.graph, layouts, static, self.updated, traced, target, partitioned, bucket=bucket
+            self.graph,
+            layouts,
+            static,
+            self.updated,
+            traced,
+            target,
+            partitioned,
+            bucket=bucket,
+            follows_failure=follows,
         )
 
         def function(*arrays: jax.Array) -> tuple[Sequence[jax.Array], Description]:
@@ -249,11 +263,14 @@ class Segment:
             ]
             # Counted past the inputs, so that a graph with symbolic sizes gives the same program.
             checks = [(c.error, c.message, c.node - self.input_count) for c in results.checks]
+            if checks and signature.is_narrow:
+                failure = jnp.clip(results.arrays[-1], -(2**31), 2**31 - 1).astype(jnp.int32)
+                return [*results.arrays[:-1], failure], Description(outputs, checks)
             return results.arrays, Description(outputs, checks)
 
         def identity() -> object | None:
-            if registry.has_external_rules():
-                return None  # their code can depend on anything
+            if support.runs_users_code(self.graph):
+                return None
             return (
                 self.fingerprint,
                 target.name,

@@ -126,7 +126,7 @@ class _Loader:
         wide, narrow = {}, {}
         for name, weight in empty.named_parameters():
             own = names.get_name(name, (".weight", ".bias"))
-            if (info := self._unread.pop(own, None)) is None:
+            if (info := self._unread.pop(own or name, None)) is None:
                 raise ValueError(f"it has no tensor for {name}")
             if [n for n in info.shape if n > 1] != [n for n in weight.shape if n > 1]:
                 raise ValueError(f"{own} has shape {[*info.shape]}, not {[*weight.shape]}")

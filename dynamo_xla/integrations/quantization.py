@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -124,7 +124,7 @@ class BlockLinear(_WithBlocks):
         return block_linear(x, self.tiles, self.bias, self.format, self.rows)
 
 
-class BlockEmbedding(_WithBlocks, nn.Embedding):
+class BlockEmbedding(_WithBlocks, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         return self.rows_at(input)
 
@@ -155,10 +155,10 @@ def use_blocks(model: nn.Module, blocks_of: Callable[[Any], Blocks | None]) -> N
     found = [(layer, blocks_of(layer)) for layer in model.modules() if takes_blocks(layer)]
     for layer, blocks in found:
         if blocks is not None:
-            dtype = layer.weight.dtype
+            dtype = layer.get_parameter("weight").dtype
             del layer.weight
-            layer.__class__ = _with_blocks(type(layer))
-            layer.hold(blocks, dtype)
+            layer.__class__ = _with_blocks(type(layer))  # type: ignore[arg-type]
+            cast(_WithBlocks, layer).hold(blocks, dtype)
 
 
 def to_int4(model: nn.Module) -> None:

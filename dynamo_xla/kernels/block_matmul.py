@@ -129,9 +129,9 @@ def _block_matmul(
     for (task,) in tasks(ceil_div(rows, _ROWS_ROUNDED_AT_ONCE)):
         first = task * _ROWS_ROUNDED_AT_ONCE
         for row in loop(first, minimum(first + _ROWS_ROUNDED_AT_ONCE, rows)):
-            for group in loop(groups):
-                entry = rounded + (group * rows + row) * entry_words
-                _round_group(x + (row * groups + group) * form.group, entry, form)
+            for place in loop(groups):
+                entry = rounded + (place * rows + row) * entry_words
+                _round_group(x + (row * groups + place) * form.group, entry, form)
     width, together = at_once * TILE, target().registers // 16
     sums = local((1 if has_one_row else _TASK_ROWS) * width)
     for down, across in tasks(ceil_div(rows, _TASK_ROWS), ceil_div(sizes.tiles, sizes.task_tiles)):

@@ -1,7 +1,8 @@
 """Failures of data checks on a GPU. Reading one would make the host wait, so it is read later.
 
-It is always read before its results can reach the weights: by the next launch, by the backward
-pass, or by an optimizer's step.
+It is always read before its results can reach the weights through the backward pass or an
+optimizer's step. The next launch need not wait for it: one that updates tensors takes the failure
+code along, and updates nothing if that is set.
 """
 
 import threading
@@ -9,29 +10,37 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
+
 from dynamo_xla.compat import dynamo, modes, optimizers, pytree
 
 
 @dataclass
 class _Unread:
+    failure: jax.Array
     #: Waits for the execution, and gives what eager would have raised, if anything.
-    error: Callable[[], Exception | None]
+    error: Callable[[jax.Array], Exception | None]
     #: Take back what the host has done in the belief that all went well.
     undo: list[Callable[[], None]] = field(default_factory=list)
 
 
 class _Mailbox:
-    """One thread's unread error. There is at most one, as each launch reads the last."""
+    """One thread's unread failure codes, the oldest first. There are at most two."""
 
-    unread: _Unread | None = None
+    def __init__(self) -> None:
+        self.unread: list[_Unread] = []
 
-    def raise_unread(self, *_: Any) -> None:
-        unread, self.unread = self.unread, None
-        if unread is not None and (error := unread.error()) is not None:
-            for undo in unread.undo:
-                undo()
-            error.add_note("An earlier call on the GPU met this. That call has updated nothing.")
-            raise error
+    def raise_unread(self, *_: Any, leaving: int = 0) -> None:
+        while len(self.unread) > leaving:
+            first = self.unread.pop(0)
+            if (error := first.error(first.failure)) is not None:
+                void, self.unread = [first, *self.unread], []
+                for undo in (undo for call in void for undo in call.undo):
+                    undo()
+                error.add_note(
+                    "An earlier call on the GPU met this. No call since has updated anything."
+                )
+                raise error
 
 
 class _OfThread(threading.local):
@@ -42,9 +51,20 @@ class _OfThread(threading.local):
 _of_thread = _OfThread()
 
 
-def read_later(error: Callable[[], Exception | None]) -> None:
+def read_later(failure: jax.Array, error: Callable[[jax.Array], Exception | None]) -> None:
     optimizers.before_every_eager_step(_before_a_step)
-    _of_thread.mailbox.unread = _Unread(error)
+    failure.copy_to_host_async()
+    _of_thread.mailbox.unread.append(_Unread(failure, error))
+
+
+def still_running(is_running_here: Callable[[jax.Array], bool]) -> jax.Array | None:
+    """Read all failure codes, but return the last one instead if its execution is still running."""
+    mailbox = _of_thread.mailbox
+    mailbox.raise_unread(leaving=1)
+    if mailbox.unread and is_running_here(failure := mailbox.unread[0].failure):
+        return failure
+    mailbox.raise_unread()
+    return None
 
 
 def _before_a_step(*_: Any) -> None:
@@ -54,8 +74,8 @@ def _before_a_step(*_: Any) -> None:
 
 def if_it_has_failed(undo: Callable[[], None]) -> None:
     """Call `undo` if this thread's last execution turns out to have failed."""
-    if (unread := _of_thread.mailbox.unread) is not None:
-        unread.undo.append(undo)
+    if unread := _of_thread.mailbox.unread:
+        unread[-1].undo.append(undo)
 
 
 def raise_unread() -> None:
@@ -67,7 +87,7 @@ def read_before_backward(forward: Callable[..., Any]) -> Callable[..., Any]:
 
     def run(*args: Any) -> Any:
         results, mailbox = forward(*args), _of_thread.mailbox
-        if mailbox.unread is not None:
+        if mailbox.unread:
             for node in {getattr(x, "grad_fn", None) for x in pytree.tree_leaves(results)} - {None}:
                 node.register_prehook(mailbox.raise_unread)  # type: ignore[union-attr]
         return results

@@ -1,12 +1,10 @@
 """Running an executable: bind the inputs, run, check, wrap the outputs."""
 
-import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,14 +31,15 @@ class Launcher:
         layouts = [self._signature.inputs[index] for index in self._signature.updated]
         layouts += [output.layout for output in self.executable.description.outputs]
         types = [(layout.stored_shape, TO_NUMPY[layout.dtype]) for layout in layouts]
-        types += [((2,), np.dtype(np.int64))] * bool(self._checks)
+        types += [self._signature.failure_type] * bool(self._checks)
         placed = self.executable.result_shardings or [self.device.sharding] * len(types)
         return [jax.ShapeDtypeStruct(*t, sharding=s) for t, s in zip(types, placed, strict=True)]
 
     def __call__(
         self, tensors: Sequence[Tensor], scalars: Sequence[Any], seeds: Any
     ) -> list[Tensor]:
-        async_errors.raise_unread()
+        if not self._memory.overlaps:
+            async_errors.raise_unread()
         self._memory.sync_inputs(tensors)
         started = time.perf_counter()
         try:
@@ -56,7 +55,7 @@ class Launcher:
             if host_memory.waiting:
                 host_memory.release()
         if self._checks and self._memory.async_errors:
-            async_errors.read_later(functools.partial(self._error, results[-1]))
+            async_errors.read_later(results[-1], self._error)
         elif self._checks and (error := self._error(results[-1])):
             raise error
         return self._memory.wrap(results)

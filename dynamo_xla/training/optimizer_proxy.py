@@ -24,6 +24,8 @@ class OptimizerProxy:
         self.groups: list[dict[str, Any]] = optimizer.param_groups
         self.stepped: tuple[int, ...] = ()
         self.twin: Any = None
+        #: Whether the trace under way has set the gradients to None.
+        self.drops_gradients = False
 
     def prepare(self, optimizer: optim.Optimizer) -> None:
         self.groups, self.stepped = optimizer.param_groups, ()
@@ -31,10 +33,18 @@ class OptimizerProxy:
         self.twin.__dict__ = optimizer.__dict__
 
     def finish(self, optimizer: optim.Optimizer) -> None:
+        self.drops_gradients = False
         if self.stepped:
             optimizers.mark_stepped(optimizer)
 
+    @torch.compiler.assume_constant_result
+    def _note_dropping(self) -> bool:
+        self.drops_gradients = True
+        return True
+
     def zero_grad(self, set_to_none: bool = True) -> None:
+        if set_to_none:
+            self._note_dropping()
         for group in self.groups:
             for p in group["params"]:
                 if set_to_none:

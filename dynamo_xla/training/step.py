@@ -71,6 +71,7 @@ class TrainingStep:
             call.unsupported_reason = lambda: next(
                 filter(None, starmap(capture_checks.in_trace, pairs)), None
             )
+            call.optimizers = [proxy for _, proxy in pairs]
             stack.callback(call.forget_optimizers)
             for optimizer, proxy in pairs:
                 proxy.prepare(optimizer)

@@ -47,6 +47,7 @@ class Attending:
     first_query: Any = None
     dropout: float = 0.0
     seed: Array | None = None
+    is_differentiated: bool = False
 
     @property
     def factor(self) -> float:
@@ -145,6 +146,7 @@ def gradients(given: Attending, grad: Array, of_bias: bool = False) -> Sequence[
     The softmax is recomputed.
     """
     names = ("query", "key", "value", "bias")[: 3 + of_bias]
+    given = dataclasses.replace(given, is_differentiated=True)
     form: Callable[..., Any] = _in_bands if of_bias else attend
 
     def run(*arrays: Any) -> Array:

@@ -7,11 +7,16 @@ from dynamo_xla.lowering.targets import simplifier
 from dynamo_xla.lowering.targets.cpu import CPU
 from dynamo_xla.lowering.targets.cpu.kernels import WITH_KERNELS
 from dynamo_xla.lowering.targets.cuda import CUDA
+from dynamo_xla.lowering.targets.tpu import TPU
 
 #: The plain definition of every op, for a platform that has no target of its own.
 PORTABLE = Target("portable", precision=precision.elsewhere)
-BY_PLATFORM = {"cpu": CPU, "cuda": CUDA}
-for _target in (PORTABLE, CPU, CUDA):
+#: For runtimes other than XLA. Few of them have float64, and none needs XLA's workarounds.
+ELSEWHERE = Target(
+    "elsewhere", precision=precision.elsewhere, refuses=TPU.refuses, has_float64=False
+)
+BY_PLATFORM = {"cpu": CPU, "cuda": CUDA, "tpu": TPU}
+for _target in (PORTABLE, CPU, CUDA, TPU):
     simplifier.protect(_target)
 
 

@@ -6,7 +6,8 @@ All that comes from the host crosses in one transfer. So XLA's pool holds nothin
 import contextlib
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +22,8 @@ from dynamo_xla.devices import Device
 from dynamo_xla.dtypes import TO_NUMPY
 from dynamo_xla.errors import warn_once
 from dynamo_xla.executable import SCALAR_DTYPES, Executable, Signature
-from dynamo_xla.layout import Layout
+from dynamo_xla.layout import Layout, span_of
+from dynamo_xla.runtime import async_errors
 from dynamo_xla.runtime.memory.other_device import stored_values, write_stored
 from dynamo_xla.runtime.memory.strategy import Strategy, sharing_storage, with_strides
 
@@ -44,7 +46,7 @@ class CudaDevice:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.in_torch = torch.device("cuda", device.in_jax.local_hardware_id or 0)
-        self._views: dict[Place, jax.Array] = {}
+        self._views = OrderedDict[Place, jax.Array]()
 
     def is_home(self, tensor: Tensor) -> bool:
         return tensor.is_cuda
@@ -67,8 +69,14 @@ class CudaDevice:
         """
         return torch.from_dlpack(result)
 
-    def upload(self, host: Tensor) -> Tensor:
-        return host.pin_memory().to(self.in_torch, non_blocking=True)
+    def is_running(self, result: Any) -> bool:
+        return result.devices() == {self.device.in_jax} and not result.is_ready()
+
+    def stream(self) -> Hashable:
+        return torch.cuda.current_stream(self.in_torch)
+
+    def upload(self, host: Tensor, block: Tensor) -> None:
+        block.copy_(host.pin_memory(), non_blocking=True)
 
     def download(self, tensor: Tensor) -> Tensor:
         return tensor.cpu()
@@ -96,16 +104,17 @@ class CudaDevice:
         if 0 in place[1]:
             with jax.enable_x64(True):
                 return jax.device_put(np.empty(place[1], TO_NUMPY[place[2]]), self.device.sharding)
-        array = None if afresh else self._views.get(place)
-        if array is None or array.is_deleted():
+        array = self._views.get(place)
+        if afresh or array is None or array.is_deleted():
             array = self.imported(place)
-            self.remember(place, array)
+        self.remember(place, array)
         return array
 
     def remember(self, place: Place, array: jax.Array) -> None:
-        if len(self._views) >= _MAX_VIEWS:
-            self._views.clear()
         self._views[place] = array
+        self._views.move_to_end(place)
+        if len(self._views) > _MAX_VIEWS:
+            self._views.popitem(last=False)
 
     @functools.cached_property
     def interop(self) -> InteropSupport:
@@ -156,8 +165,8 @@ def cuda_device_of(device: Device) -> CudaDevice:
     return in_use.get(device) or in_use.setdefault(device, CudaDevice(device))
 
 
-#: What XLA asks of an argument, and of a result.
-_READ_ALIGNMENT, _WRITE_ALIGNMENT = 16, 256
+#: What XLA asks of an argument, whether it is donated or not.
+_ALIGNMENT = 16
 
 
 class _Arguments(list[jax.Array]):
@@ -176,8 +185,17 @@ class _Arguments(list[jax.Array]):
 class Cuda(Strategy):
     async_errors = True
 
-    def __init__(self, device: Device, executable: Executable, signature: Signature) -> None:
+    def __init__(
+        self,
+        device: Device,
+        executable: Executable,
+        signature: Signature,
+        *,
+        overlaps: bool = False,
+    ) -> None:
         super().__init__(device, executable, signature)
+        self.overlaps = overlaps
+        self._block: tuple[Hashable, Tensor] | None = None
         self.needs_lock, self._gpu = True, cuda_device_of(device)
         self._interop, self._updated = self._gpu.interop, frozenset(signature.updated)
         self._outputs = [(each, each.layout) for each in executable.description.outputs]
@@ -196,13 +214,21 @@ class Cuda(Strategy):
                 dtype = SCALAR_DTYPES.get(type(value), torch.int64)
                 from_host[len(call.places)] = torch.tensor(value, dtype=dtype, device="cpu")
                 call.places.append(None)
+            if self.signature.follows_failure:  # what it takes if no earlier call is running
+                from_host[len(call.places)] = torch.zeros(2, dtype=torch.int64, device="cpu")
+                call.places.append(None)
             if from_host:
                 self._stage(from_host, call)
             for _, layout in self._outputs:
                 output = torch.empty(layout.stored_shape, dtype=layout.dtype, device=gpu.in_torch)
                 call.outputs.append(output)
                 call.places.append((output.data_ptr(), layout.stored_shape, layout.dtype))
-            call += self._views(call.places)
+            earlier = async_errors.still_running(gpu.is_running) if self.overlaps else None
+            last = len(call.places) - len(self._outputs) - 1
+            is_chained = earlier is not None and self.signature.follows_failure
+            call += self._views(call.places, last if is_chained else None)
+            if earlier is not None and is_chained:
+                call[last] = earlier
         return call
 
     def _locate(self, tensors: Sequence[Tensor], call: _Arguments) -> dict[int, Tensor]:
@@ -211,12 +237,11 @@ class Cuda(Strategy):
         Returns those that are on the host, by position.
         """
         from_host: dict[int, Tensor] = {}
-        shared = sharing_storage(tensors, self.signature.updated) if self._updated else ()
+        shared = _overlapping(tensors, self.signature.updated) if self._updated else ()
         for index, (tensor, layout) in enumerate(zip(tensors, self.signature.inputs, strict=True)):
-            alignment = _WRITE_ALIGNMENT if index in self._updated else _READ_ALIGNMENT
             if not self._gpu.is_home(tensor):
                 from_host[index] = _dense(tensor, layout)
-            elif not layout.dense or tensor.data_ptr() % alignment or index in shared:
+            elif not layout.dense or tensor.data_ptr() % _ALIGNMENT or index in shared:
                 metrics.total.bytes_copied += layout.nbytes
                 tensor = call.copies[index] = _dense(tensor, layout, copy=True)
             call.places.append((tensor.data_ptr(), layout.stored_shape, layout.dtype))
@@ -226,23 +251,28 @@ class Cuda(Strategy):
         size = 0
         for index, tensor in from_host.items():
             call.offsets[index] = size
-            size += -(-tensor.nbytes // _WRITE_ALIGNMENT) * _WRITE_ALIGNMENT
+            size += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         packed = torch.empty(size, dtype=torch.uint8, device="cpu")
         for index, x in from_host.items():
             ctypes.memmove(packed.data_ptr() + call.offsets[index], x.data_ptr(), x.nbytes)
             metrics.total.bytes_copied += x.nbytes
-        call.staged = self._gpu.upload(packed)
+        # At one address, so that XLA's CUDA graph need not be patched. A stream orders its uses.
+        if self._block is None or self._block[0] != self._gpu.stream():
+            self._block = self._gpu.stream(), torch.empty_like(packed, device=self._gpu.in_torch)
+        call.staged = self._block[1]
+        self._gpu.upload(packed, call.staged)
         for index, x in from_host.items():
             address = call.staged.data_ptr() + call.offsets[index]
             call.places[index] = address, tuple(x.shape), x.dtype
 
-    def _views(self, places: Sequence[Place]) -> list[jax.Array]:
+    def _views(self, places: Sequence[Place], unused: int | None) -> list[jax.Array]:
         """The arrays for these places.
 
         One is imported afresh, which orders the execution behind torch's stream.
         """
         gpu = self._gpu
-        fresh = next((at for at in reversed(range(len(places))) if 0 not in places[at][1]), None)
+        filled = (at for at in reversed(range(len(places))) if 0 not in places[at][1])
+        fresh = next((at for at in filled if at != unused), None)
         if not all(self._interop):
             gpu.wait_for_torch()
         arrays = [gpu.view(place, afresh=at == fresh) for at, place in enumerate(places)]
@@ -302,6 +332,18 @@ class Cuda(Strategy):
     def make_room(self) -> bool:
         self._gpu.empty_torch_cache()
         return True
+
+
+def _overlapping(tensors: Sequence[Tensor], updated: Sequence[int]) -> set[int]:
+    """The updated inputs that another input reaches into. Parts of one flat buffer are apart."""
+    if not (found := sharing_storage(tensors, updated)):
+        return found
+    spans = sorted((*span_of(x), at) for at, x in enumerate(tensors) if x.numel())
+    meeting, (reach, farthest) = set(), (0, -1)
+    for start, end, at in spans:
+        meeting |= {at, farthest} if start < reach else set()
+        reach, farthest = max((reach, farthest), (end, at))
+    return found & meeting
 
 
 def _dense(tensor: Tensor, layout: Layout, *, copy: bool = False) -> Tensor:

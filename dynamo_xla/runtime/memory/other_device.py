@@ -15,8 +15,8 @@ from torch import Tensor
 from dynamo_xla import metrics
 from dynamo_xla.compat import storages
 from dynamo_xla.devices import Device
-from dynamo_xla.dtypes import TO_NUMPY, numpy_copy, tensor_copy
-from dynamo_xla.executable import SCALAR_DTYPES, Executable, Signature
+from dynamo_xla.dtypes import numpy_copy, tensor_copy
+from dynamo_xla.executable import Executable, Signature
 from dynamo_xla.layout import Layout
 from dynamo_xla.runtime import staleness
 from dynamo_xla.runtime.memory import shared, writeback
@@ -50,7 +50,7 @@ class Resident(Strategy):
         super().__init__(device, executable, signature)
         self.shardings = shardings or [device.sharding] * len(signature.argument_types())
         self.needs_lock = True  # another call may consume the arrays that this one reads
-        self._may_defer = may_defer
+        self._may_defer, self._dtypes = may_defer, [x for _, x in signature.argument_types()]
         #: What shared tensors held when they were bound.
         self._before: dict[int, Tensor] = {}
         self._weight_bytes = {signature.inputs[index].nbytes for index in signature.weights}
@@ -63,7 +63,7 @@ class Resident(Strategy):
     ) -> list[jax.Array]:
         writeback.refuse_overwritten(tensors, self.signature.updated)
         self._before = {}
-        numbers = [np.array(value, TO_NUMPY[SCALAR_DTYPES[type(value)]]) for value in scalars]
+        numbers = [*map(np.array, scalars, self._dtypes[len(tensors) :])]
         numbers += [seeds] * (seeds is not None)
         with jax.enable_x64(True):
             arrays = [self._to_device(index, tensor) for index, tensor in enumerate(tensors)]
@@ -138,7 +138,9 @@ class Resident(Strategy):
         values = numpy_copy(stored_values(tensor, layout))
         if is_shared and is_updated:
             self._before[index] = tensor_copy(values)
-        array = jax.device_put(values, self.shardings[index])
+        array = jax.device_put(
+            values.astype(self._dtypes[index], copy=False), self.shardings[index]
+        )
         if stays:
             staleness.copies_of(tensor)[key] = staleness.stamp(tensor), array
         return array

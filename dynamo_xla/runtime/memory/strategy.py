@@ -20,6 +20,8 @@ from dynamo_xla.runtime.memory import allocator, writeback
 class Strategy(abc.ABC):
     #: Whether a failed check is read at the next call, so that the host need not wait for this one.
     async_errors = False
+    #: Whether a call may be queued before that is read. Its `bind` then sees to it.
+    overlaps = False
 
     def __init__(self, device: Device, executable: Executable, signature: Signature) -> None:
         self.device, self.executable, self.signature = device, executable, signature

@@ -179,7 +179,7 @@ def _bound(weights: dict[str, Tensor], device: Device) -> dict[str, jax.Array]:
     def bound(x: Tensor) -> jax.Array:
         kind = tuple(x.shape), TO_NUMPY[x.dtype]
         is_shared = on_host and x.is_contiguous() and x.numel() > 0
-        memory = aliases.ANY_MEMORY.from_address(x.data_ptr())
+        memory: Any = aliases.ANY_MEMORY.from_address(x.data_ptr())
         host = np.ndarray(*kind, memory) if is_shared else numpy_copy(x)
         return pjrt.array_maker(*kind, device.in_jax, copy=not is_shared)(host)
 

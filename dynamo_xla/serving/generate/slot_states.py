@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +35,7 @@ class SlotStates:
         """
         if self._on_host:
             for array, by_position in zip(self.arrays, self._by_position, strict=True):
-                memory = ANY_MEMORY.from_address(array.unsafe_buffer_pointer())
+                memory: Any = ANY_MEMORY.from_address(array.unsafe_buffer_pointer())
                 self._reset_in(
                     np.ndarray(array.shape, array.dtype, memory), by_position, slot, origin, count
                 )

@@ -12,7 +12,7 @@ from dynamo_xla.lowering.targets.cpu.modules import ops_in
 #: Brings every denormal into the normal range.
 _SCALE = 2.0**64
 #: By element type: its dtype, and an exponent under which `exp` nears the denormals.
-_TYPES = {"f32": (np.float32, -64.0), "f64": (np.float64, -512.0)}
+_TYPES: dict[str, tuple[type, float]] = {"f32": (np.float32, -64.0), "f64": (np.float64, -512.0)}
 _Step = tuple[Callable[[ir.Value, ir.Value], ir.Value], float, float]
 
 

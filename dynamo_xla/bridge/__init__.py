@@ -1,0 +1,1 @@
+"""JAX functions in torch, and torch modules in JAX."""
