@@ -65,7 +65,8 @@ def _passes(selection: str, log: Path, deadline: float) -> bool:
         _started([*_PYTEST, "-k", selection], log) as process,
         contextlib.suppress(subprocess.TimeoutExpired),
     ):
-        return process.wait(deadline - time.monotonic()) == 0
+        # Without a GPU all are skipped, which pytest also calls a success.
+        return process.wait(deadline - time.monotonic()) == 0 and " PASSED" in log.read_text()
     return False
 
 
@@ -154,7 +155,7 @@ def main() -> int:
                 save(card=card, workloads=results["workloads"] | {name: result})
         save(instruments=_passes("instruments", folder / "instruments.log", deadline))
     print(
-        f"Tests {'passed' if results['tests'] else 'failed'}. "
+        f"Tests {'passed' if results['tests'] else 'did not pass'}. "
         f"Timed {len(results['workloads'])} workloads. See {folder}."
     )
     return 0 if results["tests"] and results["workloads"] else 1

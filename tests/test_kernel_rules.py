@@ -173,7 +173,8 @@ def test_attention_with_grouped_heads(kind, compile):
 def test_layer_norm_and_softmax(dtype):
     args = leaves((5, 30, 77), dtype=dtype)
     agrees(lambda x: F.layer_norm(x, (30, 77)), args, "layer_norm", "layer_norm_backward")
-    agrees(lambda x: x.softmax(-1), args, "softmax", "softmax_backward")
+    # Moved first, the axis gets gradients that differ. Nearly equal ones would cancel to rounding.
+    agrees(lambda x: x.softmax(-1).movedim(-1, 0), args, "softmax", "softmax_backward")
 
 
 def test_cross_entropy():

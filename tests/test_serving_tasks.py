@@ -201,7 +201,7 @@ def test_the_checked_in_bundle_with_a_task_is_served():
 
 
 def loaded(folder, trust=False):
-    options = {"dtype": None, "int8": False, "device": None}
+    options = {"dtype": None, "quantize": None, "device": None}
     return load_for_serving(str(folder), trust_remote_code=trust, **options)
 
 
