@@ -182,6 +182,8 @@ def startup(results: Results) -> Iterator[str]:
     results = dict(results)
     if generation := results.pop("generation", None):
         yield from _first_answers(generation)
+    if not results:
+        return
     runs = ["inductor cold", "xla cold", "inductor warm", "xla warm"]
     yield "The first call of a fresh process in seconds, with empty caches and with warm ones."
     yield _table(

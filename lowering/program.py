@@ -70,7 +70,7 @@ class Program:
             return found[0].arrays
 
         traced = narrowing.narrowed(jax.make_jaxpr(run)(*arrays), narrowing.FLOATS)
-        return dataclasses.replace(found[0], arrays=jaxprs.as_function(traced)(*arrays))
+        return dataclasses.replace(found[0], arrays=tuple(jaxprs.as_function(traced)(*arrays)))
 
     def _can_do_without_float64(self, arrays: Sequence[Array]) -> bool:
         """Always true of a segment. A bundle has no fallback, and so may need float64."""

@@ -127,7 +127,8 @@ def test_the_precision_on_a_gpu_under_old_and_new_switches(switch, in_tf32):
         from dynamo_xla.compat import precision
         {switch}
         precision.elsewhere()
-        print(*(name for name, how in precision.on_cuda()._asdict().items() if how != "highest"))
+        kinds = "matmuls", "convolutions", "recurrences"
+        print(*(kind for kind in kinds if getattr(precision.on_cuda(), kind) != "highest"))
     """
     assert run_python(code).strip() == in_tf32
 

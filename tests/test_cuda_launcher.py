@@ -19,7 +19,7 @@ import dynamo_xla
 from dynamo_xla import devices, metrics
 from dynamo_xla.compat import pjrt
 from dynamo_xla.dtypes import TO_NUMPY, TO_TORCH
-from dynamo_xla.frontend import select_placement
+from dynamo_xla.frontend import capture, select_placement
 from dynamo_xla.graph import partition, placement
 from dynamo_xla.runtime import seeds
 from dynamo_xla.runtime.memory import aliases, cuda
@@ -106,6 +106,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(
         select_placement, "for_cpu_tensors", lambda options: placement.OnCuda(device)
     )
+    monkeypatch.setattr(capture, "_is_on_a_gpu", lambda inputs: True)
     monkeypatch.setattr(optimizer_proxy, "is_on_the_host", lambda count, parameter: True)
     monkeypatch.setattr(pjrt.Runner, "run", lambda *a: gpu.launch(run.__get__(a[0]), a[1]))
     yield gpu

@@ -76,7 +76,7 @@ def test_a_bundle_for_several_platforms_keeps_the_cpus_exactness_and_checks(tmp_
 
     x, index = torch.ones(8, 8192), torch.tensor([0, 1])
     x[0, 37] = torch.nan
-    dynamo_xla.export(Model(), (x, index), tmp_path / "bundle", platforms=["cuda", "cpu"])
+    dynamo_xla.export(Model(), (x, index), tmp_path / "bundle", platforms=["cuda", "tpu", "cpu"])
     loaded = dynamo_xla.load(tmp_path / "bundle")
     with on_xla(executions=1):
         assert_close(loaded(x, index), Model()(x, index))

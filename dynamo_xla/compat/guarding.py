@@ -99,10 +99,10 @@ def _real(variable: Any, effects: Any) -> Any:
         function = types.FunctionType(
             real(variable.code),
             variable.f_globals,
-            argdefs=variable.defaults and real(variable.defaults),
+            argdefs=real(variable.defaults) if variable.defaults else None,
             closure=tuple(types.CellType(real(effects.load_cell(cell))) for cell in cells),
         )
-        function.__kwdefaults__ = variable.kwdefaults and real(variable.kwdefaults)
+        function.__kwdefaults__ = real(variable.kwdefaults) if variable.kwdefaults else None
         return function
     if isinstance(variable, UserDefinedObjectVariable) and variable.source is not None:
         if variable.value in effects and effects.is_modified(variable):

@@ -107,6 +107,10 @@ class _Call(threading.local):
         del self.weight_names, self.unsupported_reason, self.optimizers
 
 
+def _is_on_a_gpu(inputs: Sequence[Any]) -> bool:
+    return any(isinstance(x, torch.Tensor) and x.is_cuda for x in inputs)
+
+
 @dataclasses.dataclass(eq=False)
 class _Backend:
     """The backend of one captured function.
@@ -142,7 +146,9 @@ class _Backend:
         ]
         history, call = self.history, self.call
         dropping = [at for at, each in enumerate(call.optimizers) if each.drops_gradients]
-        dropping = [] if dropping and capturing.has_read_gradients() else dropping
+        # Only a GPU's memory is worth it: a step that then fails has lost the old gradients.
+        if dropping and (not _is_on_a_gpu(example_inputs) or capturing.has_read_gradients()):
+            dropping = []
 
         def run_counted(*args: Any) -> Any:
             # A traced backward() would skip these hooks without a word.
