@@ -143,8 +143,8 @@ def _raised(function: Callable[..., Any], trial: Any, fill: int) -> str | None:
     except torch.linalg.LinAlgError:  # a matrix of equal elements is singular
         return None
     except Exception as error:
-        if operators.is_missing_kernel(error):  # no fault of the arguments
-            return None
+        if operators.is_missing_kernel(error) or operators.is_about_contents(error):
+            return None  # no fault of the true arguments
         return f"{type(error).__name__}: {error}"
     return None
 

@@ -53,3 +53,23 @@ def test_a_number_that_changes_is_checked_in_every_call(function):
         function(BYTES, 7)
     with pytest.raises(RuntimeError):
         compiled(BYTES, 7)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, counts: x.repeat_interleave(counts, output_size=9),
+        lambda x, counts: x.as_strided((2, 2), (1, 2), 8) + 1,
+    ],
+)
+def test_a_call_that_only_the_true_tensors_allow_is_not_refused(function):
+    x, counts = torch.randn(12)[2:5], torch.tensor([2, 3, 4])
+    with on_xla(executions=1):
+        assert torch.equal(xla(function)(x, counts), function(x, counts))
+
+
+def test_counts_and_strides_that_do_not_fit_are_refused():
+    with pytest.raises(RuntimeError):
+        xla(lambda x, n: x.repeat_interleave(n, output_size=9))(BYTES, torch.ones(6).long())
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        xla(lambda x: x.as_strided((2, 2), (1, 2), 8) + 1)(BYTES)

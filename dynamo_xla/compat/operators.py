@@ -157,6 +157,12 @@ def traced_as(kernels: Mapping[OpOverload, Callable[..., Any] | None]) -> Iterat
             op._dispatch_cache.clear()
 
 
+def is_about_contents(error: Exception) -> bool:
+    """Whether eager blames the storage around a tensor, or counts that do not add up."""
+    words = "out of bounds for storage", "allocated size does not match", "all rows of lengths"
+    return any(each in str(error) for each in words)
+
+
 def is_missing_kernel(error: Exception) -> bool:
     """Whether the dispatcher has no kernel for an op on its tensors' device."""
     return isinstance(error, NotImplementedError) and str(error).startswith("Could not run")
