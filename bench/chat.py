@@ -31,7 +31,7 @@ from bench.workloads import SMOLLM
 _MODELS = {"SmolLM2-135M": (64, 5), gguf_file.RANDOM_LLAMA: (24, 3)}
 _SUBJECTS = "river", "clock", "fox", "bridge", "storm", "garden", "ship", "library"
 _TEXT, _PROMPT_CHARACTERS, _QUOTED_CHARACTERS = ROOT / "LICENSE", 4900, 700
-_SLOTS, _CONTEXT, _PERPLEXITY_WINDOW = 8, 2048, 512
+_SLOTS, _CONTEXT, _PERPLEXITY_WINDOW, _OPENING_WORDS = 8, 2048, 512, 8
 _THREADS = str(len(os.sched_getaffinity(0)))
 #: By torch's name for a processor's vector instructions, llama.cpp's.
 _VECTORS = {"AVX2": "AVX2", "AVX512": "AVX512", "DEFAULT": "NEON"}
@@ -41,7 +41,7 @@ Load = Callable[[openai.OpenAI, int], int]
 
 def _ask(client: openai.OpenAI, text: str, tokens: int, **fields: Any) -> Any:
     messages: Any = [{"role": "user", "content": text}]
-    fields |= {"max_tokens": tokens, "temperature": 0, "extra_body": {"ignore_eos": True}}
+    fields = {"max_tokens": tokens, "temperature": 0, "extra_body": {"ignore_eos": True}} | fields
     return client.chat.completions.create(model="m", messages=messages, **fields)
 
 
@@ -64,10 +64,19 @@ def _long_prompt(client: openai.OpenAI, number: int) -> int:
 
 
 def _quotation(client: openai.OpenAI, number: int) -> int:
+    """A passage, and then its first words again. So small a model does not quote when asked to."""
     passage = _words()[10 * number :][:_QUOTED_CHARACTERS]
-    return _ask(
-        client, f"Repeat this text word for word:\n\n{passage}", 128
-    ).usage.completion_tokens
+    opening = " ".join(passage.split(" ")[:_OPENING_WORDS])
+    answer: Any = client.completions.create(
+        model="m", prompt=f"{passage}\n\n{opening}", max_tokens=100, temperature=0
+    )
+    return answer.usage.completion_tokens
+
+
+def _sampled_story(client: openai.OpenAI, number: int) -> int:
+    """Greedy text soon repeats itself, which would flatter speculation."""
+    text = f"Write a long story about a {_SUBJECTS[number // _SLOTS % len(_SUBJECTS)]}."
+    return _ask(client, text, 128, temperature=1, seed=number).usage.completion_tokens
 
 
 def _words() -> str:
@@ -176,13 +185,13 @@ def _with_real_weights(files: Sequence[Path], rounds: int) -> dict[str, Any]:
     for file in files:
         with _ours(file) as running:
             perplexity[file.stem]["ours"] = _our_perplexity(running.client)
-    loads: dict[str, Load] = {
-        "a quotation": _quotation,
-        "a story": functools.partial(_story, tokens=128),
-    }
-    with _ours(files[0]) as guessing, _ours(files[0], "--no-speculation") as plain:
-        speculation = _rates({"with": guessing, "without": plain}, loads, 2 * rounds)
-    return {"perplexity": perplexity, "speculation": speculation}
+    return {"perplexity": perplexity, "speculation": _speculation(files[0], 2 * rounds)}
+
+
+def _speculation(file: Path, rounds: int) -> dict[str, Any]:
+    loads: dict[str, Load] = {"a quotation": _quotation, "a sampled story": _sampled_story}
+    with _ours(file) as guessing, _ours(file, "--no-speculation") as plain:
+        return _rates({"with": guessing, "without": plain}, loads, rounds)
 
 
 def run(only: str = "") -> dict[str, Any]:

@@ -100,6 +100,20 @@ def test_a_bundle_with_every_size_free_gives_eagers_result(function):
     torch.testing.assert_close(padding_helpers.through_a_bundle(function)(x), function(x))
 
 
+@pytest.mark.parametrize(
+    "reshaped", [lambda x: x.flatten(1), lambda x: x.reshape(-1), lambda x: x[:1, :1].contiguous()]
+)
+@pytest.mark.parametrize("width", [3, 7])
+def test_a_write_reaches_a_bundles_reshape_if_it_does_in_eager(reshaped, width):
+    def function(x):
+        result = reshaped(x[..., 1:][..., ::4])
+        x.fill_(2)
+        return result + x.to("cpu", copy=True).double().sum()
+
+    x = torch.randn(4, 5, width)
+    assert_close(padding_helpers.through_a_bundle(function)(x.clone()), function(x))
+
+
 def test_a_bundle_pools_large_windows_of_free_sizes():
     x, pool = torch.randn(2, 3, 14, 39), lambda x: F.max_pool2d(x, 9, 2, 1, return_indices=True)
     assert_close(padding_helpers.through_a_bundle(pool)(x), pool(x))

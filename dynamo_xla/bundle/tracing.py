@@ -20,7 +20,7 @@ from dynamo_xla import devices
 from dynamo_xla.bundle import guards
 from dynamo_xla.bundle import manifest as format_
 from dynamo_xla.bundle.program import constraints
-from dynamo_xla.compat import dynamo, node_meta, operators, pjrt, pytree, symints
+from dynamo_xla.compat import dynamo, modes, node_meta, operators, pjrt, pytree, symints
 from dynamo_xla.dtypes import TO_NUMPY, name_of
 from dynamo_xla.errors import GraphBreakError, LoweringError
 from dynamo_xla.layout import Layout
@@ -153,7 +153,33 @@ def _in_aten(module: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> 
     if eager_checks.refused_call(program.graph_module, node_meta.EXAMPLE):
         # This raises eager's own error, unless only the trial's data was bad.
         module(*args, **kwargs)
+    calls = program.graph.nodes
+    writes = any(operators.is_mutable(node.target) for node in calls)
+    if writes and (copying := next(filter(_copies_what_eager_views, calls), None)):
+        raise GraphBreakError(
+            f"{nodes.op_name(copying)} is a view only for some sizes, and the model writes in "
+            "place.\n  Leave the sizes that reach this op out of dynamic_shapes."
+        )
     return program.run_decompositions(_decompositions())
+
+
+def _copies_what_eager_views(node: Node) -> bool:
+    """`reshape` and its like are traced as copies unless they are views for all sizes."""
+    if not nodes.is_view(node) or not isinstance(result := nodes.example(node), Tensor):
+        return False
+    source = nodes.example(nodes.source_of(node))
+    if not isinstance(source, Tensor) or result.untyped_storage() is source.untyped_storage():
+        return False
+
+    def concrete(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return symints.size_hint(value)
+        shape, strides = ([*map(concrete, each)] for each in (value.shape, value.stride()))
+        return torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
+
+    with modes.quiet_fake_mode():
+        args, kwargs = pytree.tree_map(concrete, nodes.example([node.args, node.kwargs]))
+        return node.target(*args, **kwargs).untyped_storage() is args[0].untyped_storage()  # type: ignore[operator]
 
 
 def _keeps_a_size_that_eager_squeezes(graph: Graph) -> bool:
