@@ -114,6 +114,17 @@ def test_a_write_reaches_a_bundles_reshape_if_it_does_in_eager(reshaped, width):
     assert_close(padding_helpers.through_a_bundle(function)(x.clone()), function(x))
 
 
+def test_a_bundle_writes_to_a_row_that_a_size_selects():
+    def function(x, index):
+        upper = x[..., 1:].triu(x.shape[0] - 8)
+        row = upper.select(0, upper.shape[0] - 7)
+        row.index_copy_(0, index[:1], row.narrow(0, row.shape[0] - 1, 1).flip(0))
+        return upper
+
+    inputs = torch.randn(8, 12), torch.arange(3)
+    assert_close(padding_helpers.through_a_bundle(function)(*inputs), function(*inputs))
+
+
 def test_a_bundle_pools_large_windows_of_free_sizes():
     x, pool = torch.randn(2, 3, 14, 39), lambda x: F.max_pool2d(x, 9, 2, 1, return_indices=True)
     assert_close(padding_helpers.through_a_bundle(pool)(x), pool(x))

@@ -20,7 +20,7 @@ from dynamo_xla import devices
 from dynamo_xla.bundle import guards
 from dynamo_xla.bundle import manifest as format_
 from dynamo_xla.bundle.program import constraints
-from dynamo_xla.compat import dynamo, modes, node_meta, operators, pjrt, pytree, symints
+from dynamo_xla.compat import modes, node_meta, operators, pjrt, pytree, symints
 from dynamo_xla.dtypes import TO_NUMPY, name_of
 from dynamo_xla.errors import GraphBreakError, LoweringError
 from dynamo_xla.layout import Layout
@@ -51,7 +51,8 @@ class Traced:
 
 def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence[str]) -> Traced:
     args, kwargs = ((), dict(args)) if isinstance(args, Mapping) else (tuple(args), {})
-    with contextlib.suppress(GraphBreakError, dynamo.UserError, symints.UndecidedSize):
+    # torch fails in many ways in this mode. A fault of the model's is raised again below.
+    with contextlib.suppress(Exception):
         with symints.guarding_sizes_of_one():
             program = _in_aten(module, args, kwargs, dynamic_shapes)
         if not _keeps_a_size_that_eager_squeezes(program.graph):

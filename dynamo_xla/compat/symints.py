@@ -10,7 +10,6 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource, TensorProperty
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import _config as _fx_config
-from torch.fx.experimental import symbolic_shapes as _shapes
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
@@ -68,10 +67,6 @@ def assumptions(size: torch.SymInt) -> list[Any]:
         found += [symbol >= bounds.lower] if bounds.lower.is_Integer else []
         found += [symbol <= bounds.upper] if bounds.upper.is_Integer else []
     return [*dict.fromkeys(map(env.replace, found))]
-
-
-#: What such a trace raises for an index, computed from a size, whose sign it cannot tell.
-UndecidedSize = _shapes.PendingUnbackedSymbolNotFound
 
 
 def guarding_sizes_of_one() -> contextlib.AbstractContextManager[Any]:
