@@ -1,4 +1,5 @@
 import os
+import random
 from collections import defaultdict
 
 import pytest
@@ -12,8 +13,28 @@ from tests import padding_helpers
 _QUICK_CASES = 1
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sample", metavar="SEED", help="run a quarter of a `sampled` test's cases")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    _mark_slow_cases(items)
+    if seed := config.getoption("--sample"):
+        _sample(config, items, random.Random(seed))
+
+
+def _sample(config, items, choose):
+    cases = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sampled"):
+            cases[item.path, item.originalname].append(item)
+    left_out = {item for own in cases.values() for item in choose.sample(own, len(own) * 3 // 4)}
+    config.hook.pytest_deselected(items=[*left_out])
+    items[:] = [item for item in items if item not in left_out]
+
+
+def _mark_slow_cases(items):
     cases = defaultdict(list)
     for item in items:
         if not item.get_closest_marker("slow"):

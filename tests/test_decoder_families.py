@@ -46,6 +46,7 @@ FAMILIES = {
 
 
 @pytest.mark.slow
+@pytest.mark.sampled
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tokens_are_eagers(family):
     config = hf.AutoConfig.for_model(family, **COMMON, **FAMILIES[family])

@@ -177,6 +177,7 @@ _COUNTS |= {few_channels: 12, small_depthwise: 10}
 _COUNTS |= {normalising: 9, normalising_a_weight: 10, along_an_axis: 20, by_expanded_index: 4}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("make", "seed"), [(make, seed) for make, count in _COUNTS.items() for seed in range(count)]
 )

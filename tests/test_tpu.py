@@ -117,6 +117,7 @@ def test_a_bundle_for_a_tpu(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ZOO)
 @torch.no_grad()
 def test_the_zoo(tpu, name):
