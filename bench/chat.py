@@ -64,7 +64,7 @@ def _long_prompt(client: openai.OpenAI, number: int) -> int:
 
 
 def _quotation(client: openai.OpenAI, number: int) -> int:
-    """A passage, and then its first words again. So small a model does not quote when asked to."""
+    """A passage, and then its first words again, so that the model need not obey a request."""
     passage = _words()[10 * number :][:_QUOTED_CHARACTERS]
     opening = " ".join(passage.split(" ")[:_OPENING_WORDS])
     answer: Any = client.completions.create(

@@ -24,22 +24,22 @@ def pytest_collection_modifyitems(config, items):
         _sample(config, items, random.Random(seed))
 
 
-def _sample(config, items, choose):
+def _cases_by_test(items):
     cases = defaultdict(list)
     for item in items:
-        if item.get_closest_marker("sampled"):
-            cases[item.path, item.originalname].append(item)
-    left_out = {item for own in cases.values() for item in choose.sample(own, len(own) * 3 // 4)}
+        cases[item.path, item.originalname].append(item)
+    return cases.values()
+
+
+def _sample(config, items, choose):
+    tests = _cases_by_test(item for item in items if item.get_closest_marker("sampled"))
+    left_out = {item for own in tests for item in choose.sample(own, len(own) * 3 // 4)}
     config.hook.pytest_deselected(items=[*left_out])
     items[:] = [item for item in items if item not in left_out]
 
 
 def _mark_slow_cases(items):
-    cases = defaultdict(list)
-    for item in items:
-        if not item.get_closest_marker("slow"):
-            cases[item.path, item.originalname].append(item)
-    for own in cases.values():
+    for own in _cases_by_test(item for item in items if not item.get_closest_marker("slow")):
         quick = own[:: -(-len(own) // _QUICK_CASES)]
         for item in own:
             if item not in quick:
