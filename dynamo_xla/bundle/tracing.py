@@ -51,14 +51,21 @@ class Traced:
 
 def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence[str]) -> Traced:
     args, kwargs = ((), dict(args)) if isinstance(args, Mapping) else (tuple(args), {})
-    # torch fails in many ways in this mode. A fault of the model's is raised again below.
-    with contextlib.suppress(Exception):
-        with symints.guarding_sizes_of_one():
-            program = _in_aten(module, args, kwargs, dynamic_shapes)
-        if not _keeps_a_size_that_eager_squeezes(program.graph):
+    if (program := _with_sizes_of_one(module, args, kwargs, dynamic_shapes)) is not None:
+        with contextlib.suppress(GraphBreakError):
             return _lowered(program, module, args, kwargs, platforms)
     # Some models need torch's default: a size of 1 in the example is fixed, and others are over 1.
     return _lowered(_in_aten(module, args, kwargs, dynamic_shapes), module, args, kwargs, platforms)
+
+
+def _with_sizes_of_one(module: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
+    """The program for free sizes that may be 1, or None if torch cannot trace it so."""
+    try:
+        with symints.guarding_sizes_of_one():
+            program = _in_aten(module, args, kwargs, dynamic_shapes)
+    except Exception:  # of many kinds; a fault of the model's is raised by the default trace too
+        return None
+    return None if _keeps_a_size_that_eager_squeezes(program.graph) else program
 
 
 def _lowered(
