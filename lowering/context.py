@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import typing
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +23,8 @@ from dynamo_xla.lowering.nodes import tensors_in
 from dynamo_xla.lowering.registry import Function
 from dynamo_xla.lowering.target import Target
 
+#: A note on the result of a write that has heeded `write_condition()`.
+CONDITIONAL = "conditional"
 _GOLDEN_RATIO_64 = 0x9E3779B97F4A7C15
 #: Among more values than this, the offending one is looked for only if there is one.
 _WORTH_A_BRANCH = 1 << 14
@@ -68,6 +70,8 @@ class Trace:
     true_positions: Array | None = None
     #: While a padded op writes by index: which of its indices are not padding.
     true_indices: Array | None = None
+    #: While a padded op is lowered: the `padding.sizes.Axis` tuple of an argument, by position.
+    axes_of: Callable[[int], Any] | None = None
 
 
 _current: ContextVar[Trace] = ContextVar("dynamo_xla_trace")
@@ -125,7 +129,7 @@ def noted(array: Any, kind: Hashable) -> Any:
 
 
 def write_condition() -> Array | None:
-    """If not None, the current op must write only where this holds, and `note` its result so."""
+    """If not None, the current op must write only where this holds, and note `CONDITIONAL`."""
     return current().conditions.get(current().node)
 
 

@@ -151,6 +151,6 @@ def note_kept_on_failure(new: Array, old: Array) -> None:
 
 def _unless_failed(new: Array, old: Array, failure: Array | None = None) -> Array:
     is_kept = context.noted(new, ("kept", id(old), id(failure)))
-    if failure is None or is_kept or context.noted(new, "conditional"):
+    if failure is None or is_kept or context.noted(new, context.CONDITIONAL):
         return new
     return jnp.where(failure[0] == 0, new, old)

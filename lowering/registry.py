@@ -33,6 +33,7 @@ _built_in: dict[Any, Rule] = {}
 _by_name: dict[str, Rule] = {}
 _external: dict[Any, Rule] = {}
 _decompositions: dict[Any, Callable[..., Any]] = {}
+_decompositions_by_name: dict[str, Callable[..., Any]] = {}
 _revision = 0
 
 
@@ -96,11 +97,11 @@ def lowers(
     return register
 
 
-def lowers_by_name(name: str) -> Callable[[Function], Function]:
+def lowers_by_name(*names: str) -> Callable[[Function], Function]:
     """Register the rule of an op that another library defines, whenever that is imported."""
 
     def register(function: Function) -> Function:
-        _by_name[name] = Rule(function)
+        _by_name.update(dict.fromkeys(names, Rule(function)))
         return function
 
     return register
@@ -111,6 +112,16 @@ def decomposes(*ops: Any) -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         _add(_decompositions, ops, function)
+        return function
+
+    return register
+
+
+def decomposes_by_name(*names: str) -> Callable[[Function], Function]:
+    """`decomposes` for ops that another library defines."""
+
+    def register(function: Function) -> Function:
+        _decompositions_by_name.update(dict.fromkeys(names, function))
         return function
 
     return register
@@ -143,5 +154,9 @@ def own_decompositions() -> dict[Any, Callable[..., Any]]:
     return dict(_decompositions)
 
 
+def own_decomposition_for(op: Any) -> Callable[..., Any] | None:
+    return _decompositions.get(op) or _decompositions_by_name.get(str(op))
+
+
 def decomposition_for(op: Any) -> Callable[..., Any] | None:
-    return _decompositions.get(op) or operators.torch_decomposition(op)
+    return own_decomposition_for(op) or operators.torch_decomposition(op)

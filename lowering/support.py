@@ -111,6 +111,11 @@ def runs_users_code(graph: Graph) -> bool:
     )
 
 
+def runs_users_rule(node: Node) -> bool:
+    rule = registry.rule_for(node.target)
+    return rule is not None and (rule.external or rule.runs_users_code)
+
+
 def random_ops(graph: Graph) -> list[Node]:
     return [*filter(draws_random_numbers, graph.nodes)]
 

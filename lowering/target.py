@@ -4,14 +4,11 @@ from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from dynamo_xla.compat.precision import Precision
 from dynamo_xla.lowering import registry
 from dynamo_xla.lowering.registry import Function
-
-#: Given a graph and its nodes that depend on frozen weights alone.
-FrozenPass = Callable[[Graph, set[Node]], None]
 
 #: Round 16-bit intermediates where eager does.
 EXACT_EVERYWHERE = {"xla_allow_excess_precision": False}
@@ -32,7 +29,6 @@ class Target:
     refuses: Callable[[Node], str | None] = lambda node: None
     #: If not, a graph with no refused node computes its scalars in float32.
     has_float64: bool = True
-    frozen_passes: list[FrozenPass] = field(default_factory=list)
     #: Each may rewrite a StableHLO module in place, and return other options to compile it with.
     module_passes: list[Callable[[Any], dict[str, Any] | None]] = field(default_factory=list)
     #: Each reads XLA's optimised HLO, and may return other options to compile it again with.

@@ -89,8 +89,8 @@ def _checked_call(generator, launched, variant, operands, results):
         _call(variant, inputs, outputs, threads, late)
         assert [x.tobytes() for x in inputs] == before, "an operand was written to"
         runs.append(outputs)
-    # Of a matmul's results, the second is scratch.
-    compared = 1 if "matmul" in variant.name else None
+    # Of a matmul's results, the last is scratch.
+    compared = -1 if "matmul" in variant.name and len(results) > 1 else None
     for other in runs[1:]:
         assert [x.tobytes() for x in other[:compared]] == [x.tobytes() for x in runs[0][:compared]]
     launched.append(variant.name)

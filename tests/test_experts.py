@@ -8,8 +8,6 @@ import torch
 import transformers as hf
 
 import dynamo_xla
-from dynamo_xla.lowering.ops import grouped
-from dynamo_xla.lowering.targets.cpu import CPU
 from tests.helpers import assert_close, gradients, on_xla, xla
 
 
@@ -19,16 +17,17 @@ def whole_numbers(*shape):
 
 @pytest.mark.parametrize("portable", [False, True])
 @pytest.mark.parametrize("shapes", ["2d 3d", "2d 3d turned", "2d 2d", "3d 2d"])
-def test_groups_of_any_sizes(shapes, portable, monkeypatch):
-    for block in (grouped.ragged_matmul, grouped.ragged_outer_matmul) * portable:
-        monkeypatch.delitem(CPU.replacements, block)
+def test_groups_of_any_sizes(shapes, portable):
     x, y = {
         "2d 3d": (whole_numbers(200, 8), whole_numbers(5, 8, 16)),
         "2d 3d turned": (whole_numbers(200, 8), whole_numbers(5, 16, 8).mT),
         "2d 2d": (whole_numbers(8, 200), whole_numbers(200, 16)),
         "3d 2d": (whole_numbers(5, 16, 8), whole_numbers(8, 200)),
     }[shapes]
-    compiled, draws = xla(lambda *args: torch._grouped_mm(*args)), random.Random(0)
+    compiled, draws = (
+        xla(lambda *args: torch._grouped_mm(*args), kernels=not portable),
+        random.Random(0),
+    )
     cuts = [sorted(8 * draws.randrange(26) for _ in range(4)) for _ in range(8)]
     for cut in [[0] * 4, [200] * 4, *cuts]:
         ends = torch.tensor([*cut, 200], dtype=torch.int32)

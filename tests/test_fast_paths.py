@@ -1,4 +1,4 @@
-"""The forms that matmuls, convolutions and attention take in XLA, as a bundle has them."""
+"""The forms that matmuls, convolutions and attention take in XLA, where no kernel runs."""
 
 import random
 import re
@@ -6,11 +6,8 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 import dynamo_xla
-from dynamo_xla.lowering.targets.cpu import matmul, winograd
-from dynamo_xla.runtime.staleness import copies_of
 from tests.helpers import assert_close, check, on_xla, xla
 
 pytestmark = pytest.mark.usefixtures("no_kernels")
@@ -19,49 +16,6 @@ pytestmark = pytest.mark.usefixtures("no_kernels")
 def hlo(function, *args):
     (graph,) = dynamo_xla.explain(function, *args).graphs
     return graph.hlo
-
-
-def kernel(outputs, inputs):
-    return torch.randn(outputs, inputs, 3, 3) / (3 * inputs**0.5)
-
-
-@pytest.fixture
-def winograd_for_small_sizes(monkeypatch):
-    for name in ("_MIN_CHANNELS", "_MIN_PIXELS", "_MIN_WORK"):
-        monkeypatch.setattr(winograd, name, 1)
-    monkeypatch.setattr(winograd, "_PIECE_SIZE", 2000)
-
-
-@pytest.mark.parametrize(
-    ("shape", "padding"),
-    [((1, 5, 3, 3), 0), ((5, 5, 9, 8), 1), ((2, 5, 37, 21), (2, 0))],
-    ids=["one tile", "groups of images", "bands"],
-)
-def test_winograd_in_pieces_that_overlap(winograd_for_small_sizes, shape, padding):
-    def convolve(x, weight, bias):
-        return F.conv2d(x, weight, bias, padding=padding)
-
-    args = torch.randn(shape), kernel(7, 5), torch.randn(7)
-    check(convolve, *args)
-    assert "is-finite" in hlo(convolve, *args)
-
-
-@pytest.mark.parametrize("special", [torch.inf, torch.nan, 3e38])
-def test_winograd_leaves_infinities_and_nan_where_eager_has_them(winograd_for_small_sizes, special):
-    x, weight = torch.rand(1, 4, 8, 8), kernel(3, 4).abs() / 4
-    x[0, 1, 3, 3:5] = special
-    check(lambda x, weight: F.conv2d(x, weight, padding=1), x, weight)
-
-
-@pytest.mark.parametrize("freeze", [False, True])
-@torch.no_grad()
-@pytest.mark.slow
-def test_a_wide_convolution_takes_winograds_form(freeze):
-    model, x = nn.Conv2d(128, 144, 3, padding=1), torch.randn(2, 128, 31, 32)
-    compiled = dynamo_xla.compile(model, freeze=freeze)
-    with on_xla(executions=1):
-        assert_close(compiled(x), model(x))
-    assert hlo(compiled, x).count(" dot(") == 16
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -73,31 +27,6 @@ def test_one_row_times_a_large_weight_in_either_order(dtype, outputs):
     # Small whole numbers add up to the same in any order.
     x, weight = torch.randint(-3, 4, (1, 264)), torch.randint(-3, 4, (outputs, 264))
     check(products, x.to(dtype), weight.to(dtype), weight.to(dtype).T, rtol=0, atol=0)
-
-
-@torch.no_grad()
-def test_a_frozen_weight_is_turned_for_few_rows_and_follows_writes():
-    weight, x = nn.Parameter(torch.randn(48, 40)), torch.randn(4, 48)
-    compiled = xla(lambda x: x @ weight, freeze=True)
-    for _ in range(2):
-        with on_xla(executions=1):
-            assert_close(compiled(x), x @ weight)
-        weight.neg_()
-    ((_, frozen),) = copies_of(weight).values()
-    assert frozen.stride() == (1, 48)
-
-
-def test_a_decoding_step_neither_copies_nor_transposes_its_cache():
-    def step(keys, values, position, q, k, v):
-        keys.index_copy_(2, position, k), values.index_copy_(2, position, v)
-        visible = (torch.arange(keys.shape[2]) <= position)[None]
-        return F.scaled_dot_product_attention(q, keys, values, visible, enable_gqa=True)
-
-    cache = [torch.randn(1, 2, 4096, 64) for _ in range(2)]
-    args = *cache, torch.tensor([70]), *(torch.randn(1, heads, 1, 64) for heads in (6, 2, 2))
-    check(step, *args)
-    (graph,) = dynamo_xla.explain(step, *args).graphs
-    assert graph.scratch_bytes < cache[0].nbytes / 4
 
 
 @torch.no_grad()
@@ -115,20 +44,6 @@ def test_scratch_memory_does_not_grow_along_a_residual_path():
         return dynamo_xla.explain(network, *args).graphs[0].scratch_bytes
 
     assert scratch(10) <= scratch(4)
-
-
-@pytest.mark.parametrize("rows", [1, 2, 40])
-@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float16])
-def test_a_narrow_weight_is_widened_one_block_at_a_time(monkeypatch, rows, dtype):
-    monkeypatch.setattr(matmul, "_BLOCK_SIZE", 1 << 14)
-
-    def products(x, weight, turned):
-        return F.linear(x, weight.float()), x @ weight.T.float(), x @ turned.float()
-
-    x, weight = torch.randint(-3, 4, (rows, 256)).float(), torch.randint(-9, 9, (2011, 256))
-    args = x, weight.to(dtype), weight.to(dtype).T.contiguous()
-    check(products, *args, rtol=0, atol=0)
-    assert dynamo_xla.explain(products, *args).graphs[0].scratch_bytes < weight.numel() * 4 / 2
 
 
 @pytest.mark.parametrize(
@@ -173,7 +88,7 @@ def attention_gradient(q, k, v):
 def test_a_product_after_a_reduction_keeps_the_librarys_reductions(function, shapes):
     args = [torch.randn(shape) for shape in shapes]
     text = hlo(function, *args)
-    assert " reduce(" in text and "reduce-window" not in text
+    assert " reduce(" in text and not re.search(r"= f32\S* reduce-window", text)
     check(function, *args)
 
 
@@ -185,13 +100,6 @@ def test_a_large_sum_keeps_no_axis_of_length_one(shape, axis):
     check(lambda x, y: (x * y).sum(axes), x, y)
     sums = re.findall(r"f32\[([\d,]*)\]\S* reduce\(", hlo(lambda x, y: (x * y).sum(axes), x, y))
     assert not any("1" in sizes.split(",") for sizes in sums)
-
-
-@pytest.mark.parametrize("rows", [48, 128])
-def test_some_rows_leave_a_large_weight_on_the_left(rows):
-    x, weight = torch.randn(rows, 768), torch.randn(800, 768) / 30
-    assert re.search(rf"f32\[800,{rows}\]\S* dot\(", hlo(F.linear, x, weight))
-    check(F.linear, x, weight)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -8,34 +8,19 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map
 
 import dynamo_xla
-from dynamo_xla.lowering.targets.cpu import (
-    channels_last,
-    convolution,
-    depthwise,
-    planes,
-    runs,
-    scans,
-    sorting,
-    sums,
-)
+from dynamo_xla.kernels import winograd
+from dynamo_xla.lowering.targets.cpu import layout, reductions, scans, sorting
+from dynamo_xla.lowering.targets.cpu.kernels import target
 from tests.helpers import assert_close, copies, gradients, on_xla, xla
 
 
 @pytest.fixture(autouse=True)
 def large_forms_for_small_sizes(monkeypatch):
     for module, name, value in [
-        *(
-            (channels_last, "_LARGE", 64),
-            (convolution, "_MANY_CHANNELS", 4),
-            (convolution, "_VECTOR", 3),
-        ),
-        *(
-            (planes, "_PIECE_SIZE", 600),
-            (runs, "PIECE_SIZE", 6000),
-            (depthwise, "_MIN_PLANAR_ROW", 6),
-            (scans, "_LARGE", 4),
-        ),
-        *((sorting, "_SHARED_SIZE", 20), (sorting, "_LONG_ROW", 4), (sums, "_LONG_ROW", 8)),
+        *((layout, "_LARGE", 64), (scans, "_LARGE", 4), (reductions, "_LONG_ROW", 8)),
+        (sorting, "_SHARED_SIZE", 20),
+        *((target, "MIN_WORK", 1), (target, "MIN_ELEMENTS", 1)),
+        *((winograd, "MIN_CHANNELS", 1), (winograd, "MIN_PIXELS", 1)),
     ]:
         monkeypatch.setattr(module, name, value)
 
@@ -65,9 +50,25 @@ def convolving(pick):
 
 
 def long_depthwise(pick):
-    taps, stride = pick([49, 50, 120]), pick([1, 2])
+    taps, stride = pick([31, 32, 33, 120]), pick([1, 2])
     args = whole_numbers(2, 3, taps + pick([0, 16, 30])), whole_numbers(3, 1, taps)
     return lambda x, weight: F.conv1d(x, weight, None, stride, groups=3), args
+
+
+def three_by_three(pick):
+    padding, inputs, outputs = [pick([0, 1, 2]) for _ in range(2)], pick([1, 4, 9]), pick([4, 21])
+    if pick([False, True]):
+        args = image(pick, 2, inputs, 5), whole_numbers(inputs, outputs, 3, 3)
+        return lambda x, weight: F.conv_transpose2d(x, weight, None, 1, padding), args
+    args = image(pick, 2, inputs, 5), whole_numbers(outputs, inputs, 3, 3)
+    return lambda x, weight: F.conv2d(x, weight, None, 1, padding), args
+
+
+def narrow_groups(pick):
+    group, groups, stride = pick([1, 2, 4]), pick([2, 5]), pick([1, 2, 3])
+    settings = [stride], [pick([0, 1])], [pick([1, 2])], pick([False, True]), [0], groups
+    args = image(pick, 2, group * groups, 6), whole_numbers(group * groups, group, 3, pick([1, 3]))
+    return lambda x, weight: torch.convolution(x, weight, None, *settings), args
 
 
 def few_channels(pick):
@@ -173,8 +174,10 @@ def by_expanded_index(pick):
 
 
 _COUNTS = {convolving: 60, long_depthwise: 3, pooling: 20, resampling: 14, padding: 8}
-_COUNTS |= {few_channels: 12, small_depthwise: 10}
+_COUNTS |= {few_channels: 12, small_depthwise: 10, three_by_three: 8, narrow_groups: 10}
 _COUNTS |= {normalising: 9, normalising_a_weight: 10, along_an_axis: 20, by_expanded_index: 4}
+
+_EXACT = convolving, long_depthwise, few_channels, small_depthwise, three_by_three, narrow_groups
 
 
 @pytest.mark.sampled
@@ -184,6 +187,8 @@ _COUNTS |= {normalising: 9, normalising_a_weight: 10, along_an_axis: 20, by_expa
 def test_a_layer_and_its_gradients(make, seed):
     torch.manual_seed(seed)
     layer, args = make(random.Random(seed).choice)
+    if make in _EXACT and seed % 4:  # in float32 the kernels run it
+        args = [x.detach().float().requires_grad_() for x in args]
 
     def run(function, args):
         result = function(*args)

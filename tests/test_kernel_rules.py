@@ -16,6 +16,7 @@ from torch import nn
 import dynamo_xla
 from dynamo_xla.graph import events
 from dynamo_xla.lowering.ops import int4
+from dynamo_xla.lowering.targets.cpu.kernels import matmul as matmul_rules
 from tests import padding_helpers
 from tests.helpers import ROOT, assert_close, copies, gradients, on_xla, run_python, xla
 
@@ -87,6 +88,27 @@ def test_4_bit_weights_as_torch_packs_them(rows, outputs):
     agrees(linear, args, compile=lambda f: xla(f, kernels=False))
 
 
+def test_a_decoding_step_neither_copies_nor_transposes_its_cache():
+    def step(keys, values, position, q, k, v):
+        keys.index_copy_(2, position, k), values.index_copy_(2, position, v)
+        visible = (torch.arange(keys.shape[2]) <= position)[None]
+        return F.scaled_dot_product_attention(q, keys, values, visible, enable_gqa=True)
+
+    cache = [torch.randn(1, 2, 4096, 64) for _ in range(2)]
+    args = *cache, torch.tensor([70]), *(torch.randn(1, heads, 1, 64) for heads in (6, 2, 2))
+    agrees(step, args, "attend_few")
+    (graph,) = dynamo_xla.explain(step, *args).graphs
+    assert graph.scratch_bytes < cache[0].nbytes / 4
+
+
+@pytest.mark.parametrize("rows", [1, 5, 32])
+def test_a_matmul_of_bytes(rows):
+    x, weight = (torch.randint(-128, 128, (n, 260), dtype=torch.int8) for n in (rows, 97))
+    with on_kernels("int8_matvec"):
+        actual = xla(lambda x, weight: torch._int_mm(x, weight.T))(x, weight)
+    assert torch.equal(actual, (x.long() @ weight.long().T).int())
+
+
 def gated(x, gate, up, down):
     return x + F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
 
@@ -152,6 +174,54 @@ def test_convolutions_with_gradients(seed):
         )
 
     agrees(convolve, leaves(*shapes, (groups * outputs,)), *kernels)
+
+
+@pytest.mark.parametrize("stride", [2, 3])
+@pytest.mark.parametrize("layer", [nn.Conv2d, nn.ConvTranspose2d])
+def test_no_part_of_a_strided_convolution_is_left_to_xla(layer, stride):
+    model, (x,) = layer(24, 20, 3, stride, 1), leaves((2, 24, 21, 30))
+
+    def step(x):
+        return torch.func.grad(lambda x: model(x).square().sum())(x)
+
+    agrees(model, [x], "matmul")
+    hlo = dynamo_xla.explain(step, x.detach()).graphs[0].hlo
+    assert " convolution(" not in hlo and " dot(" not in hlo
+
+
+@pytest.mark.parametrize("special", [1.0, torch.inf, torch.nan, 3e38])
+def test_winograd_leaves_infinities_and_nan_where_eager_has_them(special):
+    x, weight = torch.rand(2, 40, 15, 16), torch.rand(48, 40, 3, 3) / 360
+    x[1, 1, 3, 3:5] = special
+    with on_kernels("winograd_matmul", "matmul"):
+        actual = xla(lambda x, weight: F.conv2d(x, weight, padding=1).relu())(x, weight)
+    assert_close(actual, F.conv2d(x, weight, padding=1).relu())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_padded_rows_and_images_with_gradients(dtype):
+    def layers(tokens, image, weight, filters):
+        rows = F.layer_norm(F.gelu(F.linear(tokens, weight)), (80,))
+        rows = rows.tanh()  # or the norm would cancel nearly all of a smooth gradient
+        return torch.cat([rows.flatten(), F.conv2d(image, filters, stride=2).flatten()])
+
+    shapes = (3, 37, 96), (5, 16, 20, 21), (80, 96), (24, 16, 3, 3)
+    args = leaves(*shapes, dtype=dtype)
+    kernels = "matmul", "layer_norm", "layer_norm_backward"
+    with padding_helpers.poisoned():
+        agrees(layers, args, *kernels, compile=padding_helpers.compile_padded)
+
+
+def test_a_padded_matmul_is_given_its_true_rows(monkeypatch):
+    given, plain = [], matmul_rules.matmul
+    monkeypatch.setattr(
+        matmul_rules, "matmul", lambda *a, true: given.append(true) or plain(*a, true)
+    )
+    x, weight = torch.randn(3, 37, 96), torch.randn(80, 96)
+    torch._dynamo.mark_dynamic(x, 1)
+    with on_kernels("matmul"):
+        assert_close(xla(F.linear)(x, weight), F.linear(x, weight), rtol=0, atol=1e-4)
+    assert given and all(len(true.rows.places) > 3 * 37 for true in given)
 
 
 @pytest.mark.parametrize("compile", [xla, padding_helpers.compile_padded], ids=["static", "padded"])
@@ -229,13 +299,6 @@ def test_the_option_and_an_unknown_processor_take_xlas_own(request):
     agrees(torch.mm, args)
 
 
-def test_a_bundle_holds_no_kernel(tmp_path):
-    dynamo_xla.export(nn.Linear(96, 80), (torch.randn(64, 96),), tmp_path / "bundle")
-    assert all(
-        b"dynamo_xla.matmul" not in path.read_bytes() for path in (tmp_path / "bundle").iterdir()
-    )
-
-
 def test_concurrent_callers_get_the_same_bits():
     inputs = [
         [torch.randn(shape) for shape in [(300, 256), (600, 256), (600, 256), (256, 600)]]
@@ -309,3 +372,69 @@ def test_conformance_holds_on_the_kernels():
     line = [sys.executable, "-m", "tests.conformance", "--kernels", "--dtype=float32", *ops]
     done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
     assert "12 passed, 0 failed" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("function", "kernels"),
+    [
+        (lambda x: x.cumsum(-1), "cumsum"),
+        (lambda x: x.cummin(-1).values, "cumulative_extreme scatter_add"),
+        (lambda x: x.max(-1).values + x.argmin(-1), "top_k"),
+        (lambda x: x.topk(5, 1).values + x.topk(5, 1, largest=False).indices, "top_k"),
+        (lambda x: x.median(2).values + x.kthvalue(3, 2).indices + x.nanmedian(), "select"),
+        (lambda x: F.pad(x, (3, 2, 0, 4), "reflect"), "resample"),
+        (lambda x: F.pad(x.flatten(0, 1), (4, -1), "replicate"), "resample"),
+        (lambda x: F.interpolate(x, (50, 17), mode="bicubic", antialias=True), "resample"),
+        (lambda x: F.adaptive_avg_pool2d(x, (20, 30)), "resample"),
+    ],
+)
+def test_scans_selections_and_resampling(function, kernels):
+    agrees(function, leaves((2, 9, 21, 43)), *kernels.split())
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_padding_is_never_selected(sign):
+    def function(x):
+        found = x.topk(3, largest=sign < 0), x.min(-1), x.max(-1), x.median(-1), x.cummax(-1)
+        return [each.values for each in found], found[3].indices
+
+    compiled, x = padding_helpers.compile_padded(function), sign * (torch.rand(70, 99) + 1)
+    with on_kernels("top_k", "select", "cumulative_extreme"), padding_helpers.poisoned():
+        assert_close(compiled(x), function(x))
+
+
+@pytest.mark.parametrize("compile", [xla, padding_helpers.compile_padded], ids=["static", "padded"])
+def test_rows_that_are_added_by_index(compile):
+    def function(table, rows, index):
+        looked_up = F.embedding(index, table, padding_idx=3)
+        return table.index_add(0, index, rows * looked_up).index_put([index - 50], rows, True)
+
+    args = *leaves((101, 70), (333, 70)), torch.randint(101, (333,))
+    with padding_helpers.poisoned():
+        agrees(function, args, "index_add", compile=compile)
+
+
+@pytest.mark.parametrize("bad", [-1, 99])
+def test_a_gather_and_a_scatter_check_their_indices(bad):
+    x, index = *leaves((70, 99)), torch.randint(99, (70, 50))
+    for function in (lambda x, i: x.gather(1, i), lambda x, i: x.scatter_add(1, i, x[:, :50])):
+        agrees(function, (x, index), "gather", "scatter_add")
+        with pytest.raises(RuntimeError, match=f"index {bad} is out of bounds"):
+            xla(function)(x, index.index_fill(0, torch.tensor(7), bad))
+
+
+def test_a_recurrent_layer_multiplies_in_a_kernel():
+    layer, (x,) = nn.LSTM(8, 96), leaves((3, 8, 8))
+    agrees(lambda x: layer(x)[0], [x], "matmul", compile=dynamo_xla.compile)
+
+
+def test_an_axis_of_length_one_costs_no_copy():
+    def gradients_of_a_norm(grad, x, w):
+        backward = torch.ops.aten.native_batch_norm_backward
+        return backward(grad, x, *[w] * 5, True, 0.1, [True] * 3)[0]
+
+    args = *torch.randn(2, 8, 16, 32, 32), torch.rand(16)
+    agrees(gradients_of_a_norm, args, "row_gradient_sums")
+    assert (
+        dynamo_xla.explain(gradients_of_a_norm, *args).graphs[0].scratch_bytes < args[0].nbytes / 4
+    )

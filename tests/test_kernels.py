@@ -18,22 +18,32 @@ from dynamo_xla.kernels import (
     codegen,
     convolution,
     depthwise,
+    few_queries,
     ffi,
     grouped_matmul,
+    indexing,
     int4_matmul,
+    int8_matvec,
     isa,
     launch,
     layer_norm,
     matvec,
     moments,
+    resample,
     rotary,
+    scans,
+    selection,
     slots,
     softmax,
+    winograd,
 )
-from dynamo_xla.kernels.attention import Heads, Operands
-from dynamo_xla.kernels.convolution import Axis
-from dynamo_xla.kernels.epilogue import Step
-from dynamo_xla.kernels.matmul import Matrix, matmul
+from dynamo_xla.kernels.epilogue import Output, Step
+from dynamo_xla.kernels.extents import Extent
+from dynamo_xla.kernels.filters import Weight
+from dynamo_xla.kernels.heads import MAX_FEATURES, Heads, Operands
+from dynamo_xla.kernels.matmul import Matrix, TrueSizes, matmul
+from dynamo_xla.kernels.operands import Scaling
+from dynamo_xla.kernels.sliding import Axis, Sliding
 from tests.kernel_harness import SETS, guarded_launches
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -42,7 +52,7 @@ SETTINGS = [
     (each, dtype)
     for each in SETS
     for dtype in (F32, BF16, F16)[: 3 if each == SETS[0] else 2]
-    if each == SETS[0] or (each != isa.AVX512_VNNI and (each, dtype) != (isa.AVX512, F32))
+    if each == SETS[0] or (each != isa.AVX512_VNNI and ("avx512" not in each.name or dtype != F32))
 ]
 ROUNDS = 4
 
@@ -96,6 +106,79 @@ def test_matmul(draw):
         y = draw.tensor(*batch, depth, columns)
         operands = stored(draw, x, bool(turn & 1)), stored(draw, y, bool(turn & 2))
         draw.check(matmul(*operands, draw.numpy), x @ y)
+
+
+def padded_extent(draw, size, *, is_scattered):
+    """An extent, and the mask of its true elements."""
+    count, mask = draw.size(size), torch.zeros(size, dtype=bool)
+    order = draw.generator.permutation(size) if is_scattered else np.arange(size)
+    mask[order[:count]] = True
+    return Extent(jnp.int64(count), jnp.asarray(order) if is_scattered else None), mask
+
+
+def test_matmul_skips_padding(draw):
+    for turn in range(ROUNDS):
+        batch, is_scattered, turned = (3,) * (turn == 0), turn > 1, turn % 2 == 1
+        sizes = draw.size(300, 2), draw.size(300, 2), 2 * draw.size(600)
+        scattered = is_scattered and not turned, False, is_scattered and turned
+        pairs = [
+            padded_extent(draw, n, is_scattered=s) for n, s in zip(sizes, scattered, strict=True)
+        ]
+        extents, (rows, columns, depth) = zip(*pairs, strict=True)
+        x, y = (
+            draw.tensor(*batch, *sizes[::2]) * depth,
+            draw.tensor(*batch, *sizes[:0:-1]) * depth[:, None],
+        )
+        expected = torch.where(rows[:, None] & columns, x @ y, np.nan)  # unwritten memory is NaN
+        true = TrueSizes(Extent(jnp.int64(2)) if batch else None, *extents)
+        if batch:
+            expected[2:] = np.nan
+        draw.check(
+            matmul(stored(draw, x, turned), stored(draw, y, False), draw.numpy, (), true), expected
+        )
+
+
+def test_rows_skip_padding(draw):
+    x = draw.tensor(draw.size(900, 2), draw.size(200, 8))
+    (extent, rows), length = padded_extent(draw, len(x), is_scattered=True), x.shape[1]
+    x[~rows] = np.nan
+    actual = softmax.softmax(draw.array(x.nan_to_num()), softmax.PLAIN, draw.numpy, extent)
+    draw.check(actual, x.softmax(1))
+    _, *statistics = layer_norm.layer_norm(draw.array(x), length, None, None, 0.1, extent)
+    given = draw.array(x), draw.array(x), length, *statistics, None, extent
+    draw.check(layer_norm.layer_norm_backward(*given)[2], x[rows].sum(0))
+
+
+def test_scaled_integer_weights(draw):
+    for groups, size, rows in (
+        (1, draw.size(900), 3),
+        (draw.size(9), 32, 1),
+        (5, 16, 70),
+        (1, 600, 9),
+    ):
+        x, count = draw.tensor(rows, groups * size), draw.size(200)
+        weight = torch.randint(-128, 128, (count, groups, size), dtype=torch.int8)
+        scales, zeros = (
+            torch.rand(count, groups) / 64,
+            torch.randint(-9, 9, (count, groups)).float(),
+        )
+        expected = x @ ((weight - zeros[..., None]) * scales[..., None]).flatten(1).double().T
+        scaling = Scaling(jnp.asarray(scales.numpy()), jnp.asarray(zeros.numpy()), groups, size)
+        x, weight = draw.array(x), jnp.asarray(weight.flatten(1).numpy())
+        if rows <= matvec.MAX_ROWS:
+            draw.check(matvec.matvec(x, weight, draw.numpy, (), scaling), expected)
+        draw.check(matmul(Matrix(x), Matrix(weight, True, scaling), draw.numpy), expected)
+
+
+@pytest.mark.parametrize("instruction_set", SETS, ids=lambda each: each.name)
+def test_matmuls_of_bytes_are_exact(instruction_set):
+    draw = Draws(np.random.default_rng(0), F32)
+    with guarded_launches(instruction_set, draw.generator):
+        for rows in (1, 4, 7, 29):
+            depth, values = 4 * draw.size(500), [-128, -128, 127, *range(-128, 128, 51)]
+            x, weight = (draw.generator.choice(values, (n, depth)) for n in (rows, draw.size(200)))
+            actual = int8_matvec.int8_matvec(*(jnp.asarray(each, np.int8) for each in (x, weight)))
+            np.testing.assert_array_equal(actual, x @ weight.T)
 
 
 def test_matvec(draw):
@@ -166,40 +249,41 @@ def test_grouped_matmuls(draw):
         draw.check(actual, torch.stack([x[part].T @ grad[part] for part in parts]))
 
 
-def convolution_case(draw, groups, inputs, outputs):
-    taps, stride, dilation = ([draw.size(most) for _ in range(2)] for most in (5, 3, 2))
-    padding = [draw.size(4) - 1 for _ in range(2)]
-    sizes = [d * (k - 1) + draw.size(24) for d, k in zip(dilation, taps, strict=True)]
-    x = draw.tensor(draw.size(3), groups * inputs, *sizes, spoiled=draw.among(True, False))
+def check_convolution(draw, kernel, groups, inputs, outputs, window=None):
+    """With a weight that is stored in either order, and with padding after the true images."""
+    taps, stride, dilation = window or ([draw.size(most) for _ in range(2)] for most in (5, 3, 2))
+    padding, images = [draw.size(4) - 1 for _ in range(2)], draw.size(3)
+    sizes = [d * (k - 1) + draw.size(24, 2) for d, k in zip(dilation, taps, strict=True)]
+    x = draw.tensor(images + 1, groups * inputs, *sizes, spoiled=draw.among(True, False))
     weight = draw.tensor(groups * outputs, inputs, *taps).requires_grad_()
-    y = F.conv2d(x, weight, None, stride, padding, dilation, groups)
-    grad = draw.tensor(*y.shape)
-    axes = [*map(Axis, sizes, taps, stride, padding, dilation, y.shape[2:])]
-    arrays = [draw.array(each.movedim(1, -1)) for each in (x, grad)]
-    return (
-        *arrays,
-        draw.array(weight),
-        axes,
-        y.movedim(1, -1),
-        torch.autograd.grad(y, weight, grad)[0],
-    )
+    y = F.conv2d(x[:images], weight, None, stride, padding, dilation, groups)
+    grad = draw.tensor(images + 1, *y.shape[1:])
+    (by_weight,) = torch.autograd.grad(y, weight, grad[:images])
+    axes = map(Axis, sizes, taps, stride, padding, dilation, y.shape[2:])
+    sliding = Sliding(*axes, groups, Extent(jnp.int64(images)))
+    x, grad = (draw.array(each.movedim(1, -1)) for each in (x, grad))
+    expected = F.pad(y.movedim(1, -1), [0] * 7 + [1], value=np.nan)
+    turned = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(2, 3)
+    reverse = range(taps[0] * taps[1])[::-1]
+    for given in (Weight(draw.array(weight)), Weight(draw.array(turned), True, reverse)):
+        draw.check(kernel.convolve(x, given, sliding, Output.of(grad.shape, draw.numpy)), expected)
+    draw.check(kernel.weight_gradient(grad, x, sliding), by_weight)
 
 
 def test_convolution(draw):
     for turn in range(ROUNDS):
-        groups = 3 if turn % 2 else 1
-        x, grad, weight, axes, y, by_weight = convolution_case(
-            draw, groups, draw.size(150), draw.size(90)
-        )
-        draw.check(convolution.convolve(x, weight, *axes, groups, draw.numpy), y)
-        draw.check(convolution.weight_gradient(grad, x, *axes, groups), by_weight)
+        check_convolution(draw, convolution, 3 if turn % 2 else 1, draw.size(150), draw.size(90))
+
+
+def test_winograd(draw):
+    for _ in range(ROUNDS):
+        window = [3, 3], [1, 1], [1, 1]
+        check_convolution(draw, winograd, 1, draw.size(600), draw.size(200), window)
 
 
 def test_depthwise_convolution(draw):
-    for _ in range(2):
-        x, grad, weight, axes, y, by_weight = convolution_case(draw, draw.size(70), 1, 1)
-        draw.check(depthwise.convolve(x, weight, *axes, draw.numpy), y)
-        draw.check(depthwise.weight_gradient(grad, x, *axes), by_weight)
+    for group in (1, draw.among(2, 4, isa.current().lanes)):
+        check_convolution(draw, depthwise, draw.size(70 // group, 2), group, group)
 
 
 def reference_attention(query, key, value, mask, is_causal, scale):
@@ -211,12 +295,11 @@ def reference_attention(query, key, value, mask, is_causal, scale):
 
 
 def test_attention(draw):
-    for turn in range(ROUNDS):
+    for turn in (*range(ROUNDS), 4, 6):
         batch, heads, group = draw.size(2), draw.size(2), draw.size(3)
-        queries, keys = draw.size(150), draw.size(300)
-        features, outputs = (
-            draw.size(attention.MAX_FEATURES if turn == 0 else 64) for _ in range(2)
-        )
+        queries = draw.size(150 if turn < ROUNDS else few_queries.MAX_QUERIES // group)
+        keys = draw.size(300)
+        features, outputs = (draw.size(MAX_FEATURES if turn % 4 == 0 else 64) for _ in range(2))
         shapes = [
             (heads * group, queries, features),
             (heads, keys, features),
@@ -242,10 +325,30 @@ def test_attention(draw):
             draw.check(*pair, 2)
 
 
-def test_attention_reads_only_the_used_part_of_a_cache(draw):
+def test_attention_skips_padding(draw):
+    shape = 3, 2, draw.size(200, 2), 24
+    query, key, value = (draw.tensor(*shape) for _ in range(3))
+    (queries, _), (keys, _) = (padded_extent(draw, shape[2], is_scattered=False) for _ in range(2))
+    expected, (rows, used) = torch.full(shape, np.nan).double(), (int(queries.size), int(keys.size))
+    key[:, :, used:] = value[:, :, used:] = np.nan
+    parts = query[:2, :, :rows], key[:2, :, :used], value[:2, :, :used]
+    expected[:2, :, :rows] = reference_attention(*parts, None, False, 0.2)
+    arrays, true = (
+        (Heads.of(draw.array(x)) for x in (query, key, value)),
+        (Extent(2), queries, keys),
+    )
+    given = Operands(*arrays, None, False, 0.2, 3, 2, 1, shape[2], shape[2], true=true)
+    draw.check(attention.attention(given, heads_inside=False)[0], expected)
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+def test_attention_reads_only_the_used_part_of_a_cache(draw, queries):
     length, slots = draw.size(300, 20), [2, 0]
     ends = [draw.size(length) for _ in slots]
-    query, cache = draw.tensor(2, 4, 1, 24), torch.full((2, 3, 2, length, 24), np.nan).double()
+    query, cache = (
+        draw.tensor(2, 4, queries, 24),
+        torch.full((2, 3, 2, length, 24), np.nan).double(),
+    )
     expected = []
     for row, (slot, end) in enumerate(zip(slots, ends, strict=True)):
         used = cache[:, slot, :, :end] = draw.tensor(2, 2, end, 24, spoiled=row == 1).nan_to_num(
@@ -254,7 +357,7 @@ def test_attention_reads_only_the_used_part_of_a_cache(draw):
         expected.append(reference_attention(query[row, None], *used[:, None], None, False, 0.2))
     arrays = (Heads.of(draw.array(x)) for x in (query, *cache))
     given = Operands(
-        *arrays, None, False, 0.2, 2, 2, 2, 1, length, jnp.array(slots), jnp.array(ends)
+        *arrays, None, False, 0.2, 2, 2, 2, queries, length, jnp.array(slots), jnp.array(ends)
     )
     draw.check(attention.attention(given, heads_inside=False)[0], torch.cat(expected))
 
@@ -283,6 +386,45 @@ def test_moments(draw):
             draw.check(variance.ravel(), x.var(axis, correction=0).ravel())
 
 
+def test_gradient_sums(draw):
+    for turn in range(ROUNDS):
+        shape = draw.size(3), draw.size(900), draw.size(600) if turn % 2 else 1
+        grad, x = draw.tensor(*shape), draw.tensor(*shape, spoiled=turn > 1)
+        means = draw.tensor(*shape[::2])
+        sums = moments.gradient_sums(*map(draw.array, (grad, x, means)))
+        for actual, terms in zip(sums, (grad, grad * (x - means[:, None])), strict=True):
+            draw.check(actual, terms.sum(1))
+
+
+def test_index_add(draw):
+    for turn in range(ROUNDS):
+        size, count, width = (
+            draw.size(50),
+            draw.size(90),
+            draw.size(99) + indexing.MAX_SUMS * (turn == 3),
+        )
+        x, source = draw.tensor(size, width), draw.tensor(count, width, spoiled=True)
+        index = torch.randint(-1, size + 1, (count,))
+        is_inside = (index >= 0) & (index < size)
+        expected = (x * (turn % 2)).index_add(0, index[is_inside], source[is_inside])
+        given = draw.array(x) if turn % 2 else None, size, jnp.asarray(index), draw.array(source)
+        draw.check(indexing.index_add(*given, draw.numpy), expected)
+
+
+def test_gather_and_scatter_add(draw):
+    for _ in range(ROUNDS):
+        x = draw.tensor(draw.size(40, 2), draw.size(900), spoiled=True)
+        source = draw.tensor(len(x), draw.size(900))
+        index, culprits = torch.randint(x.shape[1], source.shape), torch.zeros(len(x)).long()
+        expected = x.gather(1, index), x.scatter_add(1, index, source)
+        index[0, -1] = culprits[0] = draw.among(-1, x.shape[1], 1 << 40)
+        given = draw.array(x), jnp.asarray(index)
+        found = indexing.gather(*given), indexing.scatter_add(*given, draw.array(source))
+        for (actual, reported), wanted in zip(found, expected, strict=True):
+            draw.check(actual[1:], wanted[1:])
+            same(reported, culprits)
+
+
 def test_softmax(draw):
     kinds = {
         softmax.PLAIN: torch.softmax,
@@ -303,6 +445,61 @@ def test_softmax(draw):
         draw.check(softmax.softmax_backward(draw.array(grad), y, kind, draw.numpy), expected)
 
 
+def with_ties(draw, *shape):
+    """Few distinct values, with both zeros, NaNs of both signs and infinities in some rows."""
+    x = (draw.tensor(*shape) * draw.among(1, 30)).round()
+    special = torch.tensor([-0.0, np.nan, -np.nan, np.inf, -np.inf]).double()
+    is_special = torch.rand(shape) < 0.1 * torch.randint(2, (*shape[:-1], 1))
+    return torch.where(is_special, special[torch.randint(5, shape)], x).to(draw.dtype).double()
+
+
+def same(actual, expected):
+    actual = tensor_copy(np.asarray(actual))
+    torch.testing.assert_close(actual, expected.to(actual.dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_scans(draw):
+    for _ in range(ROUNDS):
+        shape = draw.size(60), draw.size(3000)
+        x = draw.tensor(*shape, spoiled=True)
+        same(scans.cumsum(draw.array(x)), x.to(draw.dtype).cumsum(-1))
+        x = with_ties(draw, *shape)
+        for largest, scan in ((True, torch.cummax), (False, torch.cummin)):
+            found = scans.cumulative_extreme(draw.array(x), largest=largest)
+            for pair in zip(found, scan(x, -1), strict=True):
+                same(*pair)
+
+
+def test_selection(draw):
+    for _ in range(2 * ROUNDS):
+        x = with_ties(draw, draw.size(60), draw.size(3000))
+        k, ranks = draw.size(min(selection.MAX_K, x.shape[1])), torch.randint_like(x, x.shape[1])
+        rising, falling = (x.argsort(stable=True, descending=each) for each in (False, True))
+        same(selection.top_k(draw.array(x), k, selection.LARGEST), falling[:, :k])
+        same(selection.top_k(draw.array(x), k, selection.SMALLEST), rising[:, :k])
+        same(selection.top_k(draw.array(x), 1, selection.ARGMIN), x.argmin(-1, keepdim=True))
+        ranks = ranks[:, :1].long()
+        same(selection.select(draw.array(x), jnp.asarray(ranks)), rising.gather(1, ranks)[:, 0])
+
+
+def test_resample(draw):
+    def table_and_result(x, axis):
+        size, count, taps = x.shape[axis], draw.size(200), draw.among(1, 1, 2, 5)
+        positions = np.arange(count)[:, None] * draw.among(1, 1, 2) + np.arange(taps)
+        positions = draw.among(positions % size, np.where(positions < size, positions, -1))
+        weights = draw.among(None, draw.generator.normal(size=positions.shape).astype(np.float32))
+        terms = x.movedim(axis, -1)[..., positions]
+        terms = terms if weights is None else terms * torch.tensor(weights)
+        y = torch.where(torch.tensor(positions >= 0), terms, 0).sum(-1).movedim(-1, axis)
+        return resample.Table.of(positions, weights, size), y
+
+    for turn in range(3 * ROUNDS):
+        x = draw.tensor(draw.size(5), draw.size(100), draw.size(300), spoiled=turn % 2)
+        down, y = table_and_result(x, 1) if turn % 3 else (None, x)
+        across, y = table_and_result(y, 2)
+        draw.check(resample.resample(draw.array(x), down, across, draw.numpy), y)
+
+
 def test_adam(draw):
     for is_wanted in (1, 0):
         size = draw.size(100_000, 10_000)
@@ -320,11 +517,25 @@ def test_adam(draw):
 def test_an_operand_that_is_too_small_is_refused():
     x, small = jnp.ones((4, 8), np.float32), jnp.ones(7, np.float32)
     heads, axis = Heads.of(x[None, None]), Axis(4, 1, 1, 0, 1, 4)
+    image, out = jnp.ones((1, 4, 4, 8)), Output.of((1, 4, 4, 8), np.float32)
     for call in (
         lambda: matmul(Matrix(x), Matrix(x), np.float32),
         lambda: matvec.matvec(x, x, np.float32, (Step("add", (small[:3],)),)),
         lambda: layer_norm.layer_norm(x, 8, small, None, 0.1),
-        lambda: depthwise.convolve(jnp.ones((1, 4, 4, 8)), small, axis, axis, np.float32),
+        lambda: selection.top_k(x, 9, selection.LARGEST),
+        lambda: selection.select(x, small),
+        lambda: indexing.index_add(x, 5, jnp.arange(4), x, x.dtype),
+        lambda: indexing.gather(x, jnp.zeros((5, 1), int)),
+        lambda: indexing.scatter_add(x, jnp.zeros((4, 9), int), x),
+        lambda: moments.gradient_sums(x[None], x[None], small[None]),
+        lambda: resample.resample(x, None, resample.Table.of(np.ones((3, 1)), None, 9), x.dtype),
+        lambda: resample.Table.of(np.full((3, 1), 8), None, 8),
+        lambda: depthwise.convolve(image, Weight(x[:, :1, None]), Sliding(axis, axis, 8), out),
+        lambda: convolution.convolve(image, Weight(x[..., None]), Sliding(axis, axis, 1), out),
+        lambda: matvec.matvec(x, x, np.float32, (), Scaling(small, small, 1, 8)),
+        lambda: matmul(
+            Matrix(x), Matrix(x, True), np.float32, (), TrueSizes(rows=Extent(1, small))
+        ),
         lambda: attention.attention(
             Operands(heads, heads, heads, None, False, 1.0, 1, 1, 1, 4, 5), heads_inside=False
         ),

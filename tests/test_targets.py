@@ -27,7 +27,7 @@ class Tuned(nn.Module):
         self.linear = nn.Linear(256, 256)
 
     def forward(self, image, row, tokens):
-        image = F.max_pool2d(self.depthwise(self.wide(image)), 2)
+        image = F.max_pool2d(self.depthwise(self.wide(image)), 2, padding=1)
         attended = F.scaled_dot_product_attention(tokens, tokens, tokens, is_causal=True)
         return image.amax(1) / 3, self.linear(row).exp().log(), attended
 
@@ -37,7 +37,7 @@ def inputs():
 
 
 def marks_of_tuning(text):
-    marks = "stablehlo.while", "stablehlo.pad"
+    marks = "row_major", "stablehlo.concatenate"
     return {mark for mark in marks if mark in text}
 
 
@@ -94,7 +94,7 @@ def test_the_portable_rules_give_eagers_results_and_gradients(portable):
     model, args = Tuned(), [x.requires_grad_() for x in inputs()]
 
     def flat(*args):
-        return torch.cat([each.flatten() for each in model(*args)])
+        return sum(F.pad(each.flatten(), (0, 35200 - each.numel())) for each in model(*args))
 
     expected = flat(*args)
     with on_xla(executions=2):
@@ -104,7 +104,7 @@ def test_the_portable_rules_give_eagers_results_and_gradients(portable):
 
 
 @torch.no_grad()
-def test_frozen_weights_are_folded_everywhere_but_repacked_only_for_the_cpu(portable):
+def test_frozen_weights_are_folded_on_any_platform(portable):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 3)).eval()
     x = torch.randn(2, 3, 9, 9)
     with on_xla(executions=1):

@@ -27,14 +27,14 @@ def encode(expr: Any) -> Guard:
 
 def holds(guard: Guard, sizes: Mapping[str, int]) -> bool:
     try:
-        return bool(_value(guard, sizes))
+        return bool(value_of(guard, sizes))
     except (ArithmeticError, ValueError):  # the model's own arithmetic would fail at these sizes
         return False
 
 
-def _value(guard: Guard, sizes: Mapping[str, int]) -> Any:
+def value_of(guard: Guard, sizes: Mapping[str, int]) -> Any:
     if isinstance(guard, list):
-        return FUNCTIONS[guard[0]][1](*(_value(each, sizes) for each in guard[1:]))
+        return FUNCTIONS[guard[0]][1](*(value_of(each, sizes) for each in guard[1:]))
     return sizes[guard] if isinstance(guard, str) else guard
 
 

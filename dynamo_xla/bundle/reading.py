@@ -1,37 +1,49 @@
 """Loading and calling an exported bundle."""
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
 from dynamo_xla import devices
-from dynamo_xla.bundle import guards, program
+from dynamo_xla.bundle import aten_graph, guards, program
 from dynamo_xla.bundle import manifest as format_
+from dynamo_xla.compat import jaxprs
 from dynamo_xla.compiling.memory_cache import ExecutableCache
 from dynamo_xla.compiling.source import Source
 from dynamo_xla.dtypes import name_of
 from dynamo_xla.executable import DataError, Description, Output, Signature
 from dynamo_xla.frontend import select_placement
 from dynamo_xla.frontend.options import Options
+from dynamo_xla.kernels import launch
 from dynamo_xla.layout import Layout
+from dynamo_xla.lowering import context, support
+from dynamo_xla.lowering.program import Program
+from dynamo_xla.lowering.targets import WITH_KERNELS
 from dynamo_xla.runtime import seeds
 from dynamo_xla.runtime.launcher import Launcher
 
+#: A program's results, and its checks as a `Description` has them.
+_Lowered = tuple[Sequence[jax.Array], list[tuple[str, str, int]]]
 
-def load(path: str | os.PathLike[str], *, device: str | None = None) -> "Bundle":
+
+def load(
+    path: str | os.PathLike[str], *, device: str | None = None, kernels: bool = True
+) -> "Bundle":
     """Open an exported bundle as a callable on CPU tensors. Needs none of the model's source."""
-    return Bundle(Path(path), device)
+    return Bundle(Path(path), Options(device=device, kernels=kernels))
 
 
 class Bundle:
-    def __init__(self, folder: Path, device: str | None) -> None:
+    def __init__(self, folder: Path, options: Options) -> None:
         #: The manifest, as docs/export.md describes it.
         self.manifest = manifest = format_.read(folder)
         files = {role: format_.path_of(folder, entry) for role, entry in manifest["files"].items()}
@@ -44,13 +56,18 @@ class Bundle:
             self._program = program.read(files["program"].read_bytes(), manifest, self._weights)
         except ValueError as error:
             raise format_.out_of_reach(folder, manifest, str(error)) from error
-        self._placement = select_placement.for_cpu_tensors(Options(device=device))
+        self._placement = select_placement.for_cpu_tensors(options)
         if (platform := self._placement.platform) not in manifest["platforms"]:
             raise format_.BundleError(
                 f"The bundle {folder} is for {', '.join(manifest['platforms'])}, not {platform}. "
                 "Pass `device`, or export it again with other `platforms`."
             )
         self._launchers = ExecutableCache()
+        has_kernels = self._placement.target is WITH_KERNELS and "graph" in files
+        self._graph = json.loads(files["graph"].read_bytes()) if has_kernels else None
+        #: What a check's position stands for: those of the manifest, and then the graph's nodes.
+        self._ops = [check["op"] for check in manifest["checks"]]
+        self._ops += [node[0] for node in self._graph["nodes"]] if self._graph else []
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -70,9 +87,7 @@ class Bundle:
         try:
             outputs = launcher([*self._weights, *inputs], (), seed)
         except DataError as error:
-            raise error.as_eager_error(
-                self.manifest["checks"][error.check[2]]["op"], None
-            ) from None
+            raise error.as_eager_error(self._ops[error.check[2]], None) from None
         for index in self.manifest["updated"]:
             position = index - len(self._weights)
             if position >= 0 and inputs[position].data_ptr() != given[position].data_ptr():
@@ -96,7 +111,8 @@ class Bundle:
                 raise TypeError(f"{expected['name']} must be a CPU tensor of {expected['dtype']}.")
         return [found[position] for position in range(len(found))]
 
-    def _check_shapes(self, inputs: Sequence[Tensor]) -> None:
+    def _checked_sizes(self, inputs: Sequence[Tensor]) -> dict[str, int]:
+        """The value of each symbol. Raises ValueError for shapes that the bundle does not take."""
         sizes: dict[str, int] = {}
         names: dict[str, str] = {}
         for tensor, expected in zip(inputs, self.manifest["inputs"], strict=True):
@@ -125,23 +141,19 @@ class Bundle:
                     f"which the shapes {[list(x.shape) for x in inputs]} do not meet. Export "
                     "another bundle with an example of these shapes."
                 )
+        return sizes
 
     def _compile(self, inputs: Sequence[Tensor]) -> Launcher:
-        self._check_shapes(inputs)
-        manifest = self.manifest
+        sizes, manifest = self._checked_sizes(inputs), self.manifest
         layouts = tuple(Layout.contiguous(t.dtype, t.shape) for t in (*self._weights, *inputs))
         weights = frozenset(range(len(self._weights)))
         signature = Signature(
             layouts, (), tuple(manifest["updated"]), int(manifest["random"]), weights
         )
-        checks = [(c["error"], c["message"], i) for i, c in enumerate(manifest["checks"])]
 
         def function(*arrays: jax.Array) -> tuple[Sequence[jax.Array], Description]:
-            results = (
-                self._program(*arrays[:-1], arrays[-1][0])
-                if signature.seeds
-                else self._program(*arrays)
-            )
+            arrays = (*arrays[:-1], arrays[-1][0]) if signature.seeds else arrays
+            results, checks = self._on_kernels(arrays, layouts, sizes) or self._as_stored(arrays)
             shapes = [result.shape for result in results[len(signature.updated) :]]
             outputs = [
                 Output.contiguous(output["dtype"], shape)
@@ -149,9 +161,8 @@ class Bundle:
             ]
             return results, Description(outputs, checks)
 
-        source = Source(
-            self._folder.resolve().name, signature, function, lambda: manifest["sha256"]
-        )
+        identity = manifest["sha256"], self._placement.target.name, torch.get_default_dtype()
+        source = Source(self._folder.resolve().name, signature, function, lambda: identity)
         try:
             return self._placement.launcher(source)
         except jax.errors.JaxRuntimeError as error:
@@ -159,3 +170,33 @@ class Bundle:
                 raise
             # Library calls, such as LAPACK's, are outside StableHLO's promise.
             raise format_.out_of_reach(self._folder, manifest, str(error)[:200]) from error
+
+    def _as_stored(self, arrays: Sequence[jax.Array]) -> _Lowered:
+        checks = [(c["error"], c["message"], i) for i, c in enumerate(self.manifest["checks"])]
+        return self._program(*arrays), checks
+
+    def _on_kernels(
+        self, arrays: Sequence[jax.Array], layouts: Sequence[Layout], sizes: dict[str, int]
+    ) -> _Lowered | None:
+        """The stored graph, lowered anew. None unless a kernel then runs some of it."""
+        graph = aten_graph.decode(self._graph, sizes) if self._graph else None
+        if graph is None:
+            return None
+        manifest, draws = self.manifest, len(support.random_ops(graph))
+        checks: list[tuple[str, str, int]] = []
+        dense = [Layout.contiguous(torch.uint8, [1] * len(x["shape"])) for x in manifest["outputs"]]
+        lower = Program(graph, layouts, (), manifest["updated"], dense, WITH_KERNELS, exported=True)
+
+        def run(*given: jax.Array) -> Sequence[jax.Array]:
+            seeds = [context.mixed_seed(given[-1], jnp.arange(draws))] if draws else []
+            results = lower(*given[: len(layouts)], *seeds)
+            checks.extend(
+                (c.error, c.message, len(manifest["checks"]) + c.node) for c in results.checks
+            )
+            return results.arrays
+
+        traced = jax.make_jaxpr(run)(*arrays)
+        targets = (str(equation.params.get("target_name")) for equation in traced.eqns)
+        if not any(target.startswith(launch.PREFIX) for target in targets):
+            return None
+        return jaxprs.as_function(traced)(*arrays), checks

@@ -17,7 +17,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 
 from dynamo_xla import devices
-from dynamo_xla.bundle import guards
+from dynamo_xla.bundle import aten_graph, guards
 from dynamo_xla.bundle import manifest as format_
 from dynamo_xla.bundle.program import constraints
 from dynamo_xla.compat import modes, node_meta, operators, pjrt, pytree, symints
@@ -47,6 +47,8 @@ class Traced:
     weights: dict[str, Tensor]
     #: The manifest, but for its format and files.
     description: dict[str, Any]
+    #: None if it has no form in JSON.
+    aten_graph: dict[str, Any] | None
 
 
 def trace(module: nn.Module, args: Any, dynamic_shapes: Any, platforms: Sequence[str]) -> Traced:
@@ -115,7 +117,9 @@ def _lowered(
             module, (args, kwargs), graph, [*weights.values()], symbol
         )
 
-    sizes, symbols, assumed = _symbolic_sizes(inputs, program.range_constraints, takes_one)
+    sizes, first_equal, symbols, assumed = _symbolic_sizes(
+        inputs, program.range_constraints, takes_one
+    )
     layouts = [_layout(node, sizes) for node in placeholders]
     draws = len(support.random_ops(graph))
     updated = [index for index, _ in writes]
@@ -152,7 +156,8 @@ def _lowered(
             for c in lowered.checks
         ],
     }
-    return Traced(exported, function, types, weights, description)
+    stored_graph = aten_graph.encode(graph, first_equal) if "cpu" in platforms else None
+    return Traced(exported, function, types, weights, description, stored_graph)
 
 
 @torch.no_grad()
@@ -168,7 +173,7 @@ def _in_aten(module: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> 
             f"{nodes.op_name(copying)} is a view only for some sizes, and the model writes in "
             "place.\n  Leave the sizes that reach this op out of dynamic_shapes."
         )
-    return program.run_decompositions(_decompositions())
+    return program.run_decompositions(_decompositions(program.graph))
 
 
 def _copies_what_eager_views(node: Node) -> bool:
@@ -256,10 +261,13 @@ def _exported(
             ) from error
 
 
-def _decompositions() -> dict[Any, Any]:
+def _decompositions(graph: Graph) -> dict[Any, Any]:
     """The decompositions of ops without a rule, applied ahead since their sizes may be symbolic."""
     table = torch.export.default_decompositions().materialize() | operators.torch_decompositions()
     table |= registry.own_decompositions()
+    table |= {
+        n.target: own for n in graph.nodes if (own := registry.own_decomposition_for(n.target))
+    }
     return {op: function for op, function in table.items() if registry.rule_for(op) is None}
 
 
@@ -280,8 +288,8 @@ def _refuse_unsupported(graph: torch.fx.Graph) -> None:
 
 def _symbolic_sizes(
     inputs: Sequence[Node], ranges: Any, takes_one: Callable[[Any], bool]
-) -> tuple[dict[Any, Any], dict[str, Any], list[guards.Guard]]:
-    """JAX's dimension for each symbol, the manifest's `symbols`, and its `guards`."""
+) -> tuple[dict[Any, Any], dict[Any, Any], dict[str, Any], list[guards.Guard]]:
+    """JAX's dimension and the manifest's for each symbol, and then `symbols` and `guards`."""
     traced = [n for x in nodes.example([*inputs]) for n in x.shape if isinstance(n, torch.SymInt)]
     found = sorted(symbolic.shape_symbols(nodes.example([*inputs])), key=str)
     conditions = symints.assumptions(traced[0]) if traced else []
@@ -298,7 +306,7 @@ def _symbolic_sizes(
     limits = constraints(symbols)
     dims = jax.export.symbolic_shape(", ".join(symbols), constraints=limits) if found else ()
     sizes = {s: int(x) if x.is_Integer else dims[found.index(x)] for s, x in first_equal.items()}
-    return sizes, symbols, [*map(guards.encode, conditions)]
+    return sizes, first_equal, symbols, [*map(guards.encode, conditions)]
 
 
 def _first_equal(symbols: Sequence[Any], conditions: Sequence[Any]) -> dict[Any, Any]:

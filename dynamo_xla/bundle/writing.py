@@ -19,7 +19,7 @@ from dynamo_xla.bundle import manifest as format_
 from dynamo_xla.bundle.tracing import Traced, trace
 from dynamo_xla.compat import jaxprs
 
-_FILES = {"program": ".stablehlo", "weights": ".safetensors", "task": ".zip"}
+_FILES = {"program": ".stablehlo", "weights": ".safetensors", "task": ".zip", "graph": ".json"}
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
@@ -74,6 +74,8 @@ def export_with_task(
 def _write(traced: Traced, task: bytes | None, folder: Path) -> None:
     if task is not None:
         (folder / "task").write_bytes(task)
+    if traced.aten_graph is not None:
+        (folder / "graph").write_text(json.dumps(traced.aten_graph, separators=(",", ":")))
     (folder / "program").write_bytes(jaxprs.widely_readable(traced.exported).serialize())
     dense = torch.contiguous_format
     weights = {

@@ -16,6 +16,7 @@ from dynamo_xla.compiling import disk_cache, loading, machine_code, xla_options
 from dynamo_xla.compiling.source import Source
 from dynamo_xla.devices import Device
 from dynamo_xla.executable import Description, Executable
+from dynamo_xla.kernels import isa
 from dynamo_xla.lowering.targets import target_for
 
 
@@ -78,7 +79,13 @@ def compile_source(source: Source, device: Device) -> Executable:
         lowered, description, stablehlo = _lowered_with_text(source, device)
         identity = stablehlo, description
     options, in_jax = xla_options.wanted(device), device.in_jax
-    machine = in_jax.device_kind, in_jax.id, _precision(device), devices.cpu_threads
+    machine = (
+        in_jax.device_kind,
+        in_jax.id,
+        _precision(device),
+        devices.cpu_threads,
+        isa.available(),
+    )
     key = disk_cache.key_for(identity, source.signature, options, machine, source.shardings)
     if source.shardings is None and (stored := loading.load(key, device)):
         return source.siblings.setdefault(stored.description.program, stored)

@@ -71,8 +71,7 @@ def frozen_if_asked(
     """Compile an inference graph, with its weights folded first under option `freeze`."""
     if not options.freeze:
         return compile_graph(module)
-    target = select_placement.placement_for(module.graph, options).target
-    return freezing.compile_frozen(module, target, compile_graph)
+    return freezing.compile_frozen(module, compile_graph)
 
 
 def _outside_modes(run: Boxed) -> Boxed:

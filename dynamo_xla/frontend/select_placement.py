@@ -13,14 +13,8 @@ from dynamo_xla.lowering.ops import collectives
 
 
 def placement_for(graph: Graph, options: Options) -> Placement:
-    placement = _placement(graph, options)
-    placement.kernels = options.kernels
-    return placement
-
-
-def _placement(graph: Graph, options: Options) -> Placement:
     if collectives.world is not None and any(map(collectives.is_collective, graph.nodes)):
-        return AcrossProcesses(collectives.world.mesh)
+        return AcrossProcesses(collectives.world.mesh, kernels=options.kernels)
     if options.mesh is not None:
         return OnMesh(
             options.mesh, functools.partial(sharding.spec_for, options), resident=options.resident
@@ -36,5 +30,7 @@ def _placement(graph: Graph, options: Options) -> Placement:
 
 def for_cpu_tensors(options: Options) -> Placement:
     if options.device is None or options.device == "cpu":
-        return Placement()
-    return OnDevice(devices.named(options.device), resident=options.resident)
+        return Placement(kernels=options.kernels)
+    return OnDevice(
+        devices.named(options.device), resident=options.resident, kernels=options.kernels
+    )

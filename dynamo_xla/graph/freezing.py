@@ -13,16 +13,13 @@ from dynamo_xla.compat import dynamo, modes, node_meta, operators
 from dynamo_xla.graph.inputs import Input
 from dynamo_xla.lowering import nodes, support
 from dynamo_xla.lowering.passes import folding
-from dynamo_xla.lowering.target import Target
 from dynamo_xla.runtime import staleness
 from dynamo_xla.runtime.memory import writeback
 
 Boxed = Callable[[list[Any]], Any]
 
 
-def compile_frozen(
-    module: GraphModule, target: Target, compile_graph: Callable[[GraphModule], Boxed]
-) -> Boxed:
+def compile_frozen(module: GraphModule, compile_graph: Callable[[GraphModule], Boxed]) -> Boxed:
     graph = module.graph
     placeholders = graph.find_nodes(op="placeholder")
     weights = {
@@ -32,8 +29,7 @@ def compile_frozen(
         and isinstance(nodes.example(node), Tensor)
         and not any(operators.is_mutable(user.target) for user in node.users)
     }
-    for rewrite in (folding.fold_batch_norms, *target.frozen_passes):
-        rewrite(graph, _foldable(graph, weights))
+    folding.fold_batch_norms(graph, _foldable(graph, weights))
     foldable = _foldable(graph, weights)
     # A view costs nothing in the graph, and would keep its weight alive.
     kept = [node for node in graph.nodes if node in foldable and _is_worth_keeping(node, foldable)]

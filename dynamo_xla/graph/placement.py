@@ -36,8 +36,10 @@ class Placement:
     async_errors = False
     #: Whether a call that updates tensors takes the failure code of the call before it.
     chains_failures = False
-    #: Whether the CPU's hottest ops run on kernels of our own.
-    kernels = True
+
+    def __init__(self, *, kernels: bool = True) -> None:
+        #: Whether the CPU's hottest ops run on kernels of our own.
+        self.kernels = kernels
 
     @property
     def device(self) -> Device:
@@ -45,7 +47,7 @@ class Placement:
 
     @property
     def target(self) -> Target:
-        return target_for(self.platform, kernels=self.kernels and not self.partitioned)
+        return target_for(self.platform, kernels=self.kernels)
 
     def placed(self, source: Source) -> Source:
         """Add this placement's shardings and calling convention to a source."""
@@ -64,7 +66,8 @@ class Placement:
 class OnDevice(Placement):
     """CPU tensors on another device. With `resident`, a whole step may leave its state there."""
 
-    def __init__(self, device: Device, *, resident: bool = False) -> None:
+    def __init__(self, device: Device, *, resident: bool = False, kernels: bool = False) -> None:
+        super().__init__(kernels=kernels)
         self._device, self.platform, self._resident = device, device.platform, resident
 
     @property
@@ -133,8 +136,8 @@ class AcrossProcesses(OnDevice):
 
     may_pad = False
 
-    def __init__(self, mesh: Mesh) -> None:
-        super().__init__(devices.of(mesh.local_devices[0]))
+    def __init__(self, mesh: Mesh, *, kernels: bool) -> None:
+        super().__init__(devices.of(mesh.local_devices[0]), kernels=kernels)
         self._mesh, self.async_errors = mesh, self.platform != "cpu"
 
     def placed(self, source: Source) -> Source:

@@ -5,12 +5,14 @@ values are read where they lie. The heads that share a key head share a tile too
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jax import Array
 
-from dynamo_xla.kernels import isa, tiles
+from dynamo_xla.kernels import few_queries, isa, tiles
+from dynamo_xla.kernels.extents import leading, within
+from dynamo_xla.kernels.heads import MAX_FEATURES, Heads, Operands, finite_peak
 from dynamo_xla.kernels.language import (
     Pointer,
     Tail,
@@ -31,61 +33,12 @@ from dynamo_xla.kernels.language import (
     vectors,
     where,
 )
-from dynamo_xla.kernels.launch import Buffer, Number, Result, Size, launch, require_equal
+from dynamo_xla.kernels.launch import Result, launch, require_equal
 from dynamo_xla.kernels.tiles import ROW_MULTIPLE, Strided
 
-MAX_FEATURES = 256
 #: The keys whose scores exist at once.
 _KEY_BLOCK = 96
 _MINUS_INFINITY = float("-inf")
-
-
-class Heads(NamedTuple):
-    """[batch, head, position, feature], with any strides for the first three."""
-
-    data: Buffer
-    strides: tuple[Size, Size, Size]
-    features: Size
-
-    @classmethod
-    def of(cls, x: Any, *, heads_inside: bool = False) -> "Heads":
-        """With `heads_inside` it is stored as [batch, position, head, feature]."""
-        batch, heads, length, features = x.shape
-        strides = (features, heads * features) if heads_inside else (length * features, features)
-        own = (
-            n * (size > 1)
-            for n, size in zip((heads * length * features, *strides), x.shape, strict=False)
-        )
-        if heads_inside:
-            shape = batch, length, heads, features
-            x = Result(shape, x.dtype) if isinstance(x, Result) else x.swapaxes(1, 2)
-        return cls(x, tuple(own), features)
-
-    def require(self, *shape: int) -> None:
-        """Check that every place in `shape` lies inside the array."""
-        last = sum((n - 1) * stride for n, stride in zip(shape, self.strides, strict=False))
-        require_equal((self.features, shape[3]), (last + self.features, self.data.size))
-
-    def at(self, *place: Any) -> Pointer:
-        return self.data + sum(n * stride for n, stride in zip(place, self.strides, strict=True))
-
-
-class Operands(NamedTuple):
-    query: Heads
-    key: Heads
-    value: Heads
-    #: Added to the scores. Its features are the keys.
-    mask: Heads | None
-    is_causal: bool
-    scale: Number
-    batch: Size
-    key_heads: Size
-    group: Size
-    queries: Size
-    keys: Size
-    #: For a KV cache: each row's place in it, and how many keys it has there. Both must be valid.
-    slots: Buffer = None
-    ends: Buffer = None
 
 
 class _Tile:
@@ -215,15 +168,11 @@ def _attention(given: Operands, out: Heads, logsumexp: Heads, *, count: int, roo
             # A query that may attend to nothing gives zeros, as in eager.
             total = (totals + at).load()
             total = where(total == 0.0, 1.0, total)
-            (peaks + at).store(_finite_peak((peaks + at).load()) + log(total))
+            (peaks + at).store(finite_peak((peaks + at).load()) + log(total))
             (totals + at).store(1.0 / total)
         tile.write(out, sums, totals)
         for lane in loop(tile.count):
             tile.row_of(logsumexp, lane)[0] = peaks[lane]
-
-
-def _finite_peak(peak: Value) -> Value:
-    return where(peak == _MINUS_INFINITY, 0.0, peak)
 
 
 def _softmax_step(
@@ -233,7 +182,7 @@ def _softmax_step(
     highest = Variable(peak.load())
     for key in loop(keys):
         highest.set(maximum(highest, (scores + key * stride).load()))
-    shift, added = _finite_peak(highest), Variable(splat(0.0))
+    shift, added = finite_peak(highest), Variable(splat(0.0))
     for key in loop(keys):
         weight = exp((scores + key * stride).load() - shift)
         (scores + key * stride).store(weight)
@@ -328,7 +277,14 @@ def _launch(body: Any, given: Operands, *rest: Any) -> list[Array]:
     width, features = count * isa.current().lanes, max(given.query.features, given.value.features)
     room = ceil_div(ceil_div(features, 64) * 64, width) * width
     scores = given.batch * given.key_heads * max(given.group * given.queries, width) * given.keys
-    return launch(body, given, *rest, work=2 * scores * features, count=count, room=room)
+    constants: dict[str, Any] = {"count": count, "room": room}
+    if body is few_queries.attend_few:
+        require_equal((features, min(features, MAX_FEATURES)))
+        constants = {"features": (given.key.features, given.value.features)}
+    sizes = given.batch, given.queries, given.keys
+    batch, rows, columns = (each.size for each in map(within, map(leading, given.true), sizes))
+    given = given._replace(batch=batch, queries=rows, keys=columns, true=())
+    return launch(body, given, *rest, work=2 * scores * features, **constants)
 
 
 def attention(given: Operands, *, heads_inside: bool) -> tuple[Array, Array]:
@@ -336,7 +292,9 @@ def attention(given: Operands, *, heads_inside: bool) -> tuple[Array, Array]:
     shape = given.batch, given.key_heads * given.group, given.queries
     out = Result((*shape, given.value.features), given.query.data.dtype)
     results = (Heads.of(x, heads_inside=heads_inside) for x in (out, Result((*shape, 1))))
-    arrays = [x.swapaxes(1, 2) if heads_inside else x for x in _launch(_attention, given, *results)]
+    are_few = given.queries * given.group <= few_queries.MAX_QUERIES and not given.is_causal
+    arrays = _launch(few_queries.attend_few if are_few else _attention, given, *results)
+    arrays = [x.swapaxes(1, 2) if heads_inside else x for x in arrays]
     return arrays[0], arrays[1][..., 0]
 
 

@@ -1,16 +1,18 @@
 """Convolution of NHWC images as an implicit matmul: im2col is made a block at a time, in cache."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 
-from dynamo_xla.kernels import tiles
-from dynamo_xla.kernels.epilogue import Output, Step
+from dynamo_xla.kernels.epilogue import Output
+from dynamo_xla.kernels.filters import Filters, Weight
 from dynamo_xla.kernels.language import (
     Pointer,
     Value,
     Variable,
+    count_on,
     iota,
     lanes,
     loop,
@@ -23,22 +25,19 @@ from dynamo_xla.kernels.language import (
 from dynamo_xla.kernels.launch import Buffer, Result, Size, require_equal
 from dynamo_xla.kernels.matmul import Grid, can_pair, launch_matmul
 from dynamo_xla.kernels.operands import BLOCK_ROWS, BLOCK_STRIDE, Block, Dense
+from dynamo_xla.kernels.sliding import Axis, Sliding
 from dynamo_xla.kernels.tiles import Strided
 
 
-class Axis(NamedTuple):
-    """How a window moves along one axis of an image."""
-
-    size: Size
-    taps: Size
-    stride: Size
-    padding: Size
-    dilation: Size
-    #: The size of the result.
-    positions: Size
-
-    def first_tap(self, position: Any) -> Any:
-        return position * self.stride - self.padding
+def positions(down: Axis, across: Axis, first: Any, count: Any) -> Iterator[tuple[Value, ...]]:
+    """Loop over `count` of a batch's windows, as (number among them, image, row, column)."""
+    line = first // across.positions
+    n, y, x = map(
+        Variable, (line // down.positions, line % down.positions, first % across.positions)
+    )
+    for number in loop(count):
+        yield number, n.get(), y.get(), x.get()
+        count_on((x, across.positions), (y, down.positions), (n, None))
 
 
 class Patches(NamedTuple):
@@ -59,10 +58,8 @@ class Patches(NamedTuple):
     paired: bool
 
     @classmethod
-    def of(
-        cls, x: Array, down: Axis, across: Axis, groups: int, *, depth_major: bool, paired: bool
-    ) -> "Patches":
-        channels = x.shape[-1] >> paired
+    def of(cls, x: Array, sliding: Sliding, *, depth_major: bool, paired: bool) -> "Patches":
+        channels, (down, across, groups, _) = x.shape[-1] >> paired, sliding
         taps_in_run = across.taps if groups == across.dilation == 1 else 1
         return cls(x, down, across, channels, channels // groups, taps_in_run, depth_major, paired)
 
@@ -92,11 +89,7 @@ class Patches(NamedTuple):
         run, runs_across = self.taps_in_run * self.group_channels, across.taps // self.taps_in_run
         first_run = start // run
         first_y, first_x = first_run // runs_across, first_run % runs_across
-        line = pixel // across.positions
-        n, y, x = map(
-            Variable, (line // down.positions, line % down.positions, pixel % across.positions)
-        )
-        for row in loop(pixels):
+        for row, n, y, x in positions(down, across, pixel, pixels):
             tap_y, tap_x = Variable(first_y), Variable(first_x)
             for at in loop(first_run * run - start, count, run):
                 image_y = down.first_tap(y) + tap_y * down.dilation
@@ -108,8 +101,7 @@ class Patches(NamedTuple):
                 high = where(is_inside, (across.size - image_x) * self.channels, low)
                 wanted = maximum(-at, 0), minimum(run, count - at)
                 _copy_run(out + row * stride + at, source, *wanted, low, high)
-                _count_on((tap_x, runs_across), (tap_y, None))
-            _count_on((x, across.positions), (y, down.positions), (n, None))
+                count_on((tap_x, runs_across), (tap_y, None))
 
 
 def _copy_run(
@@ -126,83 +118,39 @@ def _copy_run(
             (out + at).store((source + at).load(exists))
 
 
-def _count_on(*digits: tuple[Variable, Any]) -> None:
-    """Add one to a number whose digits come lowest first, each with its base."""
-    carry: Any = 1
-    for digit, base in digits:
-        digit.set(digit + carry)
-        if base is not None:
-            carry = where(digit == base, 1, 0)
-            digit.set(digit - carry * base)
+def convolve(x: Array, weight: Weight, sliding: Sliding, out: Output) -> Array:
+    """Convolve an NHWC image, summing in float32."""
+    weight.require(x, sliding, out.stride)
+    out.require(len(x) * sliding.positions)
+    outputs, channels = weight.group_shape(sliding.groups)
+    paired = can_pair(channels, x, weight.stored)
+    patches = Patches.of(x, sliding, depth_major=False, paired=paired)
+    filters, depth = Filters.of(weight, sliding.groups, paired=paired), sliding.taps * channels
+    grid = Grid(sliding.groups, len(x) * sliding.positions, outputs, depth >> paired, 0, outputs)
+    images = sliding.true_images(x)
+    # Without images, not even the filters are packed.
+    groups = sliding.groups * (images > 0)
+    true = grid._replace(batch=groups, rows=images * sliding.positions)
+    return launch_matmul(patches, filters, out, grid, true, paired=paired, transposed=False)
 
 
-class Filters(NamedTuple):
-    """A weight as torch stores it, [output, channel, tap], for a depth of (tap, channel)."""
-
-    data: Buffer
-    outputs: Size
-    channels: Size
-    taps: Size
-    paired: bool
-
-    def pack(self, block: Block, panel: Pointer, width: int) -> None:
-        # Every block of the depth draws on all of a filter, so the first one packs them all.
-        with when(block.k == 0):
-            length = self.channels * self.taps
-            corner = self.data + (block.batch * self.outputs + block.index) * length
-            for first in loop(0, block.count, lanes()):
-                channel, tap = Variable(0), Variable(0)
-                read, rows = (
-                    tiles.reader(corner + first * length, length),
-                    minimum(block.count - first, lanes()),
-                )
-                for k, _, vector in tiles.transposed_vectors(read, rows, length):
-                    with when(k < length):
-                        self._put(panel + first, tap * self.channels + channel, width, vector)
-                    _count_on((tap, self.taps), (channel, None))
-
-    def _put(self, panel: Pointer, k: Value, width: int, vector: Value) -> None:
-        if self.paired:  # a pair's lower half always comes first
-            place = panel + (k >> 1) * width
-            words = where(k & 1 == 0, vector.bits() >> 16, place.load().bits() | vector.bits())
-            place.store(words.as_float())
-        else:
-            (panel + k * width).store(vector)
-
-
-def convolve(
-    x: Array,
-    weight: Array,
-    down: Axis,
-    across: Axis,
-    groups: int,
-    dtype: Any,
-    steps: tuple[Step, ...] = (),
-) -> Array:
-    """Convolve an NHWC image with an OIHW weight, summing in float32, and then `steps`."""
-    (outputs, channels), taps = weight.shape[:2], down.taps * across.taps
-    paired, shape = (
-        can_pair(channels, x, weight),
-        (len(x), down.positions, across.positions, outputs),
-    )
-    require_equal((x.shape[-1], groups * channels), (outputs % groups, 0))
-    patches = Patches.of(x, down, across, groups, depth_major=False, paired=paired)
-    filters = Filters(weight, outputs // groups, channels, taps, paired)
-    pixels = len(x) * down.positions * across.positions
-    grid = Grid(groups, pixels, outputs // groups, taps * channels >> paired, 0, outputs // groups)
-    out = Output.of(shape, dtype, steps)
-    return launch_matmul(patches, filters, out, grid, paired=paired, transposed=False)
-
-
-def weight_gradient(grad: Array, x: Array, down: Axis, across: Axis, groups: int) -> Array:
+def weight_gradient(grad: Array, x: Array, sliding: Sliding) -> Array:
     """The gradient of `convolve`'s weight, in float32 and in OIHW."""
-    outputs, channels = grad.shape[-1], x.shape[-1] // groups
-    own, length = outputs // groups, down.taps * across.taps * channels
-    require_equal((grad.size, len(x) * down.positions * across.positions * own * groups))
-    patches = Patches.of(x, down, across, groups, depth_major=True, paired=False)
-    by_pixel = Dense(grad, outputs, own, depth_major=True, paired=False)
-    out = Output(Result((outputs, down.taps, across.taps, channels), np.float32), length)
-    grid = Grid(groups, length, own, grad.size // outputs, own, 0)
-    return launch_matmul(patches, by_pixel, out, grid, paired=False, transposed=True).transpose(
-        0, 3, 1, 2
+    sliding.require(x)
+    outputs, channels = grad.shape[-1], x.shape[-1] // sliding.groups
+    own, length, pixels = (
+        outputs // sliding.groups,
+        sliding.taps * channels,
+        len(x) * sliding.positions,
     )
+    require_equal((grad.size, pixels * own * sliding.groups))
+    patches = Patches.of(x, sliding, depth_major=True, paired=False)
+    by_pixel = Dense(grad, outputs, own, depth_major=True, paired=False)
+    shape = outputs, sliding.down.taps, sliding.across.taps, channels
+    out, grid = (
+        Output(Result(shape, np.float32), length),
+        Grid(sliding.groups, length, own, pixels, own, 0),
+    )
+    true = grid._replace(depth=sliding.true_images(x) * sliding.positions)
+    by_tap = launch_matmul(patches, by_pixel, out, grid, true, paired=False, transposed=True)
+    return by_tap.transpose(0, 3, 1, 2)

@@ -1,4 +1,7 @@
-"""Depthwise convolution of NHWC images, with channels along the vector lanes."""
+"""Depthwise convolution of NHWC images, with channels along the vector lanes.
+
+It also takes groups that fit a vector: each of a group's channels in turn is spread over its lanes.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -6,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from dynamo_xla.kernels.convolution import Axis
-from dynamo_xla.kernels.epilogue import Output, Step
+from dynamo_xla.kernels import isa
+from dynamo_xla.kernels.epilogue import Output
+from dynamo_xla.kernels.filters import Weight
 from dynamo_xla.kernels.language import (
     Pointer,
     Tail,
@@ -15,11 +19,13 @@ from dynamo_xla.kernels.language import (
     Variable,
     ceil_div,
     fma,
+    iota,
     lanes,
     local,
     loop,
     maximum,
     minimum,
+    permuted,
     splat,
     tasks,
     vectors,
@@ -27,9 +33,10 @@ from dynamo_xla.kernels.language import (
     where,
 )
 from dynamo_xla.kernels.launch import Buffer, Result, Size, launch, require_equal
+from dynamo_xla.kernels.sliding import Axis, Sliding
 
 #: A row of taps is unrolled.
-MAX_TAPS_ACROSS = 32
+_MAX_TAPS_ACROSS = 32
 #: Neighbours along a row share their loads.
 _TILE_PIXELS = 8
 _TASK_PIXELS, _MAX_PARTIAL_SUMS = 256, 32
@@ -39,6 +46,8 @@ class Image(NamedTuple):
     data: Buffer
     batch: Size
     channels: Size
+    #: The channels in a group, or None for one.
+    group: Size
     down: Axis
     across: Axis
 
@@ -77,21 +86,29 @@ class _Tile:
                 where(x == nearest, -1, 0),
             )
 
-    def rows(self) -> Iterator[tuple[Value, Pointer]]:
-        """Loop over the rows of taps that lie inside the image, as (number, the image's row)."""
+    def rows(self) -> Iterator[tuple[Value, Pointer, Value | None]]:
+        """Loop over the rows of taps that lie inside the image, and over a group's channels.
+
+        Yields the number of that pair, the image's row, and the lane that each lane reads.
+        """
         image, down = self._image, self._image.down
         for tap in loop(down.taps):
             y = down.first_tap(self._y) + tap * down.dilation
             with when((y >= 0) & (y < down.size)):
-                yield (
-                    tap,
-                    image.data + (self._n * down.size + y) * image.across.size * image.channels,
-                )
+                row = image.data + (self._n * down.size + y) * image.across.size * image.channels
+                if image.group is None:
+                    yield tap, row, None
+                else:
+                    for channel in loop(image.group):
+                        yield tap * image.group + channel, row, (iota() & -image.group) + channel
 
-    def values(self, row: Pointer, tail: Tail) -> Iterator[tuple[int, int, Value]]:
+    def values(
+        self, row: Pointer, tail: Tail, sources: Value | None
+    ) -> Iterator[tuple[int, int, Value]]:
         """(pixel, tap, the vector that they meet)."""
         for at, readers in enumerate(self._readers.values()):
             vector = ((row + self._offsets[at]).load(tail).bits() & self._masks[at]).as_float()
+            vector = vector if sources is None else permuted(vector, sources)
             yield from ((pixel, tap, vector) for pixel, tap in readers)
 
 
@@ -104,26 +121,33 @@ def _depthwise(image: Image, weight: Pointer, out: Output, task_lines: Value, *,
                 tile = _Tile(image, row, line, x, _TILE_PIXELS)
                 for channel, tail in vectors(channels):
                     sums = [Variable(splat(0.0)) for _ in range(_TILE_PIXELS)]
-                    for tap_y, start in tile.rows():
-                        own = weight + (tap_y * row.taps * channels + channel)
+                    for number, start, sources in tile.rows():
+                        own = weight + (number * row.taps * channels + channel)
                         taps = [(own + tap * channels).load(tail) for tap in range(row.taps)]
-                        for pixel, tap, vector in tile.values(start + channel, tail):
+                        for pixel, tap, vector in tile.values(start + channel, tail, sources):
                             sums[pixel].set(fma(vector, taps[tap], sums[pixel]))
                     for pixel, total in enumerate(sums):
                         (finished + pixel * lanes()).store(total)
                     for at in loop(minimum(width - x, _TILE_PIXELS)):
-                        out.put(
-                            (finished + at * lanes()).load(), line * width + x + at, channel, tail
-                        )
+                        place = out.start_of(line * width + x + at)
+                        out.put((finished + at * lanes()).load(), place, channel, tail)
 
 
 def _depthwise_weight_gradient(
-    image: Image, grad: Pointer, out: Pointer, task_lines: Value, *, row: Row
+    image: Image,
+    grad: Pointer,
+    out: Pointer,
+    parts: Pointer,
+    count: Value,
+    task_lines: Value,
+    *,
+    row: Row,
 ) -> None:
     channels, width = image.channels, image.across.positions
     lines, size = image.batch * image.down.positions, image.down.taps * row.taps * channels
-    for (task,) in tasks(ceil_div(lines, task_lines)):
-        own = out + task * size
+    size = size if image.group is None else size * image.group
+    for (task,) in tasks(count):
+        own = parts + task * size
         for at, tail in vectors(size):
             (own + at).store(0.0, tail)
         for line in loop(task * task_lines, minimum((task + 1) * task_lines, lines)):
@@ -139,45 +163,62 @@ def _depthwise_weight_gradient(
                         grads = [
                             (start + (p * channels + channel)).load(tail) for p in range(pixels)
                         ]
-                        for tap_y, source in tile.rows():
+                        for number, source, sources in tile.rows():
                             sums = [splat(0.0)] * row.taps
-                            for pixel, tap, vector in tile.values(source + channel, tail):
+                            for pixel, tap, vector in tile.values(source + channel, tail, sources):
                                 sums[tap] = fma(vector, grads[pixel], sums[tap])
                             for tap, total in enumerate(sums):
-                                place = own + ((tap_y * row.taps + tap) * channels + channel)
+                                place = own + ((number * row.taps + tap) * channels + channel)
                                 place.store(place.load(tail) + total, tail)
+    for (task,) in tasks(size // channels):
+        for channel, tail in vectors(channels):
+            at, total = task * channels + channel, Variable(splat(0.0))
+            for part in loop(count):
+                total.set(total + (parts + (part * size + at)).load(tail))
+            (out + at).store(total, tail)
 
 
-def _settings(x: Array, down: Axis, across: Axis) -> dict[str, Any]:
-    outputs = len(x) * down.positions * across.positions * x.shape[-1]
-    row = Row(across.taps, across.stride, across.dilation)
-    return {"work": 4 * outputs * down.taps * across.taps, "row": row}
+def suits(channels: int, outputs: int, sliding: Sliding) -> bool:
+    group = channels // sliding.groups
+    fits = channels == outputs and isa.current().lanes % group == 0 and sliding.groups > 1
+    return fits and sliding.across.taps <= _MAX_TAPS_ACROSS
 
 
-def convolve(
-    x: Array, weight: Array, down: Axis, across: Axis, dtype: Any, steps: tuple[Step, ...] = ()
-) -> Array:
-    """Convolve each channel with its own filter, summing in float32, and then `steps`."""
-    channels = x.shape[-1]
-    require_equal((weight.size, channels * down.taps * across.taps))
-    by_tap = weight.reshape(channels, -1).T.astype(np.float32)
-    out = Output.of((len(x), down.positions, across.positions, channels), dtype, steps)
-    image, lines = (
-        Image(x, len(x), channels, down, across),
-        ceil_div(_TASK_PIXELS, across.positions),
-    )
-    lines = min(lines, ceil_div(len(x) * down.positions, 8))
-    return launch(_depthwise, image, by_tap, out, lines, **_settings(x, down, across))[0]
+def _described(x: Array, outputs: int, sliding: Sliding) -> tuple[Image, dict[str, Any]]:
+    channels, (down, across, groups, _) = x.shape[-1], sliding
+    sliding.require(x)
+    require_equal((suits(channels, outputs, sliding), True))
+    group = channels // groups
+    image = Image(x, sliding.true_images(x), channels, group if group > 1 else None, down, across)
+    work = (3 + group) * len(x) * sliding.positions * channels * sliding.taps
+    return image, {"work": work, "row": Row(across.taps, across.stride, across.dilation)}
 
 
-def weight_gradient(grad: Array, x: Array, down: Axis, across: Axis) -> Array:
+def convolve(x: Array, weight: Weight, sliding: Sliding, out: Output) -> Array:
+    """Convolve an NHWC image, summing in float32."""
+    weight.require(x, sliding, out.stride)
+    out.require(len(x) * sliding.positions)
+    (down, across, groups, _), group = sliding, weight.stored.shape[1]
+    filters = weight.stored.reshape(groups, group, group, -1)
+    filters = filters if weight.chosen is None else filters[..., weight.taps]
+    filters = filters.swapaxes(1, 2) if weight.is_transposed else filters
+    by_tap = filters.reshape(out.stride, group, down.taps, across.taps).transpose(2, 1, 3, 0)
+    lines = min(ceil_div(_TASK_PIXELS, across.positions), ceil_div(len(x) * down.positions, 8))
+    image, settings = _described(x, out.stride, sliding)
+    return launch(_depthwise, image, by_tap.astype(np.float32), out, lines, **settings)[0]
+
+
+def weight_gradient(grad: Array, x: Array, sliding: Sliding) -> Array:
     """The gradient of `convolve`'s weight, in float32 and in OIHW."""
-    channels, lines = x.shape[-1], len(x) * down.positions
+    (down, across, groups, _), channels = sliding, x.shape[-1]
+    lines = len(x) * down.positions
     require_equal((grad.size, lines * across.positions * channels))
     task_lines = max(ceil_div(lines, _MAX_PARTIAL_SUMS), min(ceil_div(64, across.positions), lines))
-    parts = Result((ceil_div(lines, task_lines), down.taps, across.taps, channels))
-    image = Image(x, len(x), channels, down, across)
-    (sums,) = launch(
-        _depthwise_weight_gradient, image, grad, parts, task_lines, **_settings(x, down, across)
+    count = ceil_div(lines, task_lines)
+    shape = down.taps, channels // groups, across.taps, channels
+    results = Result(shape), Result((count, *shape))
+    image, settings = _described(x, grad.shape[-1], sliding)
+    sums, _ = launch(
+        _depthwise_weight_gradient, image, grad, *results, count, task_lines, **settings
     )
-    return sums.sum(0).transpose(2, 0, 1)[:, None]
+    return sums.transpose(3, 1, 0, 2)

@@ -1,9 +1,13 @@
 """Pointwise ops that run on a tile of results while it is still in cache."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from jax import Array
+
+from dynamo_xla.kernels.extents import place_of
 from dynamo_xla.kernels.language import (
     Pointer,
     Tail,
@@ -56,6 +60,8 @@ class Output(NamedTuple):
     data: Buffer
     stride: Size
     steps: tuple[Step, ...] = ()
+    #: Where each of the kernel's rows goes, if not to the row of that number.
+    places: Buffer = None
 
     @classmethod
     def of(cls, shape: tuple[int, ...], dtype: Any, steps: tuple[Step, ...] = ()) -> "Output":
@@ -65,16 +71,29 @@ class Output(NamedTuple):
             require_equal(*((y.size, size) for y in step.operands if not isinstance(y, float)))
         return cls(Result(shape, dtype), shape[-1], steps)
 
+    def over(self, earlier: Array) -> "Output":
+        """The same output, over an earlier launch's. Rows that are not written stay as they are."""
+        return self._replace(data=dataclasses.replace(self.data, overwrites=earlier))
+
+    def require(self, rows: int) -> None:
+        """Check that a kernel may write so many rows."""
+        size = math.prod(self.data.shape[:-1]) if self.places is None else self.places.size
+        require_equal((size, rows))
+
     def write(
         self, tile: Pointer, tile_stride: Any, row: Any, column: Any, rows: Any, columns: Any
     ) -> None:
         """Finish a tile of float32 sums, whose corner is at `row` and `column`."""
         for r in loop(rows):
+            start = self.start_of(row + r)
             for c, tail in vectors(columns):
-                self.put((tile + r * tile_stride + c).load(), row + r, column + c, tail)
+                self.put((tile + r * tile_stride + c).load(), start, column + c, tail)
 
-    def put(self, x: Value, row: Any, column: Any, tail: Tail) -> None:
-        place = row * self.stride + column
+    def start_of(self, row: Any) -> Value:
+        return place_of(self.places, row) * self.stride
+
+    def put(self, x: Value, start: Value, column: Any, tail: Tail) -> None:
+        place = start + column
         for step in self.steps:
             operands = (
                 (y + (place if step.is_matrix else column)).load(tail)

@@ -72,7 +72,7 @@ def grouped_matmul(x: Array, weights: Matrix, ends: Array, dtype: Any) -> Array:
     (rows, depth), (groups, _, columns) = x.shape, weights.shape
     require_equal((weights.shape, (len(ends), depth, columns)))
     paired = can_pair(depth, x, weights.stored)
-    count = tiles.panel_vectors(ceil_div(rows, groups), isa.current())
+    count = tiles.panel_vectors(ceil_div(rows, groups), isa.current(), paired=paired)
     count = (
         min(count, 2) if rows < 128 * groups else count
     )  # sizes vary, and wide panels waste more

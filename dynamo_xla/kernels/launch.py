@@ -136,4 +136,6 @@ def custom_call(
         [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results],
         input_output_aliases={len(operands) + n: at for n, at in enumerate(reused)},
     )
+    # XLA may order axes of length one otherwise, and would then copy the operand to reorder them.
+    operands = [x.squeeze() if x.ndim > 1 else x for x in operands]
     return [*call(*operands, *(results[at].overwrites for at in reused))]

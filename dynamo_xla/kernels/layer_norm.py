@@ -5,6 +5,7 @@ from typing import Any
 from jax import Array
 
 from dynamo_xla.kernels import moments
+from dynamo_xla.kernels.extents import Extent
 from dynamo_xla.kernels.language import Pointer, Tail, Value, sqrt, tasks, vectors
 from dynamo_xla.kernels.launch import Result, launch, require_equal
 from dynamo_xla.kernels.rows import Rows
@@ -93,20 +94,31 @@ def _row_gradient(
 
 
 def layer_norm(
-    x: Array, length: int, weight: Array | None, bias: Array | None, eps: Any
+    x: Array,
+    length: int,
+    weight: Array | None,
+    bias: Array | None,
+    eps: Any,
+    true: Extent | None = None,
 ) -> list[Array]:
     """Normalise each `length` elements. Also gives each row's mean and inverse deviation."""
-    rows = Rows.of(x, length)
+    rows = Rows.of(x, length, true)
     require_equal(*((each.size, length) for each in (weight, bias) if each is not None))
     results = Result(x.shape, x.dtype), Result([rows.total]), Result([rows.total])
     return launch(_layer_norm, x, weight, bias, eps, rows, *results, work=rows.work)
 
 
 def layer_norm_backward(
-    grad: Array, x: Array, length: int, mean: Array, inverse_std: Array, weight: Array | None
+    grad: Array,
+    x: Array,
+    length: int,
+    mean: Array,
+    inverse_std: Array,
+    weight: Array | None,
+    true: Extent | None = None,
 ) -> list[Array]:
     """The gradients of `x`, of the weight and of the bias. The last two are flat."""
-    rows = Rows.of(x, length, _MAX_PARTIAL_SUMS)
+    rows = Rows.of(x, length, true, _MAX_PARTIAL_SUMS)
     require_equal(
         (grad.shape, x.shape),
         (mean.size, rows.total),

@@ -4,6 +4,8 @@ The smaller operand is packed into panels. The larger, usually the weight, is st
 from where it lies, so nothing is kept between calls and nothing can go stale.
 """
 
+import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,15 +14,20 @@ from jax import Array
 
 from dynamo_xla.kernels import isa, tiles
 from dynamo_xla.kernels.epilogue import Output, Step
+from dynamo_xla.kernels.extents import Extent, leading, within
 from dynamo_xla.kernels.language import (
     Pointer,
+    amx,
     ceil_div,
     lanes,
     local,
     loop,
     maximum,
     minimum,
+    target,
     tasks,
+    when,
+    where,
 )
 from dynamo_xla.kernels.launch import Result, Size, launch, require_equal
 from dynamo_xla.kernels.operands import (
@@ -30,6 +37,7 @@ from dynamo_xla.kernels.operands import (
     Block,
     Dense,
     Packed,
+    Scaling,
     Streamed,
 )
 
@@ -37,6 +45,8 @@ from dynamo_xla.kernels.operands import (
 TASK_COLUMNS = 512
 #: Enough tasks that threads end at about the same time, and multiply-adds to be worth one.
 _MANY_TASKS, _TASK_WORK = 32, 1 << 20
+#: AMX outruns the L3 cache, so a task's panels should stay in the L2 cache. In words.
+_AMX_PANEL_WORDS = 1 << 18
 #: In multiply-adds: packing an element, and transposing a result.
 _PACKING_COST, _TRANSPOSING_COST = 24, 12
 
@@ -46,15 +56,31 @@ class Matrix(NamedTuple):
 
     stored: Array
     is_transposed: bool = False
+    #: Only for the transposed right operand, which is how a linear layer has its weight.
+    scaling: Scaling | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
         *batch, rows, columns = self.stored.shape
         return (*batch, columns, rows) if self.is_transposed else (*batch, rows, columns)
 
-    def operand(self, *, is_left: bool, paired: bool) -> Dense:
-        rows, columns = self.stored.shape[-2:]
-        return Dense(self.stored, columns, rows * columns, self.is_transposed == is_left, paired)
+    def operand(self, *, is_left: bool, paired: bool, places: Array | None = None) -> Dense:
+        (rows, columns), depth_major = self.stored.shape[-2:], self.is_transposed == is_left
+        if self.scaling is not None:
+            require_equal((depth_major, False))
+            self.scaling.require(self.stored)
+        return Dense(
+            self.stored, columns, rows * columns, depth_major, paired, places, self.scaling
+        )
+
+
+class TrueSizes(NamedTuple):
+    """Of a padded matmul. Along the depth, the padding of both operands must be zero."""
+
+    batch: Extent | None = None
+    rows: Extent | None = None
+    columns: Extent | None = None
+    depth: Extent | None = None
 
 
 class Grid(NamedTuple):
@@ -98,6 +124,44 @@ def padded_depth(depth: Any) -> Any:
     return ceil_div(depth, tiles.LINE) * tiles.LINE
 
 
+def sum_block(
+    streamed: Streamed,
+    rows: Block,
+    panels: Panels,
+    count: Any,
+    sums: Pointer,
+    buffer: Pointer,
+    *,
+    paired: bool,
+) -> None:
+    """A block of rows, at its whole depth, times `count` panels. `sums` is [panel, row, column]."""
+    for_amx = tiles.uses_amx(paired, target())
+    with contextlib.ExitStack() as stack:
+        registers = stack.enter_context(amx.tiles()) if for_amx else []
+        for k in loop(0, maximum(rows.depth, 1), BLOCK_DEPTH):  # once even for none, to give zeros
+            depth = minimum(rows.depth - k, BLOCK_DEPTH)
+            scalars = streamed.scalars(rows._replace(k=rows.k + k, depth=depth), buffer)
+            if for_amx:
+                _clear_rest_of_line(scalars, rows.count, depth)
+            following = where(k + depth < rows.depth, k + depth, 0)
+            for p in loop(count):
+                is_last = p + 1 == count
+                upcoming = panels.at(where(is_last, 0, p + 1), where(is_last, following, k))
+                own = sums + p * BLOCK_ROWS * panels.width
+                given = own, scalars, panels.at(p, k), rows.count, depth, panels.vectors
+                if for_amx:
+                    tiles.amx_matmul(registers, *given, accumulate=k > 0, upcoming=upcoming)
+                else:
+                    tiles.matmul_tiles(*given, accumulate=k > 0, paired=paired, upcoming=upcoming)
+
+
+def _clear_rest_of_line(scalars: tiles.Strided, rows: Any, depth: Any) -> None:
+    with when(depth % tiles.LINE != 0):
+        for row in loop(rows):
+            end = scalars.data + (row * scalars.row_stride + depth)
+            end.store(0.0, tiles.tail_at(depth, padded_depth(depth)))
+
+
 def multiply_block(
     streamed: Streamed,
     rows: Block,
@@ -109,23 +173,13 @@ def multiply_block(
     paired: bool,
     transposed: bool,
 ) -> None:
-    """One task: a block of rows, at its whole depth, times the first `columns` of the panels.
+    """One task: a block of rows times the first `columns` of the panels.
 
     The results go to `corner`, a row and a column of `out`. With `transposed` they are turned.
     """
     width, count = panels.width, ceil_div(columns, panels.width)
     sums, buffer = local(BLOCK_ROWS * TASK_COLUMNS), local(BLOCK_ROWS * BLOCK_STRIDE)
-    for k in loop(0, maximum(rows.depth, 1), BLOCK_DEPTH):  # once even for none, to give zeros
-        depth = minimum(rows.depth - k, BLOCK_DEPTH)
-        scalars = streamed.scalars(rows._replace(k=rows.k + k, depth=depth), buffer)
-        for p in loop(count):
-            tiles.matmul_tiles(
-                *(sums + p * BLOCK_ROWS * width, scalars, panels.at(p, k)),
-                *(rows.count, depth, panels.vectors),
-                accumulate=k > 0,
-                paired=paired,
-                prefetch=not scalars.is_padded,
-            )
+    sum_block(streamed, rows, panels, count, sums, buffer, paired=paired)
     row, column = corner
     for p in loop(count):
         tile, own = sums + p * BLOCK_ROWS * width, minimum(columns - p * width, width)
@@ -154,6 +208,9 @@ def _matmul(
         column, k = p * width, part * BLOCK_DEPTH
         columns, depth = minimum(grid.columns - column, width), minimum(grid.depth - k, BLOCK_DEPTH)
         packed.pack(Block(batch, column, columns, k, depth), panels.at(batch * count + p, k), width)
+        if tiles.uses_amx(paired, target()):
+            end = panels.at(batch * count + p, k + depth)
+            tiles.clear(end, (padded_depth(depth) - depth) * width)
     blocks = ceil_div(count, tiling.task_panels), ceil_div(grid.rows, tiling.task_rows)
     for batch, across, down in tasks(grid.batch, *blocks):
         p, row = across * tiling.task_panels, down * tiling.task_rows
@@ -167,32 +224,46 @@ def _matmul(
         )
 
 
-def _tiling(grid: Grid, width: int) -> Tiling:
+def tiling(
+    grid: Grid, width: int, *, paired: bool = False, most_columns: int = TASK_COLUMNS
+) -> Tiling:
     """Tasks as large as leaves enough of them. It changes no result: each sum is one task's."""
+    heights = [BLOCK_ROWS, BLOCK_ROWS // 2, tiles.ROW_MULTIPLE]
+    if tiles.uses_amx(paired, isa.current()):
+        heights = [*range(BLOCK_ROWS, 0, -tiles.AMX_ROWS)]
+        most_columns = min(max(_AMX_PANEL_WORDS // max(grid.depth, 1), 128), most_columns)
     count = ceil_div(grid.columns, width)
-    across = ceil_div(count, TASK_COLUMNS // width)
-    panels, rows = ceil_div(count, across), BLOCK_ROWS
-    while (
-        rows > tiles.ROW_MULTIPLE
-        and grid.batch * across * ceil_div(grid.rows, rows) < _MANY_TASKS * rows // BLOCK_ROWS
-        and rows * panels * width * grid.depth > _TASK_WORK
-    ):
-        rows //= 2
+    across = ceil_div(count, most_columns // width)
+    panels = ceil_div(count, across)
+    for rows in heights:
+        are_many = (
+            grid.batch * across * ceil_div(grid.rows, rows) * BLOCK_ROWS >= _MANY_TASKS * rows
+        )
+        if are_many or rows * panels * width * grid.depth <= _TASK_WORK:
+            break
     return Tiling(rows, panels)
 
 
 def launch_matmul(
-    streamed: Any, packed: Any, out: Output, grid: Grid, *, paired: bool, transposed: bool
+    streamed: Any,
+    packed: Any,
+    out: Output,
+    grid: Grid,
+    true: Grid | None = None,
+    *,
+    paired: bool,
+    transposed: bool,
 ) -> Array:
-    """Multiply any two operands. `out.data` is a `Result`."""
-    vectors = tiles.panel_vectors(grid.columns, isa.current())
+    """Multiply any two operands. `out.data` is a `Result`, and `true` the part that is wanted."""
+    vectors = tiles.panel_vectors(grid.columns, isa.current(), paired=paired)
     width = vectors * isa.current().lanes
     scratch = Result(
         [grid.batch * ceil_div(grid.columns, width) * width * padded_depth(grid.depth)]
     )
     return launch(
-        *(_matmul, streamed, packed, out, scratch, grid, _tiling(grid, width)),
-        work=grid.batch * grid.rows * max(grid.columns, width) * grid.depth,
+        *(_matmul, streamed, packed, out, scratch, true or grid),
+        tiling(grid, width, paired=paired),
+        work=grid.batch * grid.rows * max(grid.columns, width) * max(grid.depth, tiles.LINE),
         vectors=vectors,
         paired=paired,
         transposed=transposed,
@@ -215,15 +286,38 @@ def packs_left(rows: int, columns: int, depth: int) -> bool:
     return cost(columns, rows) + _TRANSPOSING_COST * rows * columns < cost(rows, columns)
 
 
-def matmul(x: Matrix, y: Matrix, dtype: Any, steps: tuple[Step, ...] = ()) -> Array:
+def matmul(
+    x: Matrix, y: Matrix, dtype: Any, steps: tuple[Step, ...] = (), true: TrueSizes | None = None
+) -> Array:
     """`x @ y`, summed in float32, and then `steps`. Both have two dimensions, or both three."""
     (*batch, rows, depth), columns = x.shape, y.shape[-1]
     require_equal((y.shape, (*batch, depth, columns)))
-    paired = can_pair(depth, x.stored, y.stored)
-    left, right = x.operand(is_left=True, paired=paired), y.operand(is_left=False, paired=paired)
-    out = Output.of((*batch, rows, columns), dtype, steps)
-    grid = Grid(batch[0] if batch else 1, rows, columns, depth >> paired, rows, 0)
-    if packs_left(rows, columns, grid.depth):
-        grid = grid._replace(rows=columns, columns=rows)
-        return launch_matmul(right, left, out, grid, paired=paired, transposed=True)
-    return launch_matmul(left, right, out, grid, paired=paired, transposed=False)
+    paired, sizes = can_pair(depth, x.stored, y.stored), (math.prod(batch), rows, columns, depth)
+    skippable = _skippable(x, y, true or TrueSizes())
+    items, true_rows, true_columns, true_depth = map(within, skippable, sizes)
+    places = true_depth.places if x.is_transposed else true_rows.places
+    left = x.operand(is_left=True, paired=paired, places=places)
+    right = y.operand(is_left=False, paired=paired, places=true_depth.places)
+    out = Output.of((*batch, rows, columns), dtype, steps)._replace(places=true_rows.places)
+    words = ceil_div(true_depth.size, 2) if paired else true_depth.size
+    grids = [
+        Grid(*sizes[:3], depth >> paired, rows, 0),
+        Grid(items.size, true_rows.size, true_columns.size, words, rows, 0),
+    ]
+    if packs_left(rows, columns, depth >> paired):
+        grids = [grid._replace(rows=grid.columns, columns=grid.rows) for grid in grids]
+        return launch_matmul(right, left, out, *grids, paired=paired, transposed=True)
+    return launch_matmul(left, right, out, *grids, paired=paired, transposed=False)
+
+
+def _skippable(x: Matrix, y: Matrix, true: TrueSizes) -> list[Extent | None]:
+    """Padding between true elements is skipped only where that leaves out whole stored rows."""
+    is_single = len(x.shape) == 2
+    return [
+        leading(true.batch),
+        true.rows if is_single and not x.is_transposed else leading(true.rows),
+        leading(true.columns),
+        true.depth
+        if is_single and x.is_transposed and not y.is_transposed
+        else leading(true.depth),
+    ]

@@ -1,5 +1,6 @@
-"""Means and variances for batch, group and instance norm, in one pass over memory."""
+"""The sums of batch, group and instance norm, forward and backward, in one pass over memory."""
 
+import functools
 import math
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from dynamo_xla.kernels.language import (
     Tail,
     Value,
     ceil_div,
+    fma,
     lanes,
     local,
     loop,
@@ -19,7 +21,7 @@ from dynamo_xla.kernels.language import (
     vectors,
     where,
 )
-from dynamo_xla.kernels.launch import Result, launch
+from dynamo_xla.kernels.launch import Result, launch, require_equal
 from dynamo_xla.kernels.rows import Rows
 
 #: A block of columns is read twice, so it should stay in cache.
@@ -88,6 +90,55 @@ def _column_moments(
             (variances + place).store(
                 _corrected(rough, error, (squares + at).load() / count)[1], tail
             )
+
+
+def _row_gradient_sums(
+    grad: Pointer, x: Pointer, means: Pointer, rows: Rows, totals: Pointer, dots: Pointer
+) -> None:
+    def terms(start: Value, mean: Value, at: Value, tail: Tail) -> list[Value]:
+        own = (grad + start + at).load(tail)
+        return [own, own * ((x + start + at).load(tail) - mean)]
+
+    for row in rows.in_parallel():
+        own_terms = functools.partial(terms, row * rows.length, means[row])
+        totals[row], dots[row] = rows.sums(own_terms, 2)
+
+
+def _column_gradient_sums(
+    grad: Pointer,
+    x: Pointer,
+    means: Pointer,
+    batch: Value,
+    rows: Value,
+    columns: Value,
+    totals: Pointer,
+    dots: Pointer,
+) -> None:
+    blocks = ceil_div(rows, _BLOCK_ROWS)
+    for item, block in tasks(batch, blocks):
+        own_totals, own_dots = (y + (item * blocks + block) * columns for y in (totals, dots))
+        for at, tail in vectors(columns):
+            (own_totals + at).store(0.0, tail)
+            (own_dots + at).store(0.0, tail)
+        for row in loop(block * _BLOCK_ROWS, minimum((block + 1) * _BLOCK_ROWS, rows)):
+            start = (item * rows + row) * columns
+            for at, tail in vectors(columns):
+                own, mean = (grad + start + at).load(tail), (means + item * columns + at).load(tail)
+                centered = (x + start + at).load(tail) - mean
+                (own_totals + at).store((own_totals + at).load(tail) + own, tail)
+                (own_dots + at).store(fma(own, centered, (own_dots + at).load(tail)), tail)
+
+
+def gradient_sums(grad: Array, x: Array, means: Array) -> list[Array]:
+    """Of `grad`, and of `grad * (x - means)`, over the middle axis of [batch, row, column]."""
+    batch, length, columns = x.shape
+    require_equal((grad.shape, x.shape), (means.shape, (batch, columns)))
+    if columns == 1:
+        rows, result = Rows.of(x, length), Result(means.shape)
+        return launch(_row_gradient_sums, grad, x, means, rows, result, result, work=rows.work)
+    result, work = Result((batch, ceil_div(length, _BLOCK_ROWS), columns)), 16 * x.size
+    parts = launch(_column_gradient_sums, grad, x, means, *x.shape, result, result, work=work)
+    return [part.sum(1) for part in parts]
 
 
 def row_moments(x: Array, length: int) -> list[Array]:

@@ -6,9 +6,12 @@ words: with bfloat16 dot products, a word is a pair of neighbours along the dept
 
 from typing import Any, NamedTuple, Protocol
 
+from jax import Array
+
 from dynamo_xla.kernels import tiles
-from dynamo_xla.kernels.language import Pointer, Tail, Value
-from dynamo_xla.kernels.launch import Buffer, Size
+from dynamo_xla.kernels.extents import place_of
+from dynamo_xla.kernels.language import Pointer, Tail, Value, target
+from dynamo_xla.kernels.launch import Buffer, Size, require_equal
 from dynamo_xla.kernels.tiles import Strided
 
 #: A block of the streamed operand, at most. It stays in the L2 cache, beside a block of a panel.
@@ -39,6 +42,28 @@ class Packed(Protocol):
         """Write the block's rows of a panel. Columns past its count may be left as they are."""
 
 
+class Scaling(NamedTuple):
+    """Dequantisation of a matrix of integers: `(value - zero) * scale`, for groups along a row."""
+
+    #: In float32, as [row, group].
+    scales: Buffer
+    zeros: Buffer
+    groups: Size
+    #: A multiple of a cache line, unless a row is one group.
+    group_size: Size
+
+    def require(self, matrix: Array) -> None:
+        rows, length = matrix.shape
+        require_equal(
+            *((each.shape, (rows, self.groups)) for each in (self.scales, self.zeros)),
+            (self.groups * self.group_size, length),
+            (self.group_size % tiles.LINE if self.groups > 1 else 0, 0),
+        )
+
+    def factors(self, row: Any, group: Any) -> tuple[Value, Value]:
+        return self.zeros[row * self.groups + group], self.scales[row * self.groups + group]
+
+
 class Dense(NamedTuple):
     """A batch of matrices in memory."""
 
@@ -49,39 +74,48 @@ class Dense(NamedTuple):
     #: Whether it is stored as [depth, index], rather than as [index, depth].
     depth_major: bool
     paired: bool
+    #: The stored rows that take part, if they are not the first ones.
+    places: Buffer = None
+    #: Only if it is not `depth_major`.
+    scaling: Scaling | None = None
 
-    def _corner(self, block: Block) -> Pointer:
-        k = block.k * 2 if self.paired else block.k
-        row, column = (k, block.index) if self.depth_major else (block.index, k)
-        return self.data + (block.batch * self.batch_stride + row * self.stride + column)
+    def _row(self, block: Block, number: Any) -> Pointer:
+        row = place_of(self.places, number)
+        return self.data + (block.batch * self.batch_stride + row * self.stride)
 
     def _reader(self, block: Block) -> tiles.Reader:
-        corner = self._corner(block)
-
         def by_index(row: Value, k: Value, tail: Tail) -> Value:
-            start = corner + row * self.stride
-            return ((start.view("float32") if self.paired else start) + k).load(tail)
+            start, k = self._row(block, block.index + row), block.k + k
+            vector = ((start.view("float32") if self.paired else start) + k).load(tail)
+            if self.scaling is None:
+                return vector
+            zero, scale = self.scaling.factors(block.index + row, k // self.scaling.group_size)
+            return (vector - zero) * scale
 
         def by_depth(k: Value, column: Value, tail: Tail) -> Value:
-            start = corner + ((k * 2 if self.paired else k) * self.stride + column)
-            rows = [start, start + self.stride] if self.paired else [start]
+            numbers = [(block.k + k) * 2 + n for n in (0, 1)] if self.paired else [block.k + k]
+            rows = [self._row(block, number) + (block.index + column) for number in numbers]
             for row in rows:
                 (row + _ROWS_AHEAD * len(rows) * self.stride).prefetch()
             if not self.paired:
-                return start.load(tail)
+                return rows[0].load(tail)
             return (rows[0].load_bits(tail) | rows[1].load_bits(tail) << 16).as_float()
 
         return by_depth if self.depth_major else by_index
 
     def scalars(self, block: Block, buffer: Pointer) -> Strided:
-        if self.depth_major:
-            tiles.copy(buffer, BLOCK_ROWS, self._reader(block), block.depth, block.count)
+        read, for_amx = self._reader(block), tiles.uses_amx(self.paired, target())
+        has_words = self.paired or self.data.dtype == "float32"
+        if self.depth_major and not for_amx:
+            tiles.copy(buffer, BLOCK_ROWS, read, block.depth, block.count)
             return Strided(buffer, 1, BLOCK_ROWS, is_padded=True)
-        if self.paired:
-            return Strided(self._corner(block).view("float32"), self.stride // 2)
-        if self.data.dtype == "float32":
-            return Strided(self._corner(block), self.stride)
-        tiles.copy(buffer, BLOCK_STRIDE, self._reader(block), block.count, block.depth)
+        if self.depth_major:
+            tiles.copy_transposed(buffer, BLOCK_STRIDE, read, block.depth, block.count)
+        elif for_amx or self.places is not None or not has_words:
+            tiles.copy(buffer, BLOCK_STRIDE, read, block.count, block.depth)
+        else:
+            corner = self._row(block, block.index).view("float32") + block.k
+            return Strided(corner, self.stride >> int(self.paired))
         return Strided(buffer, BLOCK_STRIDE, is_padded=True)
 
     def pack(self, block: Block, panel: Pointer, width: int) -> None:

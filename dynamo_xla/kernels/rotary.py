@@ -2,7 +2,7 @@
 
 from jax import Array
 
-from dynamo_xla.kernels.attention import Heads
+from dynamo_xla.kernels.heads import Heads
 from dynamo_xla.kernels.language import Value, loop, rounded, tasks, vectors
 from dynamo_xla.kernels.launch import Result, launch, require_equal
 

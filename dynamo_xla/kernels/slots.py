@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from dynamo_xla.kernels.attention import Heads
+from dynamo_xla.kernels.heads import Heads
 from dynamo_xla.kernels.language import Pointer, Value, loop, tasks, vectors, when
 from dynamo_xla.kernels.launch import Result, launch, require_equal
 

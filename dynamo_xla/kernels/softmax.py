@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
 from jax import Array
 
+from dynamo_xla.kernels.extents import Extent
 from dynamo_xla.kernels.language import (
     Pointer,
     Tail,
@@ -11,6 +13,7 @@ from dynamo_xla.kernels.language import (
     Variable,
     exp,
     lane_max,
+    local,
     log,
     maximum,
     splat,
@@ -23,14 +26,18 @@ from dynamo_xla.kernels.rows import Rows
 #: `SAFE` gives zeros for a row of minus infinity.
 PLAIN, SAFE, LOG = "plain", "safe", "log"
 _MINUS_INFINITY = float("-inf")
+_STACK_ROW = 1 << 14
 
 
-def _softmax(x: Pointer, y: Pointer, rows: Rows, *, kind: str) -> None:
+def _softmax(x: Pointer, y: Pointer, rows: Rows, *, kind: str, on_stack: bool) -> None:
     for row in rows.in_parallel():
-        _softmax_row(x + row * rows.length, y + row * rows.length, rows, kind)
+        out = y + row * rows.length
+        kept = local(_STACK_ROW) if on_stack else out if y.dtype == "float32" else None
+        _softmax_row(x + row * rows.length, out, None if kind == LOG else kept, rows, kind)
 
 
-def _softmax_row(x: Pointer, y: Pointer, rows: Rows, kind: str) -> None:
+def _softmax_row(x: Pointer, y: Pointer, kept: Pointer | None, rows: Rows, kind: str) -> None:
+    """`kept` holds the exponentials until their sum is known, or else they are computed twice."""
     highest = Variable(splat(_MINUS_INFINITY))
     for at, tail in vectors(rows.length):
         value = (x + at).load(tail)
@@ -39,22 +46,21 @@ def _softmax_row(x: Pointer, y: Pointer, rows: Rows, kind: str) -> None:
         )
     peak = lane_max(highest)
     peak = where(peak == _MINUS_INFINITY, 0.0, peak) if kind == SAFE else peak
-    keeps_weights = kind != LOG and y.dtype == "float32"
 
     def weights(at: Value, tail: Tail) -> list[Value]:
         weight = exp((x + at).load(tail) - peak)
-        if keeps_weights:
-            (y + at).store(weight, tail)
+        if kept:
+            (kept + at).store(weight, tail)
         return [weight]
 
-    (total,) = rows.sums(weights)
+    (total,) = rows.sums(weights, chains=1)
     total = where(total == 0.0, 1.0, total) if kind == SAFE else total
     last = log(total) if kind == LOG else 1.0 / total
     for at, tail in vectors(rows.length):
         if kind == LOG:
             value = (x + at).load(tail) - peak - last
         else:
-            value = ((y + at).load(tail) if keeps_weights else weights(at, tail)[0]) * last
+            value = ((kept + at).load(tail) if kept else weights(at, tail)[0]) * last
         (y + at).store(value, tail)
 
 
@@ -74,14 +80,17 @@ def _gradient_row(grad: Pointer, y: Pointer, out: Pointer, *, rows: Rows, kind: 
         (out + at).store(own - exp(result) * total if kind == LOG else result * (own - total), tail)
 
 
-def softmax(x: Array, kind: str, dtype: Any) -> Array:
-    rows = Rows.of(x, x.shape[-1])
-    return launch(_softmax, x, Result(x.shape, dtype), rows, work=rows.work, kind=kind)[0]
+def softmax(x: Array, kind: str, dtype: Any, true: Extent | None = None) -> Array:
+    rows = Rows.of(x, x.shape[-1], true)
+    result, on_stack = Result(x.shape, dtype), dtype != np.float32 and rows.length <= _STACK_ROW
+    return launch(_softmax, x, result, rows, work=rows.work, kind=kind, on_stack=on_stack)[0]
 
 
-def softmax_backward(grad: Array, y: Array, kind: str, dtype: Any) -> Array:
+def softmax_backward(
+    grad: Array, y: Array, kind: str, dtype: Any, true: Extent | None = None
+) -> Array:
     require_equal((grad.shape, y.shape))
-    rows = Rows.of(y, y.shape[-1])
+    rows = Rows.of(y, y.shape[-1], true)
     return launch(
         _softmax_backward, grad, y, Result(y.shape, dtype), rows, work=rows.work, kind=kind
     )[0]

@@ -13,9 +13,11 @@ from dynamo_xla.kernels.language import (
     Tail,
     Value,
     Variable,
+    amx,
     ceil_div,
     dot_pairs,
     fma,
+    iota,
     lanes,
     loop,
     minimum,
@@ -28,8 +30,12 @@ from dynamo_xla.kernels.language import (
 
 #: A multiple of every tile's height. Local buffers have a multiple of this many rows.
 ROW_MULTIPLE = 24
+#: The height of the tile that AMX's registers hold together.
+AMX_ROWS = 2 * amx.SIDE
 #: The float32 values in a cache line.
 LINE = 16
+#: The steps along the depth by which a panel is fetched ahead into the L1 cache.
+_STEPS_AHEAD = 8
 #: Of the processor's peak, by the vectors in a panel. A narrow tile loads more for each FMA.
 _EFFICIENCY = {1: 0.7, 2: 0.92, 3: 0.98, 4: 1.0}
 
@@ -47,14 +53,20 @@ class Strided(NamedTuple):
     is_padded: bool = False
 
 
+def uses_amx(paired: bool, isa: InstructionSet) -> bool:
+    return paired and isa.has_amx
+
+
 def panel_cost(columns: int, count: int, isa: InstructionSet) -> float:
     """The time for so many columns in panels of `count` vectors, in columns at the peak rate."""
     width = count * isa.lanes
     return ceil_div(columns, width) * width / _EFFICIENCY[count]
 
 
-def panel_vectors(columns: int, isa: InstructionSet) -> int:
+def panel_vectors(columns: int, isa: InstructionSet, *, paired: bool = False) -> int:
     """The fastest width of a panel, in vectors."""
+    if uses_amx(paired, isa):
+        return min(ceil_div(columns, isa.lanes), 2)
     return min(range(1, isa.registers // 8 + 1), key=lambda count: panel_cost(columns, count, isa))
 
 
@@ -69,11 +81,12 @@ def matmul_tiles(
     accumulate: Any = False,
     panel_stride: Any = None,
     paired: bool = False,
-    prefetch: bool = False,
+    upcoming: Pointer | None = None,
 ) -> None:
     """`out = scalars @ panel`, or `+=`. `out` is a local buffer, as wide as the panel.
 
     `count` is the panel's width in vectors. With `paired`, each element is two bfloat16 values.
+    `upcoming` is the next call's panel, which is brought into the cache meanwhile.
     """
     width, multiply_add = count * lanes(), dot_pairs if paired else fma
     height = 8 if 9 * count < target().registers else 6
@@ -84,9 +97,14 @@ def matmul_tiles(
         )
         starts = [scalars.data + number * scalars.row_stride for number in numbers]
         sums = [[Variable(splat(0.0)) for _ in range(count)] for _ in starts]
-        for k in (
-            _prefetching(depth, starts, height * scalars.row_stride) if prefetch else loop(depth)
-        ):
+        steps = loop(depth)
+        if upcoming is not None:
+            below = [] if scalars.is_padded else [x + height * scalars.row_stride for x in starts]
+            share = ceil_div(width, ceil_div(rows, height))
+            steps = _prefetching(depth, below, upcoming + first // height * share * depth, share)
+        for k in steps:
+            for at in range(0, width if upcoming else 0, LINE):
+                (panel + ((k + _STEPS_AHEAD) * panel_stride + at)).prefetch(1)
             columns = [(panel + k * panel_stride + v * lanes()).load() for v in range(count)]
             for start, row in zip(starts, sums, strict=True):
                 scalar = splat(start[k * scalars.depth_stride])
@@ -101,12 +119,60 @@ def matmul_tiles(
             place.store(total)
 
 
-def _prefetching(depth: Any, rows: Sequence[Pointer], distance: Any) -> Any:
-    """Loop over the depth, while the next tile's rows come from memory."""
+def _prefetching(depth: Any, rows: Sequence[Pointer], panel: Pointer, share: Any) -> Any:
+    """Loop over the depth, while the next tile's rows and a share of the next panel arrive."""
     for line in loop(0, depth, LINE):
         for row in rows:
-            (row + (line + distance)).prefetch()
+            (row + line).prefetch()
+        for at in loop(share):
+            (panel + (line * share + at * LINE)).prefetch()
         yield from loop(line, minimum(line + LINE, depth))
+
+
+def amx_matmul(
+    registers: Sequence[amx.Tile],
+    out: Pointer,
+    scalars: Strided,
+    panel: Pointer,
+    rows: Any,
+    depth: Any,
+    count: int,
+    *,
+    accumulate: Any,
+    upcoming: Pointer,
+) -> None:
+    """`matmul_tiles` for pairs. Both operands must be zero from `depth` to the end of its line."""
+    width, lefts, rights = count * amx.SIDE, registers[4:6], registers[6 : 6 + count]
+    for first in loop(0, rows, AMX_ROWS):
+        share = ceil_div(width, ceil_div(rows, AMX_ROWS))
+        sums = [
+            (registers[2 * r + c], out + ((first + r * amx.SIDE) * width + c * amx.SIDE))
+            for r in range(2)
+            for c in range(count)
+        ]
+        with when(accumulate):
+            for total, place in sums:
+                total.load(place, width)
+        with when(~accumulate):
+            for total, _ in sums:
+                total.clear()
+        for k in loop(0, depth, amx.SIDE):
+            for at in loop(share):
+                (upcoming + ((first // AMX_ROWS * depth + k) * share + at * LINE)).prefetch()
+            for r, left in enumerate(lefts):
+                corner = scalars.data + ((first + r * amx.SIDE) * scalars.row_stride + k)
+                left.load(corner, scalars.row_stride)
+                for c, right in enumerate(rights):
+                    if r == 0:
+                        right.load(panel + (k * width + c * amx.SIDE), width)
+                    registers[2 * r + c].add_matmul(left, right)
+        for total, place in sums:
+            total.store(place, width)
+
+
+def tail_at(start: Any, count: Any) -> Value:
+    """The lanes of a vector from `start` that lie before `count`."""
+    return iota() < minimum(count - start, lanes())
 
 
 def copy(out: Pointer, out_stride: Any, read: Reader, rows: Any, columns: Any) -> None:

@@ -121,7 +121,9 @@ def convolution(
     groups: int,
 ) -> Array:
     window = Window.of(weight, stride, padding, dilation, transposed, output_padding, groups)
-    return convolve_channels_first(x, weight, bias, window)
+    y = convolve(operand(to_channels_last(x)), operand(weight), window)
+    y = y if bias is None else widen(y) + widen(bias)
+    return from_channels_last(cast(y, context.result_dtype()))
 
 
 def _image_labels(x: Operand) -> list[Any]:
@@ -135,13 +137,6 @@ def convolution_padding(result: Operand, x: Operand, weight: Operand, *options: 
     is_apart = sizes_are_one and not transposed and not any(padding)
     labels = _image_labels(x)
     return PaddingRule({x: labels}, [labels], reduced=[] if is_apart else [ORDERED])
-
-
-@context.building_block
-def convolve_channels_first(x: Array, weight: Array, bias: Array | None, window: Window) -> Array:
-    y = convolve(operand(to_channels_last(x)), operand(weight), window)
-    y = y if bias is None else widen(y) + widen(bias)
-    return from_channels_last(cast(y, context.result_dtype()))
 
 
 @decomposes(aten._convolution.default)

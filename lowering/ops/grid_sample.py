@@ -1,5 +1,6 @@
 """Sampling an image or a volume at arbitrary points."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from dynamo_xla.lowering import nodes
 from dynamo_xla.lowering.ops.common import (
     aten,
 )
+from dynamo_xla.lowering.ops.convolution import from_channels_last, to_channels_last
 from dynamo_xla.lowering.ops.resampling import cubic_weight
 from dynamo_xla.lowering.padding.rules import (
     Operand,
@@ -66,7 +68,12 @@ def _refuses_16_bits(node: Node) -> str | None:
 
 @lowers(aten.grid_sampler_2d, aten.grid_sampler_3d, refuses=_refuses_16_bits)
 def grid_sample(x: Array, grid: Array, mode: int, padding: int, corners: bool) -> Array:
-    x, grid, sizes = jnp.moveaxis(widen(x), 1, -1), widen(grid), x.shape[2:]
+    return from_channels_last(_sampled(to_channels_last(x), grid, mode, padding, corners))
+
+
+def _sampled(x: Array, grid: Array, mode: int, padding: int, corners: bool) -> Array:
+    """Channels-last."""
+    x, grid, sizes = widen(x), widen(grid), x.shape[1:-1]
     batch = lax.broadcasted_iota(np.int64, grid.shape[:-1], 0)
     # The grid lists its coordinates from the last dimension to the first.
     axes = [_taps(grid[..., -1 - d], n, mode, padding, corners) for d, n in enumerate(sizes)]
@@ -77,7 +84,7 @@ def grid_sample(x: Array, grid: Array, mode: int, padding: int, corners: bool) -
             inside, weight = inside & (at >= 0) & (at < size), weight * factor
         values = x.at[(batch, *(at.astype(np.int64) for at, _ in corner))].get(mode="clip")
         total += jnp.where(inside[..., None], values, 0) * weight[..., None]
-    return jnp.moveaxis(total, -1, 1)
+    return total
 
 
 @padding_rule(aten.grid_sampler_2d, aten.grid_sampler_3d)
@@ -95,9 +102,9 @@ def grid_sample_backward(
     corners: bool,
     wanted: Sequence[bool],
 ) -> tuple[Array | None, Array]:
-    _, pull_back = jax.vjp(lambda *xs: grid_sample(*xs, mode, padding, corners), x, grid)  # type: ignore[call-arg]
-    grad_x, grad_grid = pull_back(widen(grad))
-    return grad_x if wanted[0] else None, grad_grid
+    sample = functools.partial(_sampled, mode=mode, padding=padding, corners=corners)
+    grad_x, grad_grid = jax.vjp(sample, to_channels_last(x), grid)[1](widen(to_channels_last(grad)))
+    return from_channels_last(grad_x) if wanted[0] else None, grad_grid
 
 
 @padding_rule(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)

@@ -39,8 +39,8 @@ def moments(x: Array, axes: Axes, valid: Optional = None) -> tuple[Array, Array]
 
 
 @context.building_block
-def centered_dot(grad: Array, x: Array, mean: Array, axes: Axes, valid: Optional) -> Array:
-    return jnp.sum(grad * (x - mean), axes, where=valid)
+def gradient_sums(grad: Array, x: Array, mean: Array, axes: Axes, valid: Optional) -> list[Array]:
+    return [jnp.sum(terms, axes, where=valid) for terms in (grad, grad * (x - mean))]
 
 
 def _affine(x: Array, weight: Optional, bias: Optional) -> Array:
@@ -205,9 +205,8 @@ def group_norm_backward(
     form, channels = image_layout(x), x.shape[1]
     grad, inverse_std, valid = form.of(grad), _by_channel(inverse_std, channels), form.mask(valid)
     image, mean = form.of(x), form.spread(_by_channel(mean, channels))
-    along_input = centered_dot(grad, image, mean, form.pixel_axes, valid) * inverse_std
-    normalised = (image - mean) * form.spread(inverse_std)
-    total = jnp.sum(grad, form.pixel_axes, where=valid)
+    total, dot = gradient_sums(grad, image, mean, form.pixel_axes, valid)
+    along_input, normalised = dot * inverse_std, (image - mean) * form.spread(inverse_std)
 
     def group_mean(sums: Array) -> Array:
         grouped = _affine(sums, weight, None).reshape(x.shape[0], groups, channels // groups)
@@ -333,8 +332,8 @@ def batch_norm_backward(
     grad, image, mean = form.of(grad), form.of(x), form.vector(mean)
     normalised = (image - mean) * form.vector(inverse_std)
     scale = form.vector(_affine(widen(inverse_std), weight, None))
-    grad_weight = centered_dot(grad, image, mean, axes, valid) * widen(inverse_std)
-    grad_bias = jnp.sum(grad, axes, where=valid)
+    grad_bias, dot = gradient_sums(grad, image, mean, axes, valid)
+    grad_weight = dot * widen(inverse_std)
     if training:
         count = element_count(grad, axes, grad.dtype, valid)
         grad -= form.vector(grad_bias / count) + normalised * form.vector(grad_weight / count)

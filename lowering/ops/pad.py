@@ -30,9 +30,10 @@ from dynamo_xla.lowering.registry import lowers
 
 #: From positions in the padded image and the image's size, to the positions that they copy.
 Positions = Callable[[Any, Any], Any]
+_MAX_SHIFTED_COPIES = 49
 
 
-def _widths(pad: Sequence[int], rank: int) -> list[tuple[int, int]]:
+def pad_widths(pad: Sequence[int], rank: int) -> list[tuple[int, int]]:
     """The (before, after) widths of each axis, from torch's list, which has the last dimension
     first.
     """
@@ -47,7 +48,7 @@ def padded(x: Array, value: Array, widths: Sequence[tuple[int, int]]) -> Array:
 
 @lowers(aten.constant_pad_nd, runtime=("value",))
 def constant_pad(x: Array, pad: Sequence[int], value: Any = 0) -> Array:
-    return padded(x, cast(value, x.dtype), _widths(pad, x.ndim))
+    return padded(x, cast(value, x.dtype), pad_widths(pad, x.ndim))
 
 
 @padding_rule(aten.constant_pad_nd)
@@ -80,7 +81,7 @@ def _register_edge_pad(name: str, source_of: Positions) -> None:
     def taps(x: Array, pad: Sequence[int]) -> dict[int, Taps]:
         return {
             axis: Taps(source_of(np.arange(-before, x.shape[axis] + after), x.shape[axis])[:, None])
-            for axis, (before, after) in enumerate(_widths(pad, x.ndim))
+            for axis, (before, after) in enumerate(pad_widths(pad, x.ndim))
             if before or after
         }
 
@@ -152,11 +153,24 @@ def im2col(x: Array, kernel: Any, dilation: Any, padding: Any, stride: Any) -> A
     return patches.reshape(*x.shape[:-3], -1, math.prod(patches.shape[-2:]))
 
 
+def _sum_of_shifts(patches: Array, tops: np.ndarray, lefts: np.ndarray, size: Any) -> Array:
+    """Add each tap's plane at its corner. Unlike a scatter, this is one fused loop."""
+    total = zero = jnp.zeros((), patches.dtype)
+    for row, column in np.ndindex(len(tops), len(lefts)):
+        plane = patches[..., row, column, :, :]
+        edges = zip((tops[row], lefts[column]), size, plane.shape[-2:], strict=True)
+        widths = [(int(before), int(whole - before - own)) for before, whole, own in edges]
+        total += padded(plane, zero, [(0, 0)] * (plane.ndim - 2) + widths)
+    return total
+
+
 @lowers(aten.col2im)
 def col2im(x: Array, size: Any, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Array:
     rows, columns = _patch_positions(size, kernel, dilation, padding, stride)
     patches = widen(x).reshape(*x.shape[:-2], -1, *np.broadcast_shapes(rows.shape, columns.shape))
     top, left = per_dim(padding, 2)
+    if set(stride) == {1} and math.prod(patches.shape[-4:-2]) <= _MAX_SHIFTED_COPIES:
+        return _sum_of_shifts(patches, rows[:, 0, 0, 0] - top, columns[0, :, 0, 0] - left, size)
     padded = jnp.zeros((*patches.shape[:-4], size[0] + 2 * top, size[1] + 2 * left), patches.dtype)
     return padded.at[..., rows, columns].add(patches)[
         ..., top : top + size[0], left : left + size[1]

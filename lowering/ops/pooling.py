@@ -347,14 +347,18 @@ def _adaptive_average_padding(rank: int, result: Operand, x: Operand, *_: Any) -
     return PaddingRule({x: x.labels(pixels, ORDERED)}, [x.labels(pixels)], lower=lower)
 
 
-@_by_rank(lowers, "_adaptive_avg_pool{}d_backward")
-def _adaptive_average_backward(rank: int, grad: Array, x: Array) -> Array:
+def adaptive_taps(x: Array, pooled: Sequence[int]) -> dict[int, Taps]:
     taps = {}
-    for axis in range(x.ndim - rank, x.ndim):
-        positions, lengths = _adaptive_windows(x.shape[axis], grad.shape[axis])
+    for axis, count in enumerate(pooled, x.ndim - len(pooled)):
+        positions, lengths = _adaptive_windows(x.shape[axis], count)
         inside = np.arange(positions.shape[1]) < lengths[:, None]
         taps[axis] = Taps(np.where(inside, positions, -1), inside / lengths[:, None])
-    return resample_backward(widen(grad), taps, x.shape)
+    return taps
+
+
+@_by_rank(lowers, "_adaptive_avg_pool{}d_backward")
+def _adaptive_average_backward(rank: int, grad: Array, x: Array) -> Array:
+    return resample_backward(widen(grad), adaptive_taps(x, grad.shape[-rank:]), x.shape)
 
 
 @_by_rank(padding_rule, "_adaptive_avg_pool{}d_backward")

@@ -88,8 +88,18 @@ def _assign(x: Array, at: Any, values: Any) -> Array:
     written = x.at[at].set(cast(written_values(values, x), x.dtype), **options)
     if ok is not None:
         written = in_place(written)
-        context.note(written, "conditional")
+        context.note(written, context.CONDITIONAL)
     return written
+
+
+@context.building_block
+def added_rows(x: Array, index: Array, rows: Array) -> Array:
+    """`x[index] += rows`, as the op's result. A negative index adds nothing."""
+    return x.at[index].add(rows, mode="drop", wrap_negative_indices=False)
+
+
+def _names_rows(at: Any) -> bool:
+    return isinstance(at, tuple) and len(at) == 1 and isinstance(at[0], Array)
 
 
 def _write(x: Array, at: Any, values: Any, reduce: str | None, include_self: bool = True) -> Array:
@@ -103,6 +113,8 @@ def _write(x: Array, at: Any, values: Any, reduce: str | None, include_self: boo
     if not include_self:
         identities = {"add": lambda _: 0, "multiply": lambda _: 1, "max": lowest, "min": highest}
         x = x.at[at].set(identities[method](x.dtype), **options)  # type: ignore[operator]
+    if reduce == "add" and method == "add" and _names_rows(at):
+        return added_rows(x, at[0], values)
     combined = getattr(x.at[at], method)(values, **options)
     if reduce != "mean":
         return combined

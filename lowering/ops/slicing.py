@@ -150,7 +150,7 @@ def _write_slice(x: Array, source: Array, dim: int, start: Any, step: int = 1) -
     if (ok := context.write_condition()) is not None:
         source = jnp.where(ok, source, lax.dynamic_slice_in_dim(x, start, source.shape[dim], dim))
     written = lax.dynamic_update_slice_in_dim(x, source, start, dim)
-    context.note(written, "conditional", ok is not None)
+    context.note(written, context.CONDITIONAL, ok is not None)
     return written
 
 

@@ -65,16 +65,9 @@ def argsort(x: Array, axis: int, descending: bool) -> Array:
 @accepts_0d
 def topk(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Pair:
     x = jnp.moveaxis(x, dim, -1)
-    if x.dtype == np.float32 or x.dtype.itemsize < 4:  # other types XLA would sort in full
-        ranks = x.astype(np.float32) if largest else -x.astype(np.float32)
-        # XLA ranks a NaN by its sign bit; torch ranks every NaN highest.
-        nan = np.copysign(np.float32(np.nan), np.float32(1 if largest else -1))
-        order = top_k_indices(jnp.where(jnp.isnan(ranks), nan, ranks), k)
-    else:
-        order = argsort(x, x.ndim - 1, largest)[..., :k]
-    return jnp.moveaxis(gather_in_bounds(x, x.ndim - 1, order), -1, dim), jnp.moveaxis(
-        order, -1, dim
-    )
+    order = top_k_indices(x, k, largest)
+    values = gather_in_bounds(x, x.ndim - 1, order)
+    return jnp.moveaxis(values, -1, dim), jnp.moveaxis(order, -1, dim)
 
 
 @padding_rule(aten.topk)
@@ -85,17 +78,27 @@ def topk_padding(
 
 
 @context.building_block
-def top_k_indices(x: Array, k: int) -> Array:
-    """The indices of the `k` largest float32 values along the last axis, in their total order."""
-    return lax.top_k(x, k)[1]
+def top_k_indices(x: Array, k: int, largest: bool) -> Array:
+    """Along the last axis."""
+    if x.dtype != np.float32 and x.dtype.itemsize >= 4:  # XLA would sort these in full
+        return argsort(x, x.ndim - 1, largest)[..., :k]
+    ranks = x.astype(np.float32) if largest else -x.astype(np.float32)
+    # XLA ranks a NaN by its sign bit; torch ranks every NaN highest.
+    nan = np.copysign(np.float32(np.nan), np.float32(1 if largest else -1))
+    return lax.top_k(jnp.where(jnp.isnan(ranks), nan, ranks), k)[1]
+
+
+@context.building_block
+def index_of_rank(x: Array, rank: Array) -> Array:
+    """The index that a stable sort of the last axis puts at `rank`."""
+    return jnp.take_along_axis(argsort(x, x.ndim - 1, False), rank, -1, mode="clip")
 
 
 def ranked(x: Array, dim: int, rank_in: Callable[[Array], Any]) -> Pair:
     """The element of a given rank along `dim`, and its index."""
     x = jnp.moveaxis(jnp.atleast_1d(x), dim, -1)
-    values, order = sort(x)
-    rank = jnp.broadcast_to(rank_in(values), x.shape[:-1])[..., None]
-    value, index = (jnp.take_along_axis(each, rank, -1, mode="clip") for each in (values, order))
+    index = index_of_rank(x, jnp.broadcast_to(rank_in(x), x.shape[:-1])[..., None])
+    value = gather_in_bounds(x, x.ndim - 1, index)
     return value.reshape(context.result_shape()), index.reshape(context.result_shape())
 
 
@@ -109,13 +112,13 @@ def kthvalue_padding(result: Operand, x: Operand, k: Any, dim: int, keepdim: boo
     return reduction_padding(result, x, dim, ORDERED, identity=_sorted_last, values=k)
 
 
-def _median_rank(ordered: Array) -> Array:
-    numbers = jnp.sum(~jnp.isnan(ordered), -1)
-    return jnp.where(numbers < ordered.shape[-1], numbers, (numbers - 1) // 2)
+def _median_rank(rows: Array) -> Array:
+    numbers = jnp.sum(~jnp.isnan(rows), -1)
+    return jnp.where(numbers < rows.shape[-1], numbers, (numbers - 1) // 2)
 
 
-def _nanmedian_rank(ordered: Array) -> Array:
-    return jnp.maximum(jnp.sum(~jnp.isnan(ordered), -1) - 1, 0) // 2
+def _nanmedian_rank(rows: Array) -> Array:
+    return jnp.maximum(jnp.sum(~jnp.isnan(rows), -1) - 1, 0) // 2
 
 
 def _register_median(op: Any, rank_in: Callable[[Array], Array]) -> None:
@@ -138,8 +141,8 @@ def _pad_median(packet: Any, *, skips_nan: bool) -> None:
         def lower(op: PaddedOp) -> Any:
             count = op[x].count(reduction_axes(dim, x.rank))
 
-            def rank_in(ordered: Array) -> Array:
-                numbers = jnp.minimum(jnp.sum(~jnp.isnan(ordered), -1), count)
+            def rank_in(rows: Array) -> Array:
+                numbers = jnp.minimum(jnp.sum(~jnp.isnan(rows), -1), count)
                 middle = jnp.maximum(numbers - 1, 0) // 2
                 return middle if skips_nan else jnp.where(numbers < count, numbers, middle)
 

@@ -240,6 +240,14 @@ class _Op:
         )
 
     def _lower(self, given: PaddingRule, axes: list[Any]) -> Any:
+        trace = context.current()
+        outer, trace.axes_of = trace.axes_of, lambda position: self[self._step.args[position]].axes
+        try:
+            return self._apply(given, axes)
+        finally:
+            trace.axes_of = outer
+
+    def _apply(self, given: PaddingRule, axes: list[Any]) -> Any:
         lower = given.lower
         if lower is None:
             return interpreter.lower_op(self._node, *self.arguments())

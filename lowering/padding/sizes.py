@@ -162,3 +162,10 @@ def slots_in(source: Axis, target: Axis) -> Array:
     return jnp.minimum(
         renumbered(true_positions(target), true_sizes, extents), extent_of(source) - 1
     )
+
+
+@_once
+def true_slots(axis: Axis) -> Array:
+    """The slot of each true element. After those comes the last slot, which is then padding."""
+    whole = size_product(axis)
+    return jnp.where(validity((whole,)), slots_in(axis, (whole,)), whole.extent - 1)

@@ -9,6 +9,8 @@ from dynamo_xla.lowering.targets.cpu.kernels import WITH_KERNELS
 from dynamo_xla.lowering.targets.cuda import CUDA
 from dynamo_xla.lowering.targets.tpu import TPU
 
+__all__ = ["BY_PLATFORM", "ELSEWHERE", "PORTABLE", "WITH_KERNELS", "target_for"]
+
 #: The plain definition of every op, for a platform that has no target of its own.
 PORTABLE = Target("portable", precision=precision.elsewhere)
 #: For runtimes other than XLA. Few of them have float64, and none needs XLA's workarounds.

@@ -5,7 +5,9 @@
 `{s}` and `{t}` are the sizes along `{d}` and `{e}`. `{i}` and `{n}` are often computed from sizes.
 """
 
-from dynamo_xla.lowering.targets.cpu import attention, convolution, matmul, winograd, workarounds
+from dynamo_xla.kernels import tiles, winograd
+from dynamo_xla.lowering.targets.cpu import attention, matmul
+from dynamo_xla.lowering.targets.cpu.workarounds import results
 
 FLOATS = ["float32"] * 5 + ["float64", "float16", "bfloat16"]
 DTYPES = [*FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool", "complex64"]
@@ -18,7 +20,7 @@ def around(*thresholds):
     return [size + step for size in thresholds for step in (-1, 0, 1)]
 
 
-LARGE_SIZES = around(*_LIBRARY_THRESHOLDS, matmul._FEW_ROWS)
+LARGE_SIZES = around(*_LIBRARY_THRESHOLDS, tiles.AMX_ROWS)
 
 VIEWS = [
     *("{a}.transpose({d}, {e})", "{a}.select({d}, {i})", "{a}.narrow({d}, {i}, 1)", "{a}[..., 1:]"),
@@ -148,7 +150,7 @@ WRITES = [
 
 
 def _linear(random):
-    rows = random.choice([1, 1, 2, *around(matmul._FEW_ROWS)])
+    rows = random.choice([1, 1, 2, *around(tiles.AMX_ROWS)])
     inner = random.choice([16, 24, 256])
     outer = random.choice([5, *around(matmul._SHARED_WEIGHT_SIZE // inner)])
     if random.random() < 0.5:
@@ -158,7 +160,7 @@ def _linear(random):
 
 def _convolution(random):
     rank, groups = random.choice([1, 2, 2, 2, 3]), random.choice([1, 1, 2, 6])
-    largest = round(convolution._MAX_UNROLLED ** (1 / rank))
+    largest = round(49 ** (1 / rank))
     kernel = random.choice([1, 2, 3, largest, largest + 1])
     stride, padding = random.choice([1, 1, 2, kernel]), random.choice([0, 0, 1])
     dilation, inputs = random.choice([1, 1, 2]), random.choice([1, 3])
@@ -172,13 +174,13 @@ def _convolution(random):
 
 
 def _wide_convolution(random):
-    channels = random.choice(around(winograd._MIN_CHANNELS))
-    side = random.choice(around(int((winograd._MIN_WORK / channels**2) ** 0.5) + 1))
+    channels = random.choice(around(winograd.MIN_CHANNELS))
+    side = random.choice(around(int(winograd.MIN_PIXELS**0.5)))
     return "F.conv2d({0}, {1}, padding=1)", [(1, channels, side, side), (channels, channels, 3, 3)]
 
 
 def _pool(random):
-    kernel = random.choice([2, 3, *around(int(workarounds._MAX_UNROLLED_WINDOW**0.5))])
+    kernel = random.choice([2, 3, *around(int(results._MAX_UNROLLED_WINDOW**0.5))])
     image = (2, 3, kernel + random.choice([0, 5, 40]), kernel + random.choice([1, 30]))
     operand = random.choice(["{0}", "F.conv2d({0}, {1})"])  # which leaves it channels-last
     line = (
@@ -188,8 +190,8 @@ def _pool(random):
 
 
 def _attention(random):
-    queries = random.choice([1, 5, *around(attention._FEW_QUERIES, attention._BAND_QUERIES)])
-    keys = random.choice([queries, 70, *around(attention._TILE_SCORES // (4 * 512))])
+    queries = random.choice([1, 5, *around(16, attention._BAND_QUERIES)])
+    keys = random.choice([queries, 70, *around(1024)])
     causal = random.random() < 0.5
     line = (
         f"F.scaled_dot_product_attention({{0}}, {{1}}, {{2}}, is_causal={causal}, enable_gqa=True)"

@@ -4,9 +4,10 @@ Running a kernel's function computes nothing: it emits LLVM IR, much as tracing 
 Python's own `for` and `if` act at compile time, and `loop`, `when` and `tasks` at run time.
 """
 
-from dynamo_xla.kernels.language.control import loop, tasks, vectors, when, while_
+from dynamo_xla.kernels.language.control import count_on, loop, tasks, vectors, when, while_
 from dynamo_xla.kernels.language.emitter import lanes, target
 from dynamo_xla.kernels.language.functions import (
+    any_lane,
     ceil_div,
     dot_pairs,
     erfc,
@@ -18,6 +19,7 @@ from dynamo_xla.kernels.language.functions import (
     maximum,
     minimum,
     nearest_integer,
+    permuted,
     sqrt,
     transpose,
     unzip,
@@ -32,7 +34,9 @@ __all__ = [
     "Tail",
     "Value",
     "Variable",
+    "any_lane",
     "ceil_div",
+    "count_on",
     "dot_pairs",
     "dot_quads",
     "erfc",
@@ -48,6 +52,7 @@ __all__ = [
     "maximum",
     "minimum",
     "nearest_integer",
+    "permuted",
     "rounded",
     "splat",
     "sqrt",

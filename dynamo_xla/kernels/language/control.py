@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dynamo_xla.kernels.language.emitter import INT32, INT64, VOID, emitter, lanes, target
+from dynamo_xla.kernels.language.functions import where
 from dynamo_xla.kernels.language.memory import Pointer, Tail
 from dynamo_xla.kernels.language.values import Value, Variable, as_value, iota
 
@@ -48,6 +49,16 @@ def vectors(count: Any) -> Iterator[tuple[Value, Tail]]:
         yield start, None
     with when(whole < count):
         yield whole, iota() < count - whole
+
+
+def count_on(*digits: tuple[Variable, Any]) -> None:
+    """Add one to a number whose digits come lowest first, each with its base."""
+    carry: Any = 1
+    for digit, base in digits:
+        digit.set(digit + carry)
+        if base is not None:
+            carry = where(digit == base, 1, 0)
+            digit.set(digit - carry * base)
 
 
 def atomic_add(counter: Pointer, amount: Any) -> Value:

@@ -112,6 +112,16 @@ def _shuffled(x: Value, y: Value, source: Callable[[int], int]) -> Value:
     return Value(emitter().shuffle_vector(x.llvm, y.llvm, indices))
 
 
+def permuted(x: Value, sources: Value) -> Value:
+    """Lane `i` is lane `sources[i]` of `x`."""
+    emit, vector, indices = emitter(), x.llvm, sources.llvm
+    result = vector
+    for lane in map(INT32, range(lanes())):
+        element = emit.extract_element(vector, emit.extract_element(indices, lane))
+        result = emit.insert_element(result, element, lane)
+    return Value(result)
+
+
 def unzip(x: Value, y: Value) -> tuple[Value, Value]:
     """The even and the odd lanes of `x` followed by `y`."""
     return _shuffled(x, y, lambda i: 2 * i), _shuffled(x, y, lambda i: 2 * i + 1)
@@ -125,6 +135,10 @@ def _across_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
     for distance in _distances():
         x = combine(x, _shuffled(x, x, distance.__xor__))
     return Value(emitter().extract_element(x.llvm, INT32(0)))
+
+
+def any_lane(condition: Value) -> Value:
+    return Value(emitter().bitcast(condition.llvm, ir.IntType(lanes()))) != 0
 
 
 def lane_sum(x: Value) -> Value:

@@ -27,7 +27,7 @@ _Pairs = Sequence[tuple[Value, Value]]
 def dot_quads(pairs: _Pairs, addend: Value, bits: int) -> Value:
     """Add up the products of bytes, four in each int32 lane.
 
-    In a pair, the first has unsigned bytes of `bits` bits, and the second bytes of -127 to 127.
+    In a pair, the first has unsigned bytes of `bits` bits, and the second signed bytes.
     """
     if target().has_vnni:
         name = "llvm.x86.avx512.vpdpbusd.512"
@@ -49,7 +49,7 @@ def dot_quads(pairs: _Pairs, addend: Value, bits: int) -> Value:
 def _through_int16(pairs: _Pairs, addend: Value, bits: int, factor: int) -> Value:
     emit, (of_bytes, of_shorts) = emitter(), _MULTIPLY_ADDS[lanes()]
     bytes_, shorts = ir.VectorType(INT8, 4 * lanes()), ir.VectorType(INT16, 2 * lanes())
-    fitting = 32767 // (2 * 127 * (2**bits - 1))
+    fitting = 32767 // (2 * 128 * (2**bits - 1))
     for first in range(0, len(pairs), fitting):
         total = None
         for pair in pairs[first : first + fitting]:

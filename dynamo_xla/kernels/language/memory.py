@@ -14,6 +14,7 @@ from dynamo_xla.kernels.language.emitter import (
     INT64,
     VOID,
     emitter,
+    lanes,
     mangled,
     vector_of,
 )
@@ -61,6 +62,15 @@ class Pointer:
         """A vector of int32, with each element's bits at the low end."""
         return self._load_stored(tail).to(INT32, signed=False)
 
+    def gather(self, offsets: Value) -> Value:
+        """A vector of float32, with each lane from its own offset. All of them are read."""
+        emit, kind = emitter(), _STORED_AS[self.dtype]
+        stored = vector_of(kind)(ir.Undefined)
+        for lane in map(INT32, range(lanes())):
+            place = self + Value(emit.extract_element(offsets.llvm, lane))
+            stored = emit.insert_element(stored, emit.load(place.llvm, align=1, typ=kind), lane)
+        return _widened(Value(stored), self.dtype)
+
     def _load_stored(self, tail: Tail) -> Value:
         emit, kind = emitter(), vector_of(_STORED_AS[self.dtype])
         if tail is None:
@@ -76,9 +86,10 @@ class Pointer:
             name = f"llvm.masked.store.{mangled(stored.type)}.p0"
             emitter().external(name, VOID, stored, self.llvm, INT32(1), tail.llvm)
 
-    def prefetch(self) -> None:
-        """Start to bring this line into the L2 cache. Any address will do."""
-        emitter().external("llvm.prefetch.p0", VOID, self.llvm, INT32(0), INT32(2), INT32(1))
+    def prefetch(self, level: int = 2) -> None:
+        """Start to bring this line into the L1 or the L2 cache. Any address will do."""
+        locality = INT32(4 - level)
+        emitter().external("llvm.prefetch.p0", VOID, self.llvm, INT32(0), locality, INT32(1))
 
 
 def local(count: int, dtype: str = "float32") -> Pointer:

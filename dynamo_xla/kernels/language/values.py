@@ -10,7 +10,9 @@ from llvmlite import ir
 
 from dynamo_xla.kernels.language.emitter import (
     BOOL,
+    DOUBLE,
     FLOAT,
+    HALF,
     INT32,
     INT64,
     emitter,
@@ -70,6 +72,7 @@ class Value:
     __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", reflected=True)
     __floordiv__, __rfloordiv__ = _arithmetic("udiv"), _arithmetic("udiv", reflected=True)
     __mod__, __and__, __or__ = _arithmetic("urem"), _arithmetic("and_"), _arithmetic("or_")
+    __xor__ = _arithmetic("xor")
     __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
     __lt__, __le__ = _comparison("<"), _comparison("<=")
     __gt__, __ge__ = _comparison(">"), _comparison(">=")
@@ -96,7 +99,8 @@ class Value:
         if element == self.element:
             return self
         if not isinstance(element, ir.IntType):
-            between_floats = emit.fpext if isinstance(self.element, ir.HalfType) else emit.fptrunc
+            widens = self.element == HALF or element == DOUBLE
+            between_floats = emit.fpext if widens else emit.fptrunc
             convert = between_floats if self.is_float else emit.sitofp
         elif element.width < self.element.width:
             convert = emit.trunc
@@ -106,6 +110,9 @@ class Value:
 
     def to_float(self) -> "Value":
         return self.to(FLOAT)
+
+    def to_double(self) -> "Value":
+        return self.to(DOUBLE)
 
     def bits(self) -> "Value":
         """A float32's bits, as an int32."""

@@ -3,14 +3,9 @@
 import importlib
 import pkgutil
 
-from dynamo_xla.lowering.targets.cpu import (
-    compile_faults,
-    denormals,
-    layouts,
-    matmul_fences,
-    unit_axes,
-)
+from dynamo_xla.lowering.targets.cpu import passes
 from dynamo_xla.lowering.targets.cpu.target import CPU, KEEPS_DENORMALS
+from dynamo_xla.lowering.targets.cpu.workarounds import compile_faults, denormals
 from dynamo_xla.lowering.workaround import is_needed
 
 __all__ = ["CPU"]
@@ -20,10 +15,10 @@ for _module in pkgutil.iter_modules(__path__):
 
 # The StableHLO passes, in the order in which they run.
 CPU.module_passes += [
-    layouts.constrain_marked_barriers,
+    passes.constrain_marked_barriers,
     *filter(is_needed, [compile_faults.bfloat16_moved_as_bits]),
     *filter(is_needed, [compile_faults.loops_with_barriers_stay_loops]),
-    *[matmul_fences.fence_matmuls] * is_needed(compile_faults.matmul_apart_from_reduction),
-    unit_axes.sum_over_unit_axes,
+    *[passes.fence_matmuls] * is_needed(compile_faults.matmul_apart_from_reduction),
+    passes.sum_over_unit_axes,
     *[denormals.rescale_denormals] * KEEPS_DENORMALS,
 ]

@@ -9,8 +9,8 @@ from jax import Array, lax
 from dynamo_xla.lowering import context, promotion
 from dynamo_xla.lowering.promotion import is_exact, is_float, widen
 from dynamo_xla.lowering.targets import simplifier
-from dynamo_xla.lowering.targets.cpu import workarounds
 from dynamo_xla.lowering.targets.cpu.target import CPU
+from dynamo_xla.lowering.targets.cpu.workarounds.results import rounded_to_bfloat16
 
 _ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _WIDENED_FROM = "widened from"
@@ -30,6 +30,12 @@ def before_widening(x: Array) -> Array | None:
     return context.noted(x, _WIDENED_FROM)
 
 
+def narrowest(x: Array) -> Array:
+    """`x` as it was before any widening."""
+    narrow = before_widening(x)
+    return x if narrow is None else narrowest(narrow)
+
+
 def _converted(x: Array, dtype: np.dtype) -> Array:
     if _ON_X86 and is_float(x.dtype) and is_exact(dtype) and dtype != np.uint64:
         # XLA saturates. x86 gives the lowest integer for all that is out of range.
@@ -38,7 +44,7 @@ def _converted(x: Array, dtype: np.dtype) -> Array:
         x = jnp.where(jnp.abs(x) < -float(smallest), x.astype(wide), wide(smallest))
         return lax.convert_element_type(x, dtype)
     if (x.dtype, dtype) == (np.float32, jnp.bfloat16):
-        x = workarounds.rounded_to_bfloat16(x)
+        x = rounded_to_bfloat16(x)
     return simplifier.convert(x, dtype)
 
 

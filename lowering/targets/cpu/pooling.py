@@ -15,19 +15,25 @@ from dynamo_xla.lowering.ops import pooling
 from dynamo_xla.lowering.ops.common import along
 from dynamo_xla.lowering.ops.pooling import Windows
 from dynamo_xla.lowering.promotion import lowest
-from dynamo_xla.lowering.targets.cpu import channels_last
-from dynamo_xla.lowering.targets.cpu.layouts import materialize
-from dynamo_xla.lowering.targets.cpu.overlaps import MAX_TERMS, Overlaps, taken, total
+from dynamo_xla.lowering.targets.cpu import layout
+from dynamo_xla.lowering.targets.cpu.layout import materialize
 from dynamo_xla.lowering.targets.cpu.target import CPU
-from dynamo_xla.lowering.targets.cpu.windows import tap_offsets, window_shifts
+from dynamo_xla.lowering.targets.cpu.windows import (
+    MAX_TERMS,
+    Overlaps,
+    taken,
+    tap_offsets,
+    total,
+    window_shifts,
+)
 
 
 @CPU.replaces(pooling.over_planes)
 def over_planes(x: Array, rank: int, pool: Callable[[Array, int], Any]) -> Any:
-    if not (x.ndim == rank + 2 and channels_last.is_channels_last(x)):
+    if not (x.ndim == rank + 2 and layout.is_channels_last(x)):
         return pool(x, 0)
-    pooled = pool(channels_last.to_channels_last(x), 1)
-    return jax.tree.map(channels_last.from_channels_last, pooled)
+    pooled = pool(layout.to_channels_last(x), 1)
+    return jax.tree.map(layout.from_channels_last, pooled)
 
 
 def _is_unrolled(windows: Windows) -> bool:
@@ -75,14 +81,14 @@ def _positions(windows: Windows, offset: np.ndarray) -> Array:
 def max_pool_grad(grad: Array, indices: Array, windows: Windows) -> Array:
     """Each pixel collects from the windows that cover it, if it was their maximum."""
     sizes, steps = windows.sizes, (windows.stride, windows.padding, windows.dilation)
-    if not (_is_unrolled(windows) and grad.ndim == len(sizes) + 2 and channels_last.suits(grad)):
+    if not (_is_unrolled(windows) and grad.ndim == len(sizes) + 2 and layout.suits(grad)):
         return context.portable_form(pooling.max_pool_grad)(grad, indices, windows)
     flat = grad.shape[0], math.prod(windows.pooled), grad.shape[1]
-    grad = materialize(channels_last.to_channels_last(grad)).reshape(flat)
-    winners = materialize(channels_last.to_channels_last(indices).astype(np.int32)).reshape(flat)
+    grad = materialize(layout.to_channels_last(grad)).reshape(flat)
+    winners = materialize(layout.to_channels_last(indices).astype(np.int32)).reshape(flat)
     own = jnp.arange(math.prod(sizes), dtype=np.int32).reshape(*sizes, 1)
     terms = (
         jnp.where(exists[..., None] & (taken(winners, at, 1) == own), taken(grad, at, 1), 0)
         for exists, at, _ in Overlaps(sizes, windows.pooled, windows.kernel, *steps).terms()
     )
-    return channels_last.from_channels_last(materialize(total(terms)))
+    return layout.from_channels_last(materialize(total(terms)))

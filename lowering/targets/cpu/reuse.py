@@ -15,8 +15,8 @@ from dynamo_xla.compat import symints
 from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops import recurrent, scatter
 from dynamo_xla.lowering.targets import simplifier
-from dynamo_xla.lowering.targets.cpu import channels_last
-from dynamo_xla.lowering.targets.cpu.layouts import materialize
+from dynamo_xla.lowering.targets.cpu import layout
+from dynamo_xla.lowering.targets.cpu.layout import materialize
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 aten = torch.ops.aten
@@ -37,9 +37,9 @@ def stored_once(node: Node, operands: Any, value: Any, is_pointwise: bool) -> An
     sources = frozenset().union(*(_sources(x, value) for x in operands))
     if len(node.users) > 1 and not (nodes.is_view(node) and _changes_order(node)):
         is_convolved = any(user.target is aten.convolution.default for user in node.users)
-        is_image = is_convolved and channels_last.is_channels_last(value)
+        is_image = is_convolved and layout.is_channels_last(value)
         if len(sources) >= _MANY_SOURCES or (is_image and is_pointwise):
-            return channels_last.pointwise(lax.optimization_barrier, [value])
+            return layout.pointwise(lax.optimization_barrier, [value])
     context.note(value, _SOURCES, sources)
     return value
 

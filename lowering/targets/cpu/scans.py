@@ -10,7 +10,7 @@ from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops import scans
 from dynamo_xla.lowering.ops.common import along
 from dynamo_xla.lowering.promotion import accumulator, cast
-from dynamo_xla.lowering.targets.cpu.layouts import materialize
+from dynamo_xla.lowering.targets.cpu.layout import materialize
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 _BLOCK = 8

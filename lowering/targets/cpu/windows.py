@@ -1,15 +1,20 @@
-"""A sliding window as shifted copies, which XLA:CPU fuses into the loop that reads them."""
+"""Sliding windows as shifted copies and as gathers, which XLA:CPU fuses into their reader.
 
+Its own windows, and its scatters, go element by element.
+"""
+
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dynamo_xla.lowering import context
-from dynamo_xla.lowering.targets.cpu.layouts import materialize
+from dynamo_xla.lowering.ops.common import along
+from dynamo_xla.lowering.targets.cpu.layout import materialize
 
 
 def window_shifts(
@@ -29,43 +34,58 @@ def tap_offsets(kernel: Sequence[int], dilation: Sequence[int]) -> np.ndarray:
     return np.indices(kernel).reshape(len(kernel), -1).T * dilation
 
 
-class Shifts:
-    """All shifted copies of an image as one gather, however many taps there are."""
+#: The most gathers in one sum.
+MAX_TERMS = 64
+
+
+def readers(positions: np.ndarray, size: int) -> np.ndarray:
+    """For each of `size` places, the flat indices of the positions that name it; then -1."""
+    flat = positions.ravel()
+    (inside,) = np.nonzero((flat >= 0) & (flat < size))
+    by_place = inside[np.argsort(flat[inside], kind="stable")]
+    places = flat[by_place]
+    ranks = np.arange(len(places)) - np.searchsorted(places, places)
+    table = np.full((size, ranks.max(initial=0) + 1), -1)
+    table[places, ranks] = by_place
+    return table
+
+
+class Overlaps:
+    """For each pixel of an image, the windows that cover it and the taps with which they do."""
 
     def __init__(
-        self, x: Array, first_axis: int, padding: Sequence[int], strides: Sequence[int]
+        self,
+        sizes: Sequence[int],
+        counts: Sequence[int],
+        kernel: Sequence[int],
+        *steps: Sequence[int],
     ) -> None:
-        self._first_axis, self._strides = first_axis, strides
-        widths, shape = [(0, 0)] * x.ndim, [*x.shape[:first_axis]]
-        # A gather has no strides, so each axis is split into steps and the places within a step.
-        for axis, (pad, stride) in enumerate(zip(padding, strides, strict=True), first_axis):
-            steps = -(-(x.shape[axis] + 2 * pad) // stride)
-            widths[axis] = pad, steps * stride - x.shape[axis] - pad
-            shape += steps, stride
-        self._image = materialize(jnp.pad(x, widths)).reshape(
-            *shape, *x.shape[first_axis + len(strides) :]
-        )
+        """There are `counts` windows. `steps` are their stride, padding and dilation."""
+        self.sizes, self._counts, self._kernel = sizes, counts, kernel
+        self._tables = [
+            readers(np.arange(count)[:, None] * s + np.arange(k) * d - p, size)
+            for size, count, k, s, p, d in zip(sizes, counts, kernel, *steps, strict=True)
+        ]
+        self.are_few = math.prod(table.shape[1] for table in self._tables) <= MAX_TERMS
 
-    def at(self, offsets: np.ndarray, counts: Sequence[int], tap_axis: int) -> Array:
-        """For each offset, `counts` positions from there on. The taps are a new axis."""
-        rank = len(counts)
-        axes = tuple(range(self._first_axis, self._first_axis + 2 * rank))
-        sizes = [*self._image.shape]
-        sizes[axes[0] : axes[-1] + 1] = itertools.chain(*((count, 1) for count in counts))
-        starts = np.stack(np.divmod(offsets, self._strides), -1).reshape(len(offsets), -1)
-        kept = tuple(d for d in range(self._image.ndim - rank + 1) if d != tap_axis)
-        numbers = lax.GatherDimensionNumbers(kept, axes[1::2], axes)
-        return lax.gather(
-            self._image, starts.astype(np.int32), numbers, sizes, mode="promise_in_bounds"
-        )
+    def terms(self) -> Iterator[tuple[Array, Array, Array]]:
+        """Over the pixels: whether there is another window, its flat index, and its tap's."""
+        rank = len(self.sizes)
+        for columns in itertools.product(*(table.T for table in self._tables)):
+            exists, window, tap = jnp.array(True), jnp.int32(0), jnp.int32(0)
+            for axis, column in enumerate(columns):
+                at, place = np.divmod(column.clip(0).astype(np.int32), self._kernel[axis])
+                if column.min() < 0:
+                    exists &= along(column >= 0, axis, rank)
+                window = window * self._counts[axis] + along(at, axis, rank)
+                tap = tap * self._kernel[axis] + along(place, axis, rank)
+            yield exists, window, tap
 
 
-def by_pieces(function: Callable[..., Array], least: float, *batches: Array) -> Array:
-    """The stacked results for `least` or more equal parts of the batch, or else for each row."""
-    rows = len(batches[0])
-    enough = (n for n in range(1, rows) if rows % n == 0 and n >= least)
-    count = 1 if context.current().partitioned else next(enough, rows)
-    if count == 1:
-        return function(*batches)[None]
-    pieces = [x.reshape(count, -1, *x.shape[1:]) for x in batches]
-    return lax.map(lambda piece: function(*piece), pieces)
+def taken(x: Array, index: Array | np.ndarray, axis: int) -> Array:
+    at = (slice(None),) * axis + (index,)
+    return x.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def total(terms: Iterator[Array]) -> Array:
+    return functools.reduce(jnp.add, terms)

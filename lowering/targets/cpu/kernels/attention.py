@@ -11,7 +11,7 @@ from jax import Array, lax
 from dynamo_xla.kernels import attention as kernel
 from dynamo_xla.kernels import rotary as rotary_kernel
 from dynamo_xla.kernels import slots as slots_kernel
-from dynamo_xla.kernels.attention import Heads, Operands
+from dynamo_xla.kernels.heads import MAX_FEATURES, Heads, Operands
 from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops import common
 from dynamo_xla.lowering.ops.common import aten
@@ -22,6 +22,7 @@ from dynamo_xla.lowering.targets.cpu.kernels.target import (
     is_worth,
     kernel_rule,
     takes,
+    true_part,
 )
 
 
@@ -36,7 +37,7 @@ def _heads(x: Array, position: int) -> Heads:
 
 
 def _suits(query: Array, key: Array, value: Array) -> bool:
-    fits = max(query.shape[3], value.shape[3]) <= kernel.MAX_FEATURES
+    fits = max(query.shape[3], value.shape[3]) <= MAX_FEATURES
     is_regular = key.shape[:3] == value.shape[:3] and query.shape[1] % key.shape[1] == 0
     # A tile of queries costs the same with fewer of them.
     return fits and is_regular and is_worth(8 * query.size * key.shape[2])
@@ -55,7 +56,8 @@ def _operands(
     arrays = _heads(query, first), _heads(key, first + 1), _heads(value, first + 2)
     factor = 1 / math.sqrt(features) if scale is None else float(scale)
     sizes = batch, key_heads, heads // key_heads, queries, keys
-    return Operands(*arrays, mask, bool(is_causal), factor, *sizes)
+    true = true_part(first, 0), true_part(first, 2), true_part(first + 1, 2)
+    return Operands(*arrays, mask, bool(is_causal), factor, *sizes, true=true)
 
 
 def _takes(query: Array, key: Array, value: Array, mask: Array | None) -> bool:

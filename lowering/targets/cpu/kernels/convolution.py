@@ -1,101 +1,156 @@
-"""Convolutions in one and two dimensions, and their gradients."""
+"""Convolutions in one and two dimensions, plain and transposed, and their gradients."""
 
 import dataclasses
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from dynamo_xla.kernels import convolution as dense
-from dynamo_xla.kernels import depthwise
-from dynamo_xla.kernels.convolution import Axis
-from dynamo_xla.kernels.matmul import Matrix, matmul
-from dynamo_xla.lowering import context
+from dynamo_xla.kernels import depthwise, winograd
+from dynamo_xla.kernels.epilogue import Output
+from dynamo_xla.kernels.extents import Extent, leading
+from dynamo_xla.kernels.filters import Weight
+from dynamo_xla.kernels.matmul import Matrix, TrueSizes, matmul
+from dynamo_xla.kernels.sliding import Axis, Sliding
+from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops import convolution as portable
-from dynamo_xla.lowering.ops.common import aten, where_wanted
+from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.ops.convolution import Window
-from dynamo_xla.lowering.promotion import cast, widen
-from dynamo_xla.lowering.targets.cpu.channels_last import from_channels_last, to_channels_last
+from dynamo_xla.lowering.ops.pad import pad_widths
 from dynamo_xla.lowering.targets.cpu.kernels import epilogues
 from dynamo_xla.lowering.targets.cpu.kernels.epilogues import Steps
 from dynamo_xla.lowering.targets.cpu.kernels.target import (
     is_worth,
+    kernel_block,
     kernel_rule,
+    stored,
     takes,
+    true_part,
     without_kernel,
 )
+from dynamo_xla.lowering.targets.cpu.layout import from_channels_last, to_channels_last
 
-#: With fewer outputs in a group, most lanes would be empty.
-_MIN_OUTPUTS = 4
+#: A transposed convolution is a launch for each phase of its stride, with outputs along the lanes.
+_MAX_PHASES, _MIN_OUTPUTS = 16, 4
+#: XLA's own convolution is about so many times slower with groups.
+_GROUPED_COST = 20
 _BORDERED = "bordered"
+_CONVOLUTIONS = nodes.aten.convolution.default, nodes.aten.convolution_backward.default
 
 
 @kernel_rule(aten.constant_pad_nd.default)
-def constant_pad(x: Array, widths: Sequence[Any], value: Any = 0) -> Array:
+def constant_pad(x: Array, pad: Sequence[Any], value: Any = 0) -> Array:
     """Note a border of zeros, which a convolution can read without its being made."""
-    result = without_kernel(x, widths, value)
-    is_plain = all(type(width) is int and width >= 0 for width in widths)
-    if (
-        is_plain
-        and len(widths) <= 2 * (x.ndim - 2)
-        and type(value) in (int, float)
-        and value == 0
-        and x.size
-    ):
-        befores = [*widths[::2], *[0] * (x.ndim - 2 - len(widths) // 2)][::-1]
-        context.note(result, _BORDERED, (x, befores))
+    result = without_kernel(x, pad, value)
+    is_border = all(type(n) is int and n >= 0 for n in pad) and len(pad) <= 2 * (x.ndim - 2)
+    if is_border and type(value) in (int, float) and value == 0 and x.size:
+        context.note(result, _BORDERED, (x, [before for before, _ in pad_widths(pad, x.ndim)[2:]]))
     return result
 
 
-def _axes(x: Array, weight: Array, window: Window, counts: Sequence[int]) -> tuple[Axis, Axis]:
-    """For an NHWC image. One dimension counts as two, the first of size 1."""
-    sizes, taps = x.shape[1:-1], weight.shape[2:]
-    columns = (
-        sizes,
-        taps,
-        window.stride,
-        window.padding,
-        window.dilation,
-        counts,
+def _true_images(x: Array) -> Extent | None:
+    """Of a batch that has one image for each row of the op's first argument, or several."""
+    node = context.current().node
+    if node.target not in _CONVOLUTIONS or not (true := leading(true_part(0, 0))):
+        return None
+    return Extent(true.size * (len(x) // len(context.current().values[nodes.source_of(node)])))
+
+
+def _as_images(x: Array) -> Array:
+    return x[:, None] if x.ndim == 3 else x
+
+
+def _sliding(x: Array, weight: Array, window: Window, counts: Sequence[int]) -> Sliding:
+    """One dimension counts as two, the first of size 1."""
+    columns = x.shape[1:-1], weight.shape[2:], window.stride, window.padding, window.dilation
+    *_, down, across = Axis(1, 1, 1, 0, 1, 1), *map(Axis, *columns, counts)
+    return Sliding(down, across, window.groups, _true_images(x))
+
+
+def _is_pointwise(sliding: Sliding) -> bool:
+    return sliding.groups == 1 and all(
+        axis == Axis(axis.size, 1, 1, 0, axis.dilation, axis.size) for axis in sliding[:2]
     )
-    *_, down, across = Axis(1, 1, 1, 0, 1, 1), *map(Axis, *columns)
-    return down, across
 
 
-def _is_depthwise(weight: Array, window: Window) -> bool:
-    return weight.shape[:2] == (window.groups, 1) and weight.shape[-1] <= depthwise.MAX_TAPS_ACROSS
+def _true_pixels(sliding: Sliding) -> Extent | None:
+    return sliding.images and Extent(sliding.images.size * sliding.positions)
 
 
-def _is_pointwise(weight: Array, window: Window) -> bool:
-    return {window.groups, *weight.shape[2:], *window.stride} == {1} and not any(window.padding)
+def _is_worth(x: Array, weight: Array, window: Window, counts: Sequence[int]) -> bool:
+    pixels = len(x) * math.prod(x.shape[1:-1] if window.transposed else counts)
+    factor = _GROUPED_COST if window.groups > 1 else 1
+    return x.ndim <= 4 and min(counts) > 0 and is_worth(factor * pixels * weight.size)
 
 
-def _suits(x: Array, weight: Array, window: Window) -> bool:
-    if not takes(x, weight) or x.ndim > 4 or window.transposed:
+def _suits(x: Array, weight: Array, window: Window, counts: Sequence[int]) -> bool:
+    if not (takes(x, weight) and _is_worth(x, weight, window, counts)):
         return False
-    pixels = len(x) * math.prod(window.counts(x.shape[2:], weight.shape[2:]))
-    is_wide = len(weight) >= _MIN_OUTPUTS * (1 if _is_depthwise(weight, window) else window.groups)
-    return is_wide and pixels > 0 and is_worth(pixels * weight.size)
+    is_wide = weight.shape[1] >= _MIN_OUTPUTS or len(weight) == weight.shape[1] * window.groups
+    return not window.transposed or (is_wide and math.prod(window.stride) <= _MAX_PHASES)
+
+
+def _launch(x: Array, weight: Weight, sliding: Sliding, out: Output) -> Array:
+    if weight.stored_taps == 9 and winograd.pays(x, weight.stored, out.stride, sliding):
+        return winograd.convolve(x, weight, sliding, out)
+    is_depthwise = depthwise.suits(x.shape[-1], out.stride, sliding)
+    return (depthwise if is_depthwise else dense).convolve(x, weight, sliding, out)
+
+
+def _phases(axis: Axis) -> Iterator[tuple[slice, list[int], Axis]]:
+    """A transposed convolution as plain ones: the results of each, its taps, and its window."""
+    for phase in range(min(axis.stride, axis.positions)):
+        reach = {t: phase + axis.padding - t * axis.dilation for t in reversed(range(axis.taps))}
+        taps = [tap for tap, distance in reach.items() if distance % axis.stride == 0]
+        padding = -reach[taps[0]] // axis.stride if taps else 0
+        dilation = axis.dilation // math.gcd(axis.dilation, axis.stride)
+        count = len(range(phase, axis.positions, axis.stride))
+        yield (
+            slice(phase, None, axis.stride),
+            taps,
+            Axis(axis.size, len(taps), 1, padding, dilation, count),
+        )
+
+
+def _launch_transposed(x: Array, weight: Array, sliding: Sliding, out: Output) -> Array:
+    shape = out.data.shape[:-1]
+    pixels = jnp.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+    for vertical, horizontal in itertools.product(*map(_phases, sliding[:2])):
+        (rows, down_taps, down), (columns, across_taps, across) = vertical, horizontal
+        taps = [v * sliding.across.taps + h for v in down_taps for h in across_taps]
+        if not taps:  # a window with no rows gives zeros
+            down, across = down._replace(taps=0), across._replace(taps=1)
+        places = pixels[:, rows, columns]
+        own = out if places.size == pixels.size else out._replace(places=places.ravel())
+        y = _launch(x, Weight(weight, True, taps), sliding._replace(down=down, across=across), own)
+        out = out.over(y)
+    return y
 
 
 def _kernel_for(
     x: Array, weight: Array, window: Window, counts: Sequence[int], dtype: Any
 ) -> Callable[[Steps], Array]:
     """`counts` is the size of the result. Windows that reach past the image read zeros."""
-    if _is_pointwise(weight, window) and tuple(counts) == x.shape[1:-1]:
-        pixels, filters = x.reshape(-1, x.shape[-1]), weight.reshape(weight.shape[:2])
-        return functools.partial(matmul, Matrix(pixels), Matrix(filters, is_transposed=True), dtype)
-    if _is_depthwise(weight, window):
-        return functools.partial(
-            depthwise.convolve, x, weight, *_axes(x, weight, window, counts), dtype
-        )
-    return functools.partial(
-        dense.convolve, x, weight, *_axes(x, weight, window, counts), window.groups, dtype
-    )
+    outputs = weight.shape[1] * window.groups if window.transposed else len(weight)
+    if x.shape[-1] == window.groups > 1 and outputs > window.groups and not window.transposed:
+        x = jnp.repeat(x, outputs // window.groups, -1)  # depthwise, with several filters each
+        window = dataclasses.replace(window, groups=outputs)
+    sliding, x = _sliding(x, weight, window, counts), _as_images(x)
+    if _is_pointwise(sliding):
+        filters = Matrix(weight.reshape(weight.shape[:2]), is_transposed=not window.transposed)
+        pixels, true = Matrix(x.reshape(-1, x.shape[-1])), TrueSizes(rows=_true_pixels(sliding))
+        return functools.partial(matmul, pixels, filters, dtype, true=true)
+    shape = len(x), sliding.down.positions, sliding.across.positions, outputs
+    run: Any = _launch_transposed if window.transposed else _launch
+    given = weight if window.transposed else Weight(weight)
+    return lambda steps: run(x, given, sliding, Output.of(shape, dtype, steps))
 
 
 @kernel_rule(aten.convolution.default)
@@ -111,65 +166,36 @@ def convolution(
     groups: int,
 ) -> Array | None:
     window = Window.of(weight, stride, padding, dilation, transposed, output_padding, groups)
-    if not (_suits(x, weight, window) and takes(bias)):
+    batch, outputs, *counts = context.result_shape()
+    if not (takes(bias) and _suits(to_channels_last(x), weight, window, counts)):
         return None
-    shape = len(x), *window.counts(x.shape[2:], weight.shape[2:]), len(weight)
-    if bordered := context.noted(x, _BORDERED):
+    if not transposed and (bordered := context.noted(x, _BORDERED)):
         x, befores = bordered
-        window = dataclasses.replace(
-            window, padding=tuple(map(operator.add, window.padding, befores))
-        )
-    run = _kernel_for(to_channels_last(x), weight, window, shape[1:-1], context.result_dtype())
-    return from_channels_last(epilogues.launched(run, epilogues.bias_steps(bias), shape))
+        window = dataclasses.replace(window, padding=(*map(operator.add, window.padding, befores),))
+    run = _kernel_for(to_channels_last(x), weight, window, counts, context.result_dtype())
+    steps = epilogues.bias_steps(bias)
+    return from_channels_last(epilogues.launched(run, steps, (batch, *counts, outputs)))
 
 
-@kernel_rule(aten.convolution_backward.default)
-def convolution_backward(
-    grad: Array,
-    x: Array,
-    weight: Array,
-    bias_sizes: Sequence[int] | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-    wanted: Sequence[bool],
-) -> list[Array | None] | None:
-    window = Window.of(weight, stride, padding, dilation, transposed, output_padding, groups)
-    shape = len(x), len(weight), *window.counts(x.shape[2:], weight.shape[2:])
-    if not (_suits(x, weight, window) and takes(grad) and grad.shape == shape):
+@kernel_block(portable.convolve)
+def convolve(x: Array, weight: Array, window: Window) -> Array | None:
+    counts = window.counts(x.shape[1:-1], weight.shape[2:])
+    if not _suits(x, weight, window, counts):
         return None
-    grad, image = to_channels_last(grad), to_channels_last(x)
-    return where_wanted(
-        wanted,
-        lambda: from_channels_last(_image_gradient(grad, image, weight, window)),
-        lambda: _weight_gradient(grad, image, weight, window).reshape(weight.shape),
-        lambda: widen(grad).reshape(-1, len(weight)).sum(0),
-    )
+    y = _kernel_for(stored(x), stored(weight), window, counts, x.dtype)(())
+    return y.reshape(len(x), *counts, -1)
 
 
-def _image_gradient(grad: Array, x: Array, weight: Array, window: Window) -> Array:
-    if _is_pointwise(weight, window):
-        pixels, filters = grad.reshape(-1, len(weight)), weight.reshape(weight.shape[:2])
-        return matmul(Matrix(pixels), Matrix(filters), x.dtype).reshape(x.shape)
-    spans = window.spans(weight.shape[2:])
-    padding = tuple(span - pad for span, pad in zip(spans, window.padding, strict=True))
-    is_wide = _is_depthwise(weight, window) or weight.shape[1] >= _MIN_OUTPUTS
-    if set(window.stride) != {1} or min(padding) < 0 or not is_wide:
-        return cast(portable.image_gradient(widen(grad), widen(x), widen(weight), window), x.dtype)
-    opposite = dataclasses.replace(window, padding=padding)
-    filters = portable.reversed_kernel(weight, window.groups)
-    return _kernel_for(grad, filters, opposite, x.shape[1:-1], x.dtype)(()).reshape(x.shape)
-
-
-def _weight_gradient(grad: Array, x: Array, weight: Array, window: Window) -> Array:
-    if _is_pointwise(weight, window):
-        by_pixel, pixels = grad.reshape(-1, len(weight)), x.reshape(-1, x.shape[-1])
-        return matmul(Matrix(by_pixel, is_transposed=True), Matrix(pixels), np.float32)
-    if _is_depthwise(weight, window):
-        return depthwise.weight_gradient(grad, x, *_axes(x, weight, window, grad.shape[1:-1]))
-    return dense.weight_gradient(
-        grad, x, *_axes(x, weight, window, grad.shape[1:-1]), window.groups
-    )
+@kernel_block(portable.weight_gradient)
+def weight_gradient(grad: Array, x: Array, weight: Array, window: Window) -> Array | None:
+    if not (takes(grad, x) and _is_worth(x, weight, window, grad.shape[1:-1])):
+        return None
+    grad, x = map(stored, (x, grad) if window.transposed else (grad, x))
+    sliding, outputs = _sliding(x, weight, window, grad.shape[1:-1]), grad.shape[-1]
+    if _is_pointwise(sliding):
+        by_pixel, pixels = Matrix(grad.reshape(-1, outputs), True), x.reshape(-1, x.shape[-1])
+        true = TrueSizes(depth=_true_pixels(sliding))
+        return matmul(by_pixel, Matrix(pixels), np.float32, true=true).reshape(weight.shape)
+    kernel: Any = depthwise if depthwise.suits(x.shape[-1], outputs, sliding) else dense
+    kernel = winograd if winograd.pays(x, grad, outputs, sliding, for_gradient=True) else kernel
+    return kernel.weight_gradient(_as_images(grad), _as_images(x), sliding).reshape(weight.shape)

@@ -22,7 +22,7 @@ from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.promotion import cast
 from dynamo_xla.lowering.registry import Rule
 from dynamo_xla.lowering.targets import simplifier
-from dynamo_xla.lowering.targets.cpu import channels_last, pipeline
+from dynamo_xla.lowering.targets.cpu import layout, pipeline
 from dynamo_xla.lowering.targets.cpu.kernels.target import kernel_rule, overrides
 
 _NOTE = "launch"
@@ -59,7 +59,7 @@ def bias_steps(bias: Array | None) -> Steps:
 
 @overrides(common.reshaped)
 def reshaped(x: Array, shape: Sequence[int]) -> Array:
-    result = channels_last.reshaped(x, shape)
+    result = layout.reshaped(x, shape)
     if (launch := context.noted(x, _NOTE)) and x.shape[-1:] == result.shape[-1:]:
         context.note(result, _NOTE, launch)
     return result
@@ -70,7 +70,7 @@ def apply_rule(node: Node, rule: Rule, args: Any, kwargs: Any) -> Any:
     """XLA cannot see into a kernel, so its result need not be hidden, which would end the chain."""
     result = pipeline.apply_rule(node, rule, args, kwargs)
     first = result[0] if isinstance(result, list | tuple) and result else result
-    stored = channels_last.moved(first) if channels_last.is_channels_last(first) else first
+    stored = layout.moved(first) if layout.is_channels_last(first) else first
     if context.noted(stored, _NOTE):
         simplifier.note_opaque(first)
     return result
@@ -151,7 +151,7 @@ def batch_norm_in_evaluation(
     eps: Any,
     **mask: Any,
 ) -> Any:
-    if not channels_last.is_channels_last(x) or not _fusible(image := channels_last.moved(x)):
+    if not layout.is_channels_last(x) or not _fusible(image := layout.moved(x)):
         return None
     if context.result_shape(1) != (0,):
         return None
@@ -159,4 +159,4 @@ def batch_norm_in_evaluation(
     scale = scale if weight is None else scale * cast(weight, np.float32)
     steps = Step("sub", (mean,)), Step("mul", (scale,), rounds=False), *bias_steps(bias)
     y: Any = _fused(image, *steps)
-    return channels_last.from_channels_last(y), mean[:0], mean[:0]
+    return layout.from_channels_last(y), mean[:0], mean[:0]

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -15,15 +16,15 @@ from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops import normalization
 from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.promotion import cast
-from dynamo_xla.lowering.targets.cpu import casts
 from dynamo_xla.lowering.targets.cpu.kernels.target import (
+    is_along_rows,
     is_large,
-    is_top_level,
+    kernel_block,
     kernel_rule,
-    overrides,
+    stored,
     takes,
+    true_part,
 )
-from dynamo_xla.lowering.targets.cpu.target import CPU
 
 
 @kernel_rule(aten.native_layer_norm.default)
@@ -39,7 +40,8 @@ def layer_norm(
     if valid is not None or not (takes(x, weight, bias) and is_large(x)):
         return None
     eps = eps if isinstance(eps, float) else cast(eps, np.float32)
-    y, *statistics = norm_kernel.layer_norm(x, math.prod(shape), weight, bias, eps)
+    true = true_part(0, *range(x.ndim - len(shape)))
+    y, *statistics = norm_kernel.layer_norm(x, math.prod(shape), weight, bias, eps, true)
     return [y, *(each.reshape(*x.shape[: -len(shape)], *[1] * len(shape)) for each in statistics)]
 
 
@@ -59,46 +61,67 @@ def layer_norm_backward(
     if valid is not None or not (takes(grad, x, mean, inverse_std, weight) and is_large(x)):
         return None
     out, *sums = norm_kernel.layer_norm_backward(
-        grad, x, math.prod(shape), mean, inverse_std, weight
+        grad,
+        x,
+        math.prod(shape),
+        mean,
+        inverse_std,
+        weight,
+        true_part(0, *range(x.ndim - len(shape))),
     )
     grads = out, *(each.reshape(shape) for each in sums)
     return [each if is_wanted else None for each, is_wanted in zip(grads, wanted, strict=True)]
 
 
-@overrides(normalization.moments)
-def moments(x: Array, axes: tuple[int, ...], valid: Array | None = None) -> tuple[Array, ...]:
-    narrow = casts.before_widening(x)
-    stored, own = x if narrow is None else narrow, [a for a in axes if x.shape[a] > 1]
-    if valid is None and is_top_level() and takes(x, stored) and is_large(x) and own:
-        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        before, between, after = shape[: min(own)], shape[min(own) : max(own)], shape[max(own) :]
-        count, columns = math.prod(x.shape[axis] for axis in own), math.prod(after)
-        if math.prod(between) == 1:
-            found = (
-                moments_kernel.row_moments(stored, count)
-                if columns == 1
-                else moments_kernel.column_moments(
-                    stored.reshape(math.prod(before), count, columns)
-                )
-            )
-            return tuple(each.reshape(shape) for each in found)
-    return CPU.replacements[normalization.moments](x, axes, valid)
+def _around_last_axes(x: Array, axes: tuple[int, ...]) -> tuple[tuple[int, ...], list[int]]:
+    """`x` as [before, last run of `axes`, after], and its shape once that run is reduced."""
+    first = last = max(axes)
+    while first - 1 in axes:
+        first -= 1
+    parts = x.shape[:first], x.shape[first : last + 1], x.shape[last + 1 :]
+    return tuple(map(math.prod, parts)), [*parts[0], *[1] * len(parts[1]), *parts[2]]
 
 
-def _is_along_rows(x: Array, dim: int) -> bool:
-    return takes(x) and is_large(x) and dim % x.ndim == x.ndim - 1
+@kernel_block(normalization.moments)
+def moments(x: Array, axes: tuple[int, ...], valid: Array | None = None) -> Any:
+    if valid is not None or not (takes(x) and is_large(x) and axes):
+        return None
+    view, shape = _around_last_axes(x, axes)
+    found = (
+        moments_kernel.row_moments(stored(x), view[1])
+        if view[2] == 1
+        else moments_kernel.column_moments(stored(x).reshape(view))
+    )
+    means, variances = (each.reshape(shape) for each in found)
+    if all(shape[axis] == 1 for axis in axes):
+        return means, variances
+    mean, between = context.portable_form(normalization.moments)(means, axes)
+    return mean, between + variances.mean(axes, keepdims=True)
+
+
+@kernel_block(normalization.gradient_sums)
+def gradient_sums(
+    grad: Array, x: Array, mean: Array, axes: tuple[int, ...], valid: Array | None
+) -> list[Array] | None:
+    if valid is not None or not (takes(grad, x, mean) and is_large(x)):
+        return None
+    view, shape = _around_last_axes(x, axes)
+    means = jnp.broadcast_to(mean, shape).reshape(view[::2])
+    sums = moments_kernel.gradient_sums(stored(grad).reshape(view), stored(x).reshape(view), means)
+    return [each.reshape(shape).sum(axes) for each in sums]
 
 
 def _softmax(kind: str, x: Array, dim: int, option: Any = None) -> Array | None:
-    if not _is_along_rows(x, dim) or x.dtype != context.result_dtype():
+    if not is_along_rows(x, dim) or x.dtype != context.result_dtype():
         return None
-    return softmax_kernel.softmax(x, kind, x.dtype)
+    return softmax_kernel.softmax(x, kind, x.dtype, true_part(0, *range(x.ndim - 1)))
 
 
 def _softmax_backward(kind: str, grad: Array, y: Array, dim: int, input_dtype: Any) -> Array | None:
-    if not (takes(grad) and _is_along_rows(y, dim)):
+    if not (takes(grad) and is_along_rows(y, dim)):
         return None
-    return softmax_kernel.softmax_backward(grad, y, kind, context.result_dtype())
+    true = true_part(0, *range(y.ndim - 1))
+    return softmax_kernel.softmax_backward(grad, y, kind, context.result_dtype(), true)
 
 
 for _op, _rule, _kind in (

@@ -11,8 +11,11 @@ import numpy as np
 from jax import Array
 
 from dynamo_xla.compat import symints
+from dynamo_xla.kernels.extents import Extent
 from dynamo_xla.lowering import context, nodes, registry
+from dynamo_xla.lowering.padding import sizes
 from dynamo_xla.lowering.registry import Function
+from dynamo_xla.lowering.targets.cpu.casts import narrowest
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
 FLOATS = np.float32, jnp.bfloat16, np.float16
@@ -24,7 +27,6 @@ WITH_KERNELS = dataclasses.replace(
     CPU,
     name="cpu with kernels",
     replacements=ChainMap(_own, CPU.replacements),
-    frozen_passes=[],  # kernels read weights as torch stores them
 )
 
 
@@ -44,8 +46,32 @@ def kernel_rule(*ops: Any) -> Callable[[Function], Function]:
 
 
 def overrides(block: Any) -> Callable[[Function], Function]:
-    """Register this target's form of a building block."""
+    """Register this target's form of a building block, in place of the plain CPU target's."""
     return lambda function: _own.setdefault(block, function)  # type: ignore[return-value]
+
+
+def kernel_block(block: Any) -> Callable[[Function], Function]:
+    """`kernel_rule` for a building block."""
+
+    def register(function: Function) -> Function:
+        @overrides(block)
+        def kernel_or_xla(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs) if is_top_level() else None
+            plain = CPU.replacements.get(block, context.portable_form(block))
+            return plain(*args, **kwargs) if result is None else result
+
+        return function
+
+    return register
+
+
+def true_part(position: int, *dims: int) -> Extent | None:
+    """The true elements of some merged dimensions of the current op's argument, if it is padded."""
+    axes_of = context.current().axes_of
+    axis = sizes.merged(f for dim in dims for f in axes_of(position)[dim]) if axes_of else ()
+    if not sizes.is_padded(axis):
+        return None
+    return Extent(sizes.size_product(axis).true, sizes.true_slots(axis) if axis[1:] else None)
 
 
 def is_top_level() -> bool:
@@ -76,6 +102,15 @@ def is_worth(work: int) -> bool:
 
 def is_large(x: Array) -> bool:
     return x.size >= MIN_ELEMENTS
+
+
+def is_along_rows(x: Array, dim: int) -> bool:
+    return takes(x) and is_large(x) and dim % x.ndim == x.ndim - 1
+
+
+def stored(x: Array) -> Array:
+    """`x` before any widening, if a kernel can read that."""
+    return narrow if takes(narrow := narrowest(x)) else x
 
 
 def eager_strides(position: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Reductions across long rows, for which YNNPACK in jaxlib 0.10 takes fifty times too long."""
+"""Sums and maxima of channels-last images, and across long rows."""
 
 import functools
 import math
@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops import activations
+from dynamo_xla.lowering.ops import activations, reductions
 from dynamo_xla.lowering.promotion import is_float
-from dynamo_xla.lowering.targets.cpu.layouts import materialize
+from dynamo_xla.lowering.targets.cpu.layout import is_channels_last, materialize, moved, stored_axis
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
+#: YNNPACK in jaxlib 0.10 takes fifty times too long to reduce across longer rows.
 _LONG_ROW = 1 << 14
 _TERMS_PER_LOOP = 16
 
@@ -53,3 +54,13 @@ def reduced_along(reduce: Callable[..., Array], x: Array, dim: int) -> Array:
     if _crosses_long_rows(x, (axis,)):
         return _folded(jnp.add if reduce is jnp.sum else jnp.maximum, x, axis)
     return reduce(x, axis, keepdims=True)
+
+
+@CPU.replaces(reductions.reduce_sum)
+def reduce_sum(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    if is_channels_last(x):
+        kept = summed(moved(x), tuple(stored_axis(axis, x.ndim) for axis in axes))
+        kept = jnp.moveaxis(kept, -1, 1)
+    else:
+        kept = summed(x, axes)
+    return kept if keepdims else kept.squeeze(axes)

@@ -1,8 +1,8 @@
-"""Keeping images channels-last (NHWC) from one convolution to the next.
+"""In what order, and at which point, XLA:CPU writes an array to memory.
 
-XLA:CPU convolves in NHWC, and would transpose before and after every convolution. Rules return
-`from_channels_last(y)` instead, and the ops in between compute on `to_channels_last` of their
-operands. The transposes then meet in pairs, which XLA removes.
+Images stay channels-last (NHWC) from one convolution to the next. Rules return
+`from_channels_last(y)`, and the ops in between compute on `to_channels_last` of their operands.
+The transposes then meet in pairs, which XLA removes.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,11 +11,27 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops import common, convolution
-from dynamo_xla.lowering.targets.cpu.layouts import materialize
+from dynamo_xla.lowering.ops import common, convolution, pad, shapes, slicing
 from dynamo_xla.lowering.targets.cpu.target import CPU
+
+#: Marks a barrier for `passes.constrain_marked_barriers`.
+ROW_MAJOR = "row_major"
+
+
+def materialize(x: Array) -> Array:
+    """Force `x` into memory at this point, in row-major order.
+
+    A barrier alone fixes only the point, so XLA would put off a transpose and fuse it into its
+    reader. Alone, a transpose is copied in blocks; fused, it is up to ten times slower.
+    """
+    if x.ndim < 2 or context.current().partitioned:  # a constraint would gather the shards
+        return lax.optimization_barrier(x)
+    with set_xla_metadata(**{ROW_MAJOR: "true"}):
+        return lax.optimization_barrier(x)
+
 
 _NOTE, _COPY = "channels_last", "channels_last copy"
 _LARGE = 1 << 14
@@ -52,7 +68,7 @@ def from_channels_last(y: Array) -> Array:
 
 
 def _is_worth_a_copy(size: Any, channels: Any, rows: Any) -> bool:
-    """Whether a transpose should stand alone; see `layouts.py`."""
+    """Whether a transpose should stand alone; see `materialize`."""
     return isinstance(size, int) and size >= _LARGE and 1 < channels < size // rows
 
 
@@ -96,3 +112,26 @@ def suits(x: Array) -> bool:
     """Whether an op that gathers pixels should work channels-last, even if that takes a copy."""
     has_long_runs = x.ndim > 3 and isinstance(x.shape[1], int) and x.shape[1] >= _RUN
     return is_channels_last(x) or has_long_runs
+
+
+@CPU.replaces(shapes.concatenate)
+def concatenate(parts: Sequence[Array], axis: int) -> Array:
+    if axis == 1 and any(map(is_channels_last, parts)):
+        return from_channels_last(jnp.concatenate([*map(moved, parts)], -1))
+    return lax.concatenate(parts, axis)
+
+
+@CPU.replaces(slicing.sliced)
+def sliced(x: Array, start: int, stop: int, step: int, axis: int) -> Array:
+    if not is_channels_last(x):
+        return lax.slice_in_dim(x, start, stop, step, axis)
+    part = lax.slice_in_dim(moved(x), start, stop, step, stored_axis(axis, x.ndim))
+    return from_channels_last(part)
+
+
+@CPU.replaces(pad.padded)
+def padded(x: Array, value: Array, widths: Sequence[tuple[int, int]]) -> Array:
+    plain = context.portable_form(pad.padded)
+    if not is_channels_last(x):
+        return plain(x, value, widths)
+    return from_channels_last(plain(moved(x), value, [widths[0], *widths[2:], widths[1]]))

@@ -1,4 +1,4 @@
-"""One function for each fault of XLA:CPU's kernels. Those of its simplifier are apart."""
+"""One function for each wrong result of XLA:CPU's kernels. Those of its simplifier are apart."""
 
 import functools
 import math

@@ -1,0 +1,42 @@
+"""Cumulative sums and extremes along the last axis, in eager's order."""
+
+import numpy as np
+from jax import Array
+
+from dynamo_xla.kernels.language import Pointer, Variable, loop, where
+from dynamo_xla.kernels.launch import Result, launch
+from dynamo_xla.kernels.rows import Rows
+
+
+def _cumsum(x: Pointer, y: Pointer, rows: Rows) -> None:
+    for row in rows.in_parallel():
+        total = Variable(0.0)
+        total = Variable(total.to_double()) if x.dtype == "float32" else total  # as eager does
+        for at in loop(row * rows.length, (row + 1) * rows.length):
+            total.set(total + x[at])
+            y[at] = total.to_float()
+
+
+def _cumulative_extreme(
+    x: Pointer, y: Pointer, indices: Pointer, rows: Rows, *, largest: bool
+) -> None:
+    for row in rows.in_parallel():
+        start = row * rows.length
+        best, index = Variable(x[start]), Variable(0)
+        for at in loop(rows.length):
+            value = x[start + at]
+            wins = (value != value) | (value >= best if largest else value <= best)
+            best.set(where(wins, value, best))
+            index.set(where(wins, at, index))
+            y[start + at], indices[start + at] = best, index
+
+
+def cumsum(x: Array) -> Array:
+    rows = Rows.of(x, x.shape[-1])
+    return launch(_cumsum, x, Result(x.shape, x.dtype), rows, work=rows.work)[0]
+
+
+def cumulative_extreme(x: Array, *, largest: bool) -> list[Array]:
+    """The values and the indices of `cummax` or `cummin`."""
+    rows, results = Rows.of(x, x.shape[-1]), (Result(x.shape, x.dtype), Result(x.shape, np.int64))
+    return launch(_cumulative_extreme, x, *results, rows, work=rows.work, largest=largest)
