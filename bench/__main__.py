@@ -14,9 +14,10 @@ from bench.processes import ROOT
 
 SUITES = [
     "kernels",
-    "zoo_inference",
     "zoo",
+    "zoo_peers",
     "layers",
+    "forms",
     "narrow",
     "inference",
     "startup",
@@ -31,7 +32,7 @@ SUITES = [
     "chat",
     "padding",
 ]
-_BY_CASE = "zoo", "zoo_inference", "layers", "padding", "scaling", "startup", "chat"
+_BY_CASE = "zoo", "zoo_peers", "layers", "forms", "padding", "scaling", "startup", "chat"
 
 
 def _tables(suite: str, results: dict[str, Any]) -> str:

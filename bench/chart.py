@@ -12,6 +12,7 @@ _PANELS = {
     "Frozen weights": {
         "inductor frozen": "#9aa3ad",
         "onnxruntime": "#d9a441",
+        "openvino": "#5b8fc7",
         "xla frozen": "#17695a",
     },
 }

@@ -1,4 +1,4 @@
-"""Inference beside eager, Inductor, ONNX Runtime and torch-xla2."""
+"""Inference beside eager, Inductor, ONNX Runtime, OpenVINO and torch-xla2."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench import timing
-from bench.peers import APART, CONTENDERS, OPTIONAL
+from bench.peers import APART, CONTENDERS, prepared
 from bench.processes import isolated
 from bench.workloads import INFERENCE
 from dynamo_xla import metrics
@@ -20,26 +20,10 @@ def run() -> dict[str, Any]:
     }
 
 
-def _prepared(contenders: dict[str, Any], *workload: Any) -> tuple[dict[str, Any], dict[str, str]]:
-    """The calls that give eager's answer, and why the optional peers among the rest do not."""
-    model, inputs = workload
-    expected, calls, failures = model(*inputs), {}, {}
-    for contender, prepare in contenders.items():
-        try:
-            call = prepare(model, inputs)
-            timing.require_same(contender, call(), expected)
-            calls[contender] = call
-        except Exception as error:
-            if contender not in OPTIONAL:
-                raise
-            failures[contender] = f"{type(error).__name__}: {str(error)[:120]}"
-    return calls, failures
-
-
 @torch.no_grad()
 def measure_apart(name: str, peer: str) -> dict[str, Any]:
     contenders = {"eager": CONTENDERS["eager"], peer: APART[peer]}
-    calls, failures = _prepared(contenders, *INFERENCE[name]())
+    calls, failures = prepared(contenders, *INFERENCE[name]())
     return {"times": {} if failures else timing.interleaved(calls, 5), "failures": failures}
 
 
@@ -51,7 +35,7 @@ def measure(name: str) -> dict[str, Any]:
         FlopCounterMode(display=False) as counter,
     ):
         model(*inputs)
-    calls, failures = _prepared(CONTENDERS, model, inputs)
+    calls, failures = prepared(CONTENDERS, model, inputs)
     assert metrics.snapshot().executions == 2 and not metrics.snapshot().fallbacks
     probes = _limit_probes()
     metrics.reset()

@@ -5,11 +5,12 @@ import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
-from bench.timing import Call
+from bench.timing import Call, require_same
 
 Inputs = tuple[Tensor, ...]
 
@@ -48,6 +49,18 @@ def _onnx_runtime(model: nn.Module, inputs: Inputs) -> Call:
     return lambda: runtime.run(None, feed)[0]
 
 
+def _openvino(model: nn.Module, inputs: Inputs) -> Call:
+    """With constant weights, and held to float32: it would pick bfloat16 where it can."""
+    from openvino.frontend.pytorch.torchdynamo import backend
+
+    options = {"aot_autograd": True, "config": {"INFERENCE_PRECISION_HINT": "f32"}}
+    call = _compiled("openvino", **options)(copy.deepcopy(model), inputs)
+    # It hands a graph that it cannot convert to Inductor, without a word.
+    with mock.patch.object(backend, "compile_fx", side_effect=RuntimeError("not converted")):
+        call()
+    return call
+
+
 def _torch_xla2(model: nn.Module, inputs: Inputs) -> Call:
     import jax
     import numpy as np
@@ -68,8 +81,25 @@ CONTENDERS: dict[str, Callable[[nn.Module, Inputs], Call]] = {
     "xla": _compiled("xla"),
     "inductor frozen": _frozen_inductor,
     "xla frozen": _compiled("xla", freeze=True),
+    "openvino": _openvino,  # last, because importing it changes a setting of Dynamo's
 }
 #: These change torch for the whole process, so each is timed beside eager in one of its own.
 APART = {"torch-xla2": _torch_xla2}
 #: Peers that may be missing, or unable to run a model.
-OPTIONAL = ("onnxruntime", "torch-xla2")
+OPTIONAL = ("onnxruntime", "openvino", "torch-xla2")
+
+
+def prepared(contenders: dict[str, Any], *workload: Any) -> tuple[dict[str, Any], dict[str, str]]:
+    """The calls that give eager's answer, and why the optional peers among the rest do not."""
+    model, inputs = workload
+    expected, calls, failures = model(*inputs), {}, {}
+    for contender, prepare in contenders.items():
+        try:
+            call = prepare(model, inputs)
+            require_same(contender, call(), expected)
+            calls[contender] = call
+        except Exception as error:
+            if contender not in OPTIONAL:
+                raise
+            failures[contender] = f"{type(error).__name__}: {str(error)[:120]}"
+    return calls, failures

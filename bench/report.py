@@ -69,10 +69,17 @@ def kernels(results: Results) -> Iterator[str]:
     yield f"The float32 peak is {results['peak']:.0f} GFLOP/s."
 
 
-def zoo_inference(results: Results) -> Iterator[str]:
-    rows = [[name, speed(x, "xla"), speed(x, "xla", "inductor")] for name, x in results.items()]
-    means = [geometric_mean(row[column] for row in rows) for column in (1, 2)]
-    yield _table(["", "inference over eager", "over Inductor"], [*rows, ["geometric mean", *means]])
+def zoo_peers(results: Results) -> Iterator[str]:
+    peers = {"eager": "eager", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+    rows: dict[str, list[Any]] = {
+        name: [speed(x, "xla frozen", peer) if peer in x["times"] else "fails" for peer in peers]
+        for name, x in results.items()
+    }
+    columns = [[x for x in column if x != "fails"] for column in zip(*rows.values(), strict=True)]
+    rows["geometric mean"] = [geometric_mean(column) if column else "" for column in columns]
+    processors = " and ".join(dict.fromkeys(x["processor"] for x in results.values()))
+    header = [processors, *(f"`freeze` over {name}" for name in peers.values())]
+    yield _table(header, ([name, *row] for name, row in rows.items()))
 
 
 def zoo(results: Results) -> Iterator[str]:
@@ -86,6 +93,8 @@ def zoo(results: Results) -> Iterator[str]:
             rows = [_zoo_row(*pair) for pair in on_it.items()]
             means = [geometric_mean(row[column] for row in rows) for column in range(1, 6)]
             yield _table([processor, *_ZOO_COLUMNS], [*rows, ["geometric mean", *means, ""]])
+        if narrow := {name: each for name, each in models.items() if "bfloat16" in each}:
+            yield _zoo_summary(narrow, "bfloat16").replace("Bfloat16", "Inference in bfloat16")
 
 
 def _zoo_row(name: str, each: Results) -> list[Any]:
@@ -125,6 +134,12 @@ def _layers_summary(results: Results, dtype: str) -> str:
     )
 
 
+def forms(results: Results) -> Iterator[str]:
+    gains = sorted((form, gain, layer) for layer, x in results.items() for form, gain in x.items())
+    best = {form: [f"`{form}`", gain, layer] for form, gain, layer in gains}
+    yield _table(["form", "greatest gain", "on"], best.values())
+
+
 def narrow(results: Results) -> Iterator[str]:
     forms = [form for form in next(iter(results.values())) if form != "float32"]
     yield _table(
@@ -137,7 +152,8 @@ def narrow(results: Results) -> Iterator[str]:
 
 
 def inference(results: Results) -> Iterator[str]:
-    names = ["inductor", "xla", "inductor frozen", "xla frozen", "onnxruntime", "torch-xla2"]
+    names = ["inductor", "xla", "inductor frozen", "xla frozen"]
+    names += ["onnxruntime", "openvino", "torch-xla2"]
 
     def row(name: str, each: Results) -> list[Any]:
         limit, floor = max(each["floors"].items(), key=lambda pair: pair[1])
@@ -155,7 +171,8 @@ def inference(results: Results) -> Iterator[str]:
         ["", "eager, ms", *names, "xla's share of the limit"],
         (row(*pair) for pair in results.items()),
     )
-    pairs = [("xla", "inductor"), ("xla frozen", "inductor frozen"), ("xla frozen", "onnxruntime")]
+    frozen = "inductor frozen", "onnxruntime", "openvino"
+    pairs = [("xla", "inductor"), *(("xla frozen", peer) for peer in frozen)]
     means = [f"{a} is {_mean_speed(results.values(), a, b)}" for a, b in pairs]
     yield f"Geometric means: {'; '.join(means)}."
 

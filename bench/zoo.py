@@ -7,13 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 import dynamo_xla
 from bench import timing
 from bench.processes import isolated, memory_mb, processor
 from bench.zoo_models import HALVES, Inputs, make
+from dynamo_xla.kernels import isa
 
 CONTENDERS = "eager", "inductor", "xla"
+#: Relative to the largest element. In bfloat16 a router may pick another expert.
+_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.5}
 
 
 def run(only: str = "") -> dict[str, Any]:
@@ -24,11 +28,17 @@ def run(only: str = "") -> dict[str, Any]:
             "inference": isolated(inference, name),
             "training": isolated(training, name),
             "peak MB": {each: isolated(peak_memory, name, each) for each in ("eager", "xla")},
+            **({"bfloat16": isolated(inference, name, "bfloat16")} if _has_bfloat16() else {}),
         }
         for half, names in HALVES.items()
         for name in names
         if only in name or only == half
     }
+
+
+def _has_bfloat16() -> bool:
+    """Without its dot products eager's bfloat16 is so slow that a ratio says nothing."""
+    return isa.current().has_bfloat16_dot
 
 
 def _measured(calls: dict[str, timing.Call]) -> dict[str, Any]:
@@ -40,8 +50,12 @@ def _measured(calls: dict[str, timing.Call]) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def inference(name: str, contenders: Sequence[str] = CONTENDERS) -> dict[str, Any]:
-    model, inputs = make(name)
+def inference(
+    name: str, dtype: str = "float32", contenders: Sequence[str] = CONTENDERS
+) -> dict[str, Any]:
+    (model, inputs), real = make(name), getattr(torch, dtype)
+    inputs = tree_map_only(Tensor, lambda x: x.to(real) if x.is_floating_point() else x, inputs)
+    model.to(real)
     calls: dict[str, timing.Call] = {
         each: functools.partial(
             model if each == "eager" else torch.compile(model, backend=each), **inputs
@@ -49,7 +63,7 @@ def inference(name: str, contenders: Sequence[str] = CONTENDERS) -> dict[str, An
         for each in contenders
     }
     for contender, call in calls.items():
-        timing.require_same(contender, call(), model(**inputs))
+        timing.require_same(contender, call(), model(**inputs), _TOLERANCES[dtype])
     return _measured(calls)
 
 
