@@ -45,6 +45,7 @@ def _measured(calls: dict[str, timing.Call]) -> dict[str, Any]:
     dynamo_xla.metrics.reset()
     calls["xla"]()
     counts = dynamo_xla.metrics.snapshot()
+    timing.interleaved(calls, 2)  # the contenders share a heap, which grows in their first turns
     times = timing.interleaved(calls, 5)
     return {"times": times, "executions": counts.executions, "fallbacks": list(counts.fallbacks)}
 

@@ -6,7 +6,7 @@
 """
 
 from dynamo_xla.kernels import tiles, winograd
-from dynamo_xla.lowering.targets.cpu import attention, matmul
+from dynamo_xla.lowering.targets.cpu import attention
 from dynamo_xla.lowering.targets.cpu.workarounds import results
 
 FLOATS = ["float32"] * 5 + ["float64", "float16", "bfloat16"]
@@ -152,7 +152,7 @@ WRITES = [
 def _linear(random):
     rows = random.choice([1, 1, 2, *around(tiles.AMX_ROWS)])
     inner = random.choice([16, 24, 256])
-    outer = random.choice([5, *around(matmul._SHARED_WEIGHT_SIZE // inner)])
+    outer = random.choice([5, *around(2**16 // inner)])
     if random.random() < 0.5:
         return "F.linear({0}, {1})", [(rows, inner), (outer, inner)]
     return "{0} @ {1}", [(rows, inner), (inner, outer)]

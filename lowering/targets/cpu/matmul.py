@@ -1,6 +1,5 @@
 """Matmuls that no kernel takes, and how the operands of any matmul lie in memory."""
 
-import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -10,13 +9,10 @@ from jax import Array, lax
 from dynamo_xla.lowering import context, nodes
 from dynamo_xla.lowering.ops import common, matmul
 from dynamo_xla.lowering.ops.common import aten
-from dynamo_xla.lowering.ops.matmul import einsum
-from dynamo_xla.lowering.promotion import is_float, widen
+from dynamo_xla.lowering.promotion import widen
 from dynamo_xla.lowering.targets.cpu import casts, layout
 from dynamo_xla.lowering.targets.cpu.target import CPU
 
-#: A matmul with one row is shared among threads from this size of weight on.
-_SHARED_WEIGHT_SIZE, _MAX_SHARES = 1 << 16, 16
 _TRANSPOSE_OF = "transpose of"
 _TRANSPOSES = {"aten.t.default", "aten.transpose.int", "aten.permute.default"}
 
@@ -44,23 +40,11 @@ def transpose_source(matrices: Array) -> Array | None:
 
 @CPU.replaces(matmul.matmul)
 def cpu_matmul(x: Array, y: Array) -> Array:
-    result = _matmul(x, y)
+    result = context.portable_form(matmul.matmul)(x, y)
     # Fused with a reduction, it would cost the whole program its YNNPACK reductions; see
     # `workarounds/compile_faults.py`. A transpose, though, XLA folds into the matmul.
     is_transposed = any(nodes.op_name(user) in _TRANSPOSES for user in context.current().node.users)
     return result if is_transposed else lax.optimization_barrier(result)
-
-
-def _matmul(x: Array, y: Array) -> Array:
-    """XLA:CPU runs a lone matrix-vector product on one thread, but shares a batch of them."""
-    is_large = isinstance(y.size, int) and y.size >= _SHARED_WEIGHT_SIZE
-    is_plain = is_float(y.dtype) and not context.current().partitioned
-    if (x.ndim, y.ndim) == (2, 2) and x.shape[0] == 1 and is_large and is_plain:
-        count = math.gcd(len(y), _MAX_SHARES)
-        if count > 1 and transpose_source(y) is None:
-            shares = einsum("bk,bkn->bn", x.reshape(count, -1), y.reshape(count, -1, y.shape[1]))
-            return lax.optimization_barrier(shares).sum(0)[None]
-    return context.portable_form(matmul.matmul)(x, y)
 
 
 def as_stored(matrix: Array) -> tuple[Array, bool]:

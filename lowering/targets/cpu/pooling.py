@@ -81,7 +81,9 @@ def _positions(windows: Windows, offset: np.ndarray) -> Array:
 def max_pool_grad(grad: Array, indices: Array, windows: Windows) -> Array:
     """Each pixel collects from the windows that cover it, if it was their maximum."""
     sizes, steps = windows.sizes, (windows.stride, windows.padding, windows.dilation)
-    if not (_is_unrolled(windows) and grad.ndim == len(sizes) + 2 and layout.suits(grad)):
+    if not (
+        _is_unrolled(windows) and grad.ndim == len(sizes) + 2 and layout.is_channels_last(grad)
+    ):
         return context.portable_form(pooling.max_pool_grad)(grad, indices, windows)
     flat = grad.shape[0], math.prod(windows.pooled), grad.shape[1]
     grad = materialize(layout.to_channels_last(grad)).reshape(flat)
