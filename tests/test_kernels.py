@@ -282,7 +282,7 @@ def test_winograd(draw):
 
 
 def test_depthwise_convolution(draw):
-    for group in (1, draw.among(2, 4, isa.current().lanes)):
+    for group in (1, draw.among(2, 4), draw.among(isa.current().lanes, 16)):
         check_convolution(draw, depthwise, draw.size(70 // group, 2), group, group)
 
 

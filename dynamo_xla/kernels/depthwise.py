@@ -1,6 +1,6 @@
 """Depthwise convolution of NHWC images, with channels along the vector lanes.
 
-It also takes groups that fit a vector: each of a group's channels in turn is spread over its lanes.
+It also takes narrow groups: each of a group's channels in turn is spread over its outputs' lanes.
 """
 
 from collections.abc import Iterator
@@ -37,9 +37,13 @@ from dynamo_xla.kernels.sliding import Axis, Sliding
 
 #: A row of taps is unrolled.
 _MAX_TAPS_ACROSS = 32
+#: With wider groups, im2col pays.
+_MAX_GROUP = 24
 #: Neighbours along a row share their loads.
 _TILE_PIXELS = 8
 _TASK_PIXELS, _MAX_PARTIAL_SUMS = 256, 32
+#: A pixel of a tile, a tap, and the vector in which they meet.
+_Meetings = Iterator[tuple[int, int, Value]]
 
 
 class Image(NamedTuple):
@@ -48,6 +52,8 @@ class Image(NamedTuple):
     channels: Size
     #: The channels in a group, or None for one.
     group: Size
+    #: Whether a group is made of whole vectors, rather than a vector of whole groups.
+    has_wide_groups: bool
     down: Axis
     across: Axis
 
@@ -86,30 +92,30 @@ class _Tile:
                 where(x == nearest, -1, 0),
             )
 
-    def rows(self) -> Iterator[tuple[Value, Pointer, Value | None]]:
+    def rows(self, first: Value, tail: Tail) -> Iterator[tuple[Value, _Meetings]]:
         """Loop over the rows of taps that lie inside the image, and over a group's channels.
 
-        Yields the number of that pair, the image's row, and the lane that each lane reads.
+        Yields the number of that pair, and what it gives the vector of outputs from `first`.
         """
-        image, down = self._image, self._image.down
+        image, down, group = self._image, self._image.down, self._image.group
+        first = first // group * group if image.has_wide_groups else first
         for tap in loop(down.taps):
             y = down.first_tap(self._y) + tap * down.dilation
             with when((y >= 0) & (y < down.size)):
                 row = image.data + (self._n * down.size + y) * image.across.size * image.channels
-                if image.group is None:
-                    yield tap, row, None
-                else:
-                    for channel in loop(image.group):
-                        yield tap * image.group + channel, row, (iota() & -image.group) + channel
+                for channel in [0] if group is None else loop(group):
+                    number = tap if group is None else tap * group + channel
+                    yield number, self._meetings(row + first, channel, tail)
 
-    def values(
-        self, row: Pointer, tail: Tail, sources: Value | None
-    ) -> Iterator[tuple[int, int, Value]]:
-        """(pixel, tap, the vector that they meet)."""
+    def _meetings(self, row: Pointer, channel: Any, tail: Tail) -> _Meetings:
+        image = self._image
         for at, readers in enumerate(self._readers.values()):
-            vector = ((row + self._offsets[at]).load(tail).bits() & self._masks[at]).as_float()
-            vector = vector if sources is None else permuted(vector, sources)
-            yield from ((pixel, tap, vector) for pixel, tap in readers)
+            pixel = row + self._offsets[at]
+            vector = splat(pixel[channel]) if image.has_wide_groups else pixel.load(tail)
+            vector = (vector.bits() & self._masks[at]).as_float()
+            if image.group is not None and not image.has_wide_groups:
+                vector = permuted(vector, (iota() & -image.group) + channel)
+            yield from ((number, tap, vector) for number, tap in readers)
 
 
 def _depthwise(image: Image, weight: Pointer, out: Output, task_lines: Value, *, row: Row) -> None:
@@ -121,10 +127,10 @@ def _depthwise(image: Image, weight: Pointer, out: Output, task_lines: Value, *,
                 tile = _Tile(image, row, line, x, _TILE_PIXELS)
                 for channel, tail in vectors(channels):
                     sums = [Variable(splat(0.0)) for _ in range(_TILE_PIXELS)]
-                    for number, start, sources in tile.rows():
+                    for number, values in tile.rows(channel, tail):
                         own = weight + (number * row.taps * channels + channel)
                         taps = [(own + tap * channels).load(tail) for tap in range(row.taps)]
-                        for pixel, tap, vector in tile.values(start + channel, tail, sources):
+                        for pixel, tap, vector in values:
                             sums[pixel].set(fma(vector, taps[tap], sums[pixel]))
                     for pixel, total in enumerate(sums):
                         (finished + pixel * lanes()).store(total)
@@ -163,9 +169,9 @@ def _depthwise_weight_gradient(
                         grads = [
                             (start + (p * channels + channel)).load(tail) for p in range(pixels)
                         ]
-                        for number, source, sources in tile.rows():
+                        for number, values in tile.rows(channel, tail):
                             sums = [splat(0.0)] * row.taps
-                            for pixel, tap, vector in tile.values(source + channel, tail, sources):
+                            for pixel, tap, vector in values:
                                 sums[tap] = fma(vector, grads[pixel], sums[tap])
                             for tap, total in enumerate(sums):
                                 place = own + ((number * row.taps + tap) * channels + channel)
@@ -180,8 +186,14 @@ def _depthwise_weight_gradient(
 
 def suits(channels: int, outputs: int, sliding: Sliding) -> bool:
     group = channels // sliding.groups
-    fits = channels == outputs and isa.current().lanes % group == 0 and sliding.groups > 1
-    return fits and sliding.across.taps <= _MAX_TAPS_ACROSS
+    width = isa.current().lanes
+    is_narrow = width % group == 0 or (group % width == 0 and group <= _MAX_GROUP)
+    return (
+        is_narrow
+        and channels == outputs
+        and sliding.groups > 1
+        and sliding.across.taps <= _MAX_TAPS_ACROSS
+    )
 
 
 def _described(x: Array, outputs: int, sliding: Sliding) -> tuple[Image, dict[str, Any]]:
@@ -189,7 +201,8 @@ def _described(x: Array, outputs: int, sliding: Sliding) -> tuple[Image, dict[st
     sliding.require(x)
     require_equal((suits(channels, outputs, sliding), True))
     group = channels // groups
-    image = Image(x, sliding.true_images(x), channels, group if group > 1 else None, down, across)
+    grouping = group if group > 1 else None, group >= isa.current().lanes
+    image = Image(x, sliding.true_images(x), channels, *grouping, down, across)
     work = (3 + group) * len(x) * sliding.positions * channels * sliding.taps
     return image, {"work": work, "row": Row(across.taps, across.stride, across.dilation)}
 
