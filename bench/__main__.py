@@ -16,6 +16,7 @@ SUITES = [
     "kernels",
     "zoo",
     "zoo_peers",
+    "zoo_bfloat16",
     "layers",
     "forms",
     "narrow",
@@ -32,7 +33,10 @@ SUITES = [
     "chat",
     "padding",
 ]
-_BY_CASE = "zoo", "zoo_peers", "layers", "forms", "padding", "scaling", "startup", "chat"
+_BY_CASE = (
+    *("zoo", "zoo_peers", "zoo_bfloat16", "layers", "forms"),
+    *("padding", "scaling", "startup", "chat"),
+)
 
 
 def _tables(suite: str, results: dict[str, Any]) -> str:

@@ -69,17 +69,28 @@ def kernels(results: Results) -> Iterator[str]:
     yield f"The float32 peak is {results['peak']:.0f} GFLOP/s."
 
 
-def zoo_peers(results: Results) -> Iterator[str]:
-    peers = {"eager": "eager", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+def _by_model(results: Results, contender: str, peers: dict[str, str], title: str) -> str:
     rows: dict[str, list[Any]] = {
-        name: [speed(x, "xla frozen", peer) if peer in x["times"] else "fails" for peer in peers]
+        name: [speed(x, contender, peer) if peer in x["times"] else "fails" for peer in peers]
         for name, x in results.items()
     }
     columns = [[x for x in column if x != "fails"] for column in zip(*rows.values(), strict=True)]
     rows["geometric mean"] = [geometric_mean(column) if column else "" for column in columns]
     processors = " and ".join(dict.fromkeys(x["processor"] for x in results.values()))
-    header = [processors, *(f"`freeze` over {name}" for name in peers.values())]
-    yield _table(header, ([name, *row] for name, row in rows.items()))
+    header = [processors, *(f"{title} over {name}" for name in peers.values())]
+    return _table(header, ([name, *row] for name, row in rows.items()))
+
+
+def zoo_peers(results: Results) -> Iterator[str]:
+    peers = {"eager": "eager", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+    yield _by_model(results, "xla frozen", peers, "`freeze`")
+
+
+def zoo_bfloat16(results: Results) -> Iterator[str]:
+    if results:
+        yield _by_model(results, "xla", {"eager": "eager", "inductor": "Inductor"}, "bfloat16")
+    else:
+        yield "Not measured: `zoo_bfloat16` needs a processor with bfloat16 dot products."
 
 
 def zoo(results: Results) -> Iterator[str]:
@@ -93,8 +104,6 @@ def zoo(results: Results) -> Iterator[str]:
             rows = [_zoo_row(*pair) for pair in on_it.items()]
             means = [geometric_mean(row[column] for row in rows) for column in range(1, 6)]
             yield _table([processor, *_ZOO_COLUMNS], [*rows, ["geometric mean", *means, ""]])
-        if narrow := {name: each for name, each in models.items() if "bfloat16" in each}:
-            yield _zoo_summary(narrow, "bfloat16").replace("Bfloat16", "Inference in bfloat16")
 
 
 def _zoo_row(name: str, each: Results) -> list[Any]:

@@ -13,7 +13,6 @@ import dynamo_xla
 from bench import timing
 from bench.processes import isolated, memory_mb, processor
 from bench.zoo_models import HALVES, Inputs, make
-from dynamo_xla.kernels import isa
 
 CONTENDERS = "eager", "inductor", "xla"
 #: Relative to the largest element. In bfloat16 a router may pick another expert.
@@ -28,17 +27,11 @@ def run(only: str = "") -> dict[str, Any]:
             "inference": isolated(inference, name),
             "training": isolated(training, name),
             "peak MB": {each: isolated(peak_memory, name, each) for each in ("eager", "xla")},
-            **({"bfloat16": isolated(inference, name, "bfloat16")} if _has_bfloat16() else {}),
         }
         for half, names in HALVES.items()
         for name in names
         if only in name or only == half
     }
-
-
-def _has_bfloat16() -> bool:
-    """Without its dot products eager's bfloat16 is so slow that a ratio says nothing."""
-    return isa.current().has_bfloat16_dot
 
 
 def _measured(calls: dict[str, timing.Call]) -> dict[str, Any]:
