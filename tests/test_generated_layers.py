@@ -267,7 +267,7 @@ def test_a_pool_finds_the_last_nan_and_never_its_padding():
     [
         lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
         lambda x: F.interpolate(x, scale_factor=2),
-        lambda x: F.max_pool2d(x, 3, 2, 1),
+        lambda x: F.conv2d(F.max_pool2d(x, 3, 2, 1), x.new_ones(8, 8, 3, 3)),
         lambda x: F.avg_pool2d(x, 3, 2, 1),
         lambda x: F.pad(x, [2] * 4, "reflect"),
     ],

@@ -239,6 +239,21 @@ def test_attention_with_grouped_heads(kind, compile):
         agrees(attend, args, "attention", "attention_backward", compile=compile)
 
 
+@pytest.mark.parametrize("compile", [xla, padding_helpers.compile_padded], ids=["static", "padded"])
+@pytest.mark.parametrize("kernels", [("attention", "attention_backward"), ()], ids=["ours", "xla"])
+@pytest.mark.parametrize("fill", [torch.finfo().min, -1e12, -torch.inf, 1e12])
+@pytest.mark.parametrize("rows", [1, 70])
+def test_a_mask_that_swamps_every_score(rows, fill, kernels, compile, request):
+    """As left padding does. The logsumexp then loses the sum, and eager's gradients follow it."""
+    if not kernels:
+        request.getfixturevalue("no_kernels")
+    mask = torch.zeros(3, 1, rows, 110).masked_fill(torch.rand(3, 1, rows, 110) < 0.3, fill)
+    mask[0, :, :9] = fill
+    args = *leaves((3, 4, 70, 40), (3, 4, 110, 40), (3, 4, 110, 40)), mask
+    with padding_helpers.poisoned():
+        agrees(F.scaled_dot_product_attention, args, *kernels, compile=compile)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_layer_norm_and_softmax(dtype):
     args = leaves((5, 30, 77), dtype=dtype)

@@ -11,9 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from dynamo_xla.lowering import context
-from dynamo_xla.lowering.ops.common import (
-    aten,
-)
+from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.ops.random import threefry
 from dynamo_xla.lowering.padding.arrays import validity_of
 from dynamo_xla.lowering.padding.rules import (
@@ -48,10 +46,19 @@ class Attending:
     dropout: float = 0.0
     seed: Array | None = None
     is_differentiated: bool = False
+    #: The forward pass's output and logsumexp, if the gradients are to come from those.
+    saved: tuple[Array, Array] | None = None
 
     @property
     def factor(self) -> float:
         return 1 / math.sqrt(self.query.shape[-1]) if self.scale is None else self.scale
+
+    def for_queries(self, select: Callable[[Array], Array]) -> "Attending":
+        """With `select` applied to each array that has a row for every query."""
+        bias = None if self.bias is None else lax.broadcast_to_rank(self.bias, 4)
+        bias = bias if bias is None or bias.shape[2] == 1 else select(bias)
+        saved = jax.tree.map(select, self.saved)
+        return dataclasses.replace(self, query=select(self.query), bias=bias, saved=saved)
 
 
 def by_key_head(x: Array, key_heads: int) -> Array:
@@ -83,6 +90,19 @@ def _kept(given: Attending, rows: Array) -> Array:
     return words >> 8 >= round(given.dropout * 2**24)
 
 
+def _from_saved(
+    given: Attending, scores: Array, out: Array, logsumexp: Array
+) -> tuple[Array, Array]:
+    """Not the output, but a value whose gradients are those of eager's backward kernel.
+
+    That takes the softmax from the saved logsumexp, with whatever was rounded away in it.
+    """
+    heads = given.key.shape[1]
+    weights = jnp.exp(scores - by_key_head(logsumexp, heads)[..., None])
+    mixed = jnp.einsum("bhgqk,bhkd->bhgqd", weights, given.value)
+    return by_query_head(mixed) - by_query_head(weights).sum(-1, keepdims=True) * out, logsumexp
+
+
 def _band(given: Attending, rows: Array) -> tuple[Array, Array]:
     """Attention for one band of queries, whose positions are `rows`."""
     heads, wide = given.key.shape[1], widen(given.query).dtype
@@ -94,11 +114,16 @@ def _band(given: Attending, rows: Array) -> tuple[Array, Array]:
     if given.first_query is not None:
         is_visible = jnp.arange(scores.shape[-1]) <= (given.first_query + rows)[:, None]
         scores = jnp.where(is_visible, scores, -np.inf)
+    if given.saved:
+        return _from_saved(given, scores, *given.saved)
     # A query that may attend to nothing gives zeros, as in eager.
-    is_blind = jnp.all(scores == -np.inf, -1, keepdims=True)
-    logsumexp = jax.nn.logsumexp(jnp.where(is_blind, 0, scores), -1, keepdims=True)
-    logsumexp = jnp.where(is_blind, 0, logsumexp)
-    weights = jnp.exp(scores - logsumexp)
+    peak = lax.stop_gradient(jnp.max(scores, -1, keepdims=True, initial=-np.inf))
+    is_blind = peak == -np.inf
+    peak = jnp.where(is_blind, 0, peak)
+    # Not `exp(scores - logsumexp)`: beside a mask of the lowest float, the sum is rounded away.
+    weights = jnp.exp(scores - peak)
+    total = jnp.where(is_blind, 1, weights.sum(-1, keepdims=True))
+    weights, logsumexp = weights / total, peak + jnp.log(total)
     if given.dropout:
         boost = 1 / (1 - given.dropout) if given.dropout < 1 else 0
         weights *= by_key_head(_kept(given, rows), heads) * boost
@@ -121,12 +146,7 @@ def _in_bands(given: Attending) -> tuple[Array, Array]:
     @jax.checkpoint
     def band(start: Array) -> tuple[Array, Array]:
         rows = jnp.minimum(start + jnp.arange(size), length - 1)  # the last is repeated, then cut
-
-        def rows_of(x: Any) -> Any:
-            return x if x is None or x.shape[2] == 1 else jnp.take(x, rows, 2, mode="clip")
-
-        part = dataclasses.replace(given, query=rows_of(given.query), bias=rows_of(given.bias))
-        return _band(part, rows)
+        return _band(given.for_queries(lambda x: jnp.take(x, rows, 2, mode="clip")), rows)
 
     def joined(bands: Array) -> Array:
         return jnp.moveaxis(bands, 0, 2).reshape(batch, heads, -1, *bands.shape[4:])[:, :, :length]
@@ -156,6 +176,14 @@ def gradients(given: Attending, grad: Array, of_bias: bool = False) -> Sequence[
     return pull_back(grad.astype(out.dtype))
 
 
+def _attending(
+    query: Array, key: Array, value: Array, is_causal: bool, mask: Array | None, scale: float | None
+) -> Attending:
+    if is_causal:
+        key, value, mask = within_reach(query.shape[2], key, value, mask)
+    return Attending(widen(query), widen(key), widen(value), mask, scale, 0 if is_causal else None)
+
+
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu)
 def attention(
     query: Array,
@@ -167,10 +195,7 @@ def attention(
     attn_mask: Array | None = None,
     scale: float | None = None,
 ) -> Sequence[Array]:
-    if is_causal:
-        key, value, attn_mask = within_reach(query.shape[2], key, value, attn_mask)
-    query, key, value = map(widen, (query, key, value))
-    return attend(Attending(query, key, value, attn_mask, scale, 0 if is_causal else None))
+    return attend(_attending(query, key, value, is_causal, attn_mask, scale))
 
 
 def _attention_labels(is_causal: bool, mask: Operand | None) -> tuple[Any, Any, Any]:
@@ -237,7 +262,8 @@ def attention_backward(
     scale: float | None = None,
 ) -> tuple[Array, ...]:
     def run(q: Array, k: Array, v: Array) -> Array:
-        return attention(q, k, v, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
+        given = _attending(q, k, v, is_causal, attn_mask, scale)
+        return attend(dataclasses.replace(given, saved=(widen(out), logsumexp)))[0]
 
     return jax.vjp(run, query, key, value)[1](widen(grad))
 
@@ -257,8 +283,9 @@ def attention_backward_padding(
     scale: Any,
 ) -> PaddingRule:
     def lower(op: PaddedOp) -> Any:
-        for each in (grad, query, out, logsumexp):
+        for each in (grad, query, out):
             op[each] = op[each].masked([2], 0)
+        op[logsumexp] = op[logsumexp].masked([2], np.inf)  # so that its weights are all zero
         given = op[mask].masked([-2], 0) if mask else None
         return op.plain(attn_mask=mask_padded_keys(op, query, [key, value], is_causal, given))
 

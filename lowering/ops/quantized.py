@@ -133,7 +133,10 @@ def quantize_per_channel(
 def quantize_per_token(
     x: Tensor, scales: Tensor, zeros: Tensor, low: int, high: int, dtype: Any
 ) -> Tensor:
-    return (x * (1 / scales) + zeros).round().clamp(low, high).to(dtype)
+    scaled = x * (1 / scales)
+    # This keeps the product from a fused multiply-add, which would round a tie the other way.
+    largest = torch.finfo(scaled.dtype).max
+    return (scaled.clamp(-largest, largest) + zeros).round().clamp(low, high).to(dtype)
 
 
 def _require_numbers(x: Tensor) -> None:
