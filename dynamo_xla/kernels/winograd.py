@@ -54,23 +54,23 @@ _FILTER = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np
 _RESULT = np.array([[1, 0], [1, 1], [1, -1], [0, -1]])
 _POINTS, _TASK_COLUMNS = 16, 128
 #: Below these, transforming the image or the filters costs more than the matmuls save.
-MIN_CHANNELS, MIN_PIXELS = 32, 256
-#: A weight's gradient transforms two images, and needs so many times more of both.
-_GRADIENT_FACTOR = 4
+MIN_CHANNELS, MIN_PIXELS = 32, 48
+#: A weight's gradient transforms two images, and needs so many times more of each.
+_GRADIENT_FACTORS = 4, 20
 
 
 def pays(
     x: Array, other: Array, outputs: int, sliding: Sliding, *, for_gradient: bool = False
 ) -> bool:
     """`other` is the weight, or the gradient of the result."""
-    factor = _GRADIENT_FACTOR if for_gradient else 1
+    of_channels, of_pixels = _GRADIENT_FACTORS if for_gradient else (1, 1)
     is_plain = all(
         (axis.taps, axis.stride, axis.dilation) == (3, 1, 1) and axis.positions > 1
         for axis in (sliding.down, sliding.across)
     )
     is_large = (
-        min(x.shape[-1], outputs) >= factor * MIN_CHANNELS
-        and len(x) * sliding.positions >= factor * MIN_PIXELS
+        min(x.shape[-1], outputs) >= of_channels * MIN_CHANNELS
+        and len(x) * sliding.positions >= of_pixels * MIN_PIXELS
     )
     return (
         is_plain
@@ -161,12 +161,22 @@ def _transformed(matrix: np.ndarray, grid: Sequence[Sequence[Any]]) -> list[Any]
     return [*itertools.chain(*grid)]
 
 
+def _point_depth(channels: Any) -> Any:
+    """Odd, so that a channel's 16 points fall in different cache sets."""
+    return channels | 1
+
+
+def _of_point(panels: Panels, point: Any, channels: Any) -> Panels:
+    return panels._replace(data=panels.at(0, point * _point_depth(channels)))
+
+
 def _pack_filters(filters: Filters, panels: Panels, count: Any) -> None:
-    """As [point, panel, channel, output]."""
-    taps = local(9 * lanes())
-    for p, v in tasks(count, panels.vectors):
-        first = p * panels.width + v * lanes()
-        with when(first < filters.outputs):
+    """As [panel, point, channel, output]. Each task writes whole cache lines."""
+    taps, width = local(9 * lanes()), panels.width
+    for p, line in tasks(count, ceil_div(width, tiles.LINE)):
+        stop = minimum(minimum((line + 1) * tiles.LINE, width), filters.outputs - p * width)
+        for at in loop(line * tiles.LINE, stop, lanes()):
+            first = p * width + at
             for channel, tap, vector in filters.over_outputs(0, first, filters.outputs - first):
                 (taps + filters.numbers[tap] * lanes()).store(vector)
                 with when(tap == 8):
@@ -174,7 +184,7 @@ def _pack_filters(filters: Filters, panels: Panels, count: Any) -> None:
                         [(taps + (3 * y + x) * lanes()).load() for x in range(3)] for y in range(3)
                     ]
                     for point, own in enumerate(_transformed(_FILTER, grid)):
-                        (panels.at(point * count + p, channel) + v * lanes()).store(own)
+                        (_of_point(panels, point, filters.channels).at(p, channel) + at).store(own)
 
 
 def _winograd_matmul(
@@ -188,7 +198,8 @@ def _winograd_matmul(
     *,
     count: int,
 ) -> None:
-    (total, height, length), panels = shape, Panels(scratch, count, filters.channels)
+    total, height, length = shape
+    panels = Panels(scratch, count, _POINTS * _point_depth(filters.channels))
     width, panel_count = panels.width, ceil_div(filters.outputs, panels.width)
     _pack_filters(filters, panels, panel_count)
     area = BLOCK_ROWS * _TASK_COLUMNS + tiles.LINE  # in different cache sets
@@ -202,7 +213,7 @@ def _winograd_matmul(
         )
         for point in loop(_POINTS):
             block = Block(point, first, rows, 0, filters.channels)
-            theirs = panels.starting_at(point * panel_count + p)
+            theirs = _of_point(panels, point, filters.channels).starting_at(p)
             sum_block(image, block, theirs, own, sums + point * area, buffer, paired=False)
         check = Variable(splat(0.0))
         for row, n, y, x in convolution.positions(image.down, image.across, first, rows):
@@ -245,7 +256,7 @@ def convolve(x: Array, weight: Weight, sliding: Sliding, out: Output) -> Array:
     y, checks, _ = launch(
         *(_winograd_matmul, image, Filters.of(weight, 1, paired=False), out),
         Result(checks.shape, overwrites=checks),
-        Result([_POINTS * panels * width * channels]),
+        Result([_POINTS * panels * width * _point_depth(channels)]),
         (sliding.true_images(x) * each, sliding.down.positions, sliding.across.positions),
         sizes,
         work=_POINTS * grid.rows * out.stride * channels,
