@@ -25,7 +25,8 @@ class _Gated(nn.Module):
 
 
 def _between_convolutions(layer: nn.Module) -> Case:
-    layers = nn.Conv2d(8, 64, 1), layer, nn.Conv2d(64, 8, 1)
+    # A bias before a norm has a gradient of zero, whose rounding could not be compared.
+    layers = nn.Conv2d(8, 64, 1, bias=False), layer, nn.Conv2d(64, 8, 1)
     return nn.Sequential(*layers), (torch.randn(8, 8, 56, 56),)
 
 
