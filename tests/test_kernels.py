@@ -282,7 +282,9 @@ def test_winograd(draw):
 
 
 def test_depthwise_convolution(draw):
-    for group in (1, draw.among(2, 4), draw.among(isa.current().lanes, 16)):
+    lanes = isa.current().lanes
+    widest = depthwise._MAX_GROUP // lanes * lanes
+    for group in (1, draw.among(2, 4), draw.among(lanes, 16), widest):
         check_convolution(draw, depthwise, draw.size(70 // group, 2), group, group)
 
 
