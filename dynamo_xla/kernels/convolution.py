@@ -25,6 +25,7 @@ from dynamo_xla.kernels.language import (
 from dynamo_xla.kernels.launch import Buffer, Result, Size, require_equal
 from dynamo_xla.kernels.matmul import Grid, can_pair, launch_matmul
 from dynamo_xla.kernels.operands import BLOCK_ROWS, BLOCK_STRIDE, Block, Dense
+from dynamo_xla.kernels.prefetch import Region
 from dynamo_xla.kernels.sliding import Axis, Sliding
 from dynamo_xla.kernels.tiles import Strided
 
@@ -70,6 +71,9 @@ class Patches(NamedTuple):
             return Strided(buffer, 1, BLOCK_ROWS, is_padded=True)
         self._copy(buffer, BLOCK_STRIDE, block.batch, *index, *depth)
         return Strided(buffer, BLOCK_STRIDE, is_padded=True)
+
+    def regions(self, block: Block) -> list[Region]:
+        return []
 
     def _copy(
         self,

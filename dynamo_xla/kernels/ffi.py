@@ -59,9 +59,9 @@ Api = _structure(
 
 # A job is what the threads of one call share, as int64 words. Counters have a cache line each.
 # It is on the heap, and the last holder frees it: a helper may start after the call has ended.
-_CLAIMED, _FINISHED, _INSIDE, _HOLDERS, _FRAME, _HEAP = 0, 8, 16, 17, 18, 19
+_CLAIMED, _FINISHED, _INSIDE, _HOLDERS, _FRAME, _HEAP, _THREADS = 0, 8, 16, 17, 18, 19, 20
 #: The caller's `fenv_t`. The pool's threads may flush denormals where the caller does not.
-_FENV, _FENV_WORDS = 20, 4
+_FENV, _FENV_WORDS = 21, 4
 _JOB_WORDS = _FENV + _FENV_WORDS
 #: Added to `_INSIDE` when the caller has run out of tasks. No helper may then read the frame.
 _CLOSED = 1 << 32
@@ -128,10 +128,11 @@ def handler_module(
 
     work, helper = function("work", VOID), function("helper", VOID)
     work.linkage = helper.linkage = "internal"
-    work.attributes.add("noinline")
+    # LLVM would turn each short copy into a call of memcpy. `add` takes no attribute in quotes.
+    work.attributes.update(["noinline", '"no-builtins"'])
     with emitting(work, isa) as emit:
         job = Pointer(work.args[0], "int64")
-        emit.queue = TaskQueue(job + _CLAIMED, job + _FINISHED)
+        emit.queue = TaskQueue(job + _CLAIMED, job + _FINISHED, job[_THREADS])
         body(Frame(_address(job, 8 * _FRAME)))
         emit.ret_void()
     with emitting(helper, isa) as emit:
@@ -181,6 +182,7 @@ def _start_job(frame: Frame, max_threads: Value, helper: ir.Function) -> Pointer
     frame.ask_pool("ThreadPool_NumThreads", NumThreads, num_threads=threads.llvm)
     holders = where(_is_set(heap) & (threads[0] > 1), minimum(threads[0], max_threads), 1)
     job[_CLAIMED], job[_FINISHED], job[_INSIDE], job[_HOLDERS] = 0, 0, 0, holders
+    job[_THREADS] = holders
     _put_address(job, 8 * _FRAME, frame.address.llvm)
     _put_address(job, 8 * _HEAP, heap.llvm)
     with when(holders > 1):

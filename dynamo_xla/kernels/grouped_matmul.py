@@ -11,7 +11,16 @@ from jax import Array, lax
 
 from dynamo_xla.kernels import isa, tiles
 from dynamo_xla.kernels.epilogue import Output
-from dynamo_xla.kernels.language import Pointer, Value, ceil_div, loop, minimum, tasks, vectors
+from dynamo_xla.kernels.language import (
+    Pointer,
+    Value,
+    ceil_div,
+    likely_next_task,
+    loop,
+    minimum,
+    tasks,
+    vectors,
+)
 from dynamo_xla.kernels.launch import Result, launch, require_equal
 from dynamo_xla.kernels.matmul import (
     TASK_COLUMNS,
@@ -51,16 +60,27 @@ def _grouped_matmul(
         for p in loop(ceil_div(rows, width)):
             block = Block(0, first + p * width, minimum(rows - p * width, width), 0, grid.depth)
             x.pack(block, own_panels(group).at(p, 0), width)
-    for group, down in tasks(grid.batch, ceil_div(grid.rows, BLOCK_ROWS)):
-        first, rows, column = bounds[group], bounds[group + 1] - bounds[group], down * BLOCK_ROWS
-        block = Block(group, column, minimum(grid.rows - column, BLOCK_ROWS), 0, grid.depth)
+
+    def weights_of(group: Value, down: Value) -> Block:
+        column = down * BLOCK_ROWS
+        return Block(group, column, minimum(grid.rows - column, BLOCK_ROWS), 0, grid.depth)
+
+    blocks = grid.batch, ceil_div(grid.rows, BLOCK_ROWS)
+    for group, down in tasks(*blocks):
+        first, rows = bounds[group], bounds[group + 1] - bounds[group]
+        block, after = weights_of(group, down), weights_of(*likely_next_task(*blocks))
         for p in loop(0, ceil_div(rows, width), TASK_COLUMNS // width):
             own, part = (
                 own_panels(group).starting_at(p),
                 minimum(rows - p * width, TASK_COLUMNS // width * width),
             )
-            corner = first + p * width, column
-            multiply_block(weights, block, own, part, out, corner, paired=paired, transposed=True)
+            corner = first + p * width, block.index
+            multiply_block(
+                *(weights, block, own, part, out, corner),
+                paired=paired,
+                transposed=True,
+                next_rows=after,
+            )
     for _ in tasks(1):  # rows past the last group
         end = bounds[grid.batch]
         for at, tail in vectors((grid.columns - end) * grid.rows):

@@ -17,9 +17,11 @@ from dynamo_xla.kernels.epilogue import Output, Step
 from dynamo_xla.kernels.extents import Extent, leading, within
 from dynamo_xla.kernels.language import (
     Pointer,
+    Value,
     amx,
     ceil_div,
     lanes,
+    likely_next_task,
     local,
     loop,
     maximum,
@@ -40,6 +42,7 @@ from dynamo_xla.kernels.operands import (
     Scaling,
     Streamed,
 )
+from dynamo_xla.kernels.prefetch import Prefetcher, Region
 
 #: The most columns of one task, whose sums it keeps on the stack.
 TASK_COLUMNS = 512
@@ -124,6 +127,35 @@ def padded_depth(depth: Any) -> Any:
     return ceil_div(depth, tiles.LINE) * tiles.LINE
 
 
+class _Results(NamedTuple):
+    """Where one task's sums go: `rows` by `columns` of them, turned if `transposed`."""
+
+    out: Output
+    corner: Sequence[Any]
+    rows: Any
+    columns: Any
+    width: int
+    transposed: bool
+
+    def write(self, p: Value, sums: Pointer) -> None:
+        (row, column), first = self.corner, p * self.width
+        own = minimum(self.columns - first, self.width)
+        if self.transposed:
+            turned, read = local(self.width * BLOCK_ROWS), tiles.reader(sums, self.width)
+            tiles.copy_transposed(turned, BLOCK_ROWS, read, self.rows, self.width)
+            self.out.write(turned, BLOCK_ROWS, row + first, column, own, self.rows)
+        else:
+            self.out.write(sums, self.width, row, column + first, self.rows, own)
+
+
+def _block_after(rows: Block, k: Value, next_rows: Block) -> Block:
+    """The block from `k` on. Past the depth, the first one of the next rows."""
+    goes_on = k < rows.depth
+    after = Block(*(where(goes_on, *pair) for pair in zip(rows, next_rows, strict=True)))
+    k = where(goes_on, k, 0)
+    return after._replace(k=after.k + k, depth=minimum(after.depth - k, BLOCK_DEPTH))
+
+
 def sum_block(
     streamed: Streamed,
     rows: Block,
@@ -133,9 +165,16 @@ def sum_block(
     buffer: Pointer,
     *,
     paired: bool,
+    next_rows: Block | None = None,
+    results: _Results | None = None,
 ) -> None:
-    """A block of rows, at its whole depth, times `count` panels. `sums` is [panel, row, column]."""
-    for_amx = tiles.uses_amx(paired, target())
+    """A block of rows, at its whole depth, times `count` panels. `sums` is [panel, row, column].
+
+    `next_rows` are those that this thread is likely to multiply next. With `results`, each panel's
+    sums are written there while they are in the L1 cache, and need not stay in `sums`.
+    """
+    for_amx, area = tiles.uses_amx(paired, target()), BLOCK_ROWS * panels.width
+    stride = area if results is None else where(rows.depth > BLOCK_DEPTH, area, 0)
     with contextlib.ExitStack() as stack:
         registers = stack.enter_context(amx.tiles()) if for_amx else []
         for k in loop(0, maximum(rows.depth, 1), BLOCK_DEPTH):  # once even for none, to give zeros
@@ -143,16 +182,26 @@ def sum_block(
             scalars = streamed.scalars(rows._replace(k=rows.k + k, depth=depth), buffer)
             if for_amx:
                 _clear_rest_of_line(scalars, rows.count, depth)
-            following = where(k + depth < rows.depth, k + depth, 0)
+            is_final, steps = (
+                k + depth == rows.depth,
+                tiles.prefetch_steps(rows.count, depth, panels.vectors),
+            )
+            after = _block_after(rows, k + depth, next_rows or rows)
+            ahead = [Prefetcher(region, count * steps) for region in streamed.regions(after)]
             for p in loop(count):
-                is_last = p + 1 == count
-                upcoming = panels.at(where(is_last, 0, p + 1), where(is_last, following, k))
-                own = sums + p * BLOCK_ROWS * panels.width
+                is_last, own = p + 1 == count, sums + p * stride
+                upcoming = panels.at(where(is_last, 0, p + 1), where(is_last, after.k - rows.k, k))
                 given = own, scalars, panels.at(p, k), rows.count, depth, panels.vectors
                 if for_amx:
                     tiles.amx_matmul(registers, *given, accumulate=k > 0, upcoming=upcoming)
                 else:
-                    tiles.matmul_tiles(*given, accumulate=k > 0, paired=paired, upcoming=upcoming)
+                    meanwhile = [*ahead]
+                    if panels.width > tiles.LINE:  # else the hardware's prefetcher keeps up
+                        meanwhile.append(Prefetcher(Region(upcoming, depth * panels.width), steps))
+                    tiles.matmul_tiles(*given, accumulate=k > 0, paired=paired, meanwhile=meanwhile)
+                if results:
+                    with when(is_final):
+                        results.write(p, own)
 
 
 def _clear_rest_of_line(scalars: tiles.Strided, rows: Any, depth: Any) -> None:
@@ -172,22 +221,19 @@ def multiply_block(
     *,
     paired: bool,
     transposed: bool,
+    next_rows: Block | None = None,
 ) -> None:
     """One task: a block of rows times the first `columns` of the panels.
 
     The results go to `corner`, a row and a column of `out`. With `transposed` they are turned.
     """
-    width, count = panels.width, ceil_div(columns, panels.width)
     sums, buffer = local(BLOCK_ROWS * TASK_COLUMNS), local(BLOCK_ROWS * BLOCK_STRIDE)
-    sum_block(streamed, rows, panels, count, sums, buffer, paired=paired)
-    row, column = corner
-    for p in loop(count):
-        tile, own = sums + p * BLOCK_ROWS * width, minimum(columns - p * width, width)
-        if transposed:
-            tiles.copy_transposed(buffer, BLOCK_ROWS, tiles.reader(tile, width), rows.count, width)
-            out.write(buffer, BLOCK_ROWS, row + p * width, column, own, rows.count)
-        else:
-            out.write(tile, width, row, column + p * width, rows.count, own)
+    sum_block(
+        *(streamed, rows, panels, ceil_div(columns, panels.width), sums, buffer),
+        paired=paired,
+        next_rows=next_rows,
+        results=_Results(out, corner, rows.count, columns, panels.width, transposed),
+    )
 
 
 def _matmul(
@@ -212,15 +258,22 @@ def _matmul(
             end = panels.at(batch * count + p, k + depth)
             tiles.clear(end, (padded_depth(depth) - depth) * width)
     blocks = ceil_div(count, tiling.task_panels), ceil_div(grid.rows, tiling.task_rows)
+
+    def rows_of(batch: Value, _: Value, down: Value) -> Block:
+        row = down * tiling.task_rows
+        return Block(batch, row, minimum(grid.rows - row, tiling.task_rows), 0, grid.depth)
+
     for batch, across, down in tasks(grid.batch, *blocks):
         p, row = across * tiling.task_panels, down * tiling.task_rows
-        rows = Block(batch, row, minimum(grid.rows - row, tiling.task_rows), 0, grid.depth)
         columns = minimum(grid.columns - p * width, tiling.task_panels * width)
         down_by, across_by = (p * width, row) if transposed else (row, p * width)
         corner = batch * grid.row_step + down_by, batch * grid.column_step + across_by
         own = panels.starting_at(batch * count + p)
         multiply_block(
-            streamed, rows, own, columns, out, corner, paired=paired, transposed=transposed
+            *(streamed, rows_of(batch, across, down), own, columns, out, corner),
+            paired=paired,
+            transposed=transposed,
+            next_rows=rows_of(*likely_next_task(grid.batch, *blocks)),
         )
 
 

@@ -12,6 +12,7 @@ from dynamo_xla.kernels import tiles
 from dynamo_xla.kernels.extents import place_of
 from dynamo_xla.kernels.language import Pointer, Tail, Value, target
 from dynamo_xla.kernels.launch import Buffer, Size, require_equal
+from dynamo_xla.kernels.prefetch import Region
 from dynamo_xla.kernels.tiles import Strided
 
 #: A block of the streamed operand, at most. It stays in the L2 cache, beside a block of a panel.
@@ -35,6 +36,9 @@ class Block(NamedTuple):
 class Streamed(Protocol):
     def scalars(self, block: Block, buffer: Pointer) -> Strided:
         """The block as float32 words: where it lies, or else copied into `buffer`."""
+
+    def regions(self, block: Block) -> list[Region]:
+        """What `scalars` reads of the block, as far as prefetching that pays."""
 
 
 class Packed(Protocol):
@@ -106,9 +110,6 @@ class Dense(NamedTuple):
     def scalars(self, block: Block, buffer: Pointer) -> Strided:
         read, for_amx = self._reader(block), tiles.uses_amx(self.paired, target())
         has_words = self.paired or self.data.dtype == "float32"
-        if self.depth_major and not for_amx:
-            tiles.copy(buffer, BLOCK_ROWS, read, block.depth, block.count)
-            return Strided(buffer, 1, BLOCK_ROWS, is_padded=True)
         if self.depth_major:
             tiles.copy_transposed(buffer, BLOCK_STRIDE, read, block.depth, block.count)
         elif for_amx or self.places is not None or not has_words:
@@ -117,6 +118,14 @@ class Dense(NamedTuple):
             corner = self._row(block, block.index).view("float32") + block.k
             return Strided(corner, self.stride >> int(self.paired))
         return Strided(buffer, BLOCK_STRIDE, is_padded=True)
+
+    def regions(self, block: Block) -> list[Region]:
+        if self.places is not None:
+            return []
+        k, depth = (x << int(self.paired) for x in (block.k, block.depth))
+        if self.depth_major:
+            return [Region(self._row(block, k) + block.index, block.count, depth, self.stride)]
+        return [Region(self._row(block, block.index) + k, depth, block.count, self.stride)]
 
     def pack(self, block: Block, panel: Pointer, width: int) -> None:
         if self.depth_major:

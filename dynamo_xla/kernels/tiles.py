@@ -4,7 +4,7 @@ A tile multiplies scalars of one operand, which can lie anywhere, by a *panel* o
 vectors for each step along the depth, the dimension that is summed over.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dynamo_xla.kernels.isa import InstructionSet
@@ -27,6 +27,7 @@ from dynamo_xla.kernels.language import (
     vectors,
     when,
 )
+from dynamo_xla.kernels.prefetch import Prefetcher
 
 #: A multiple of every tile's height. Local buffers have a multiple of this many rows.
 ROW_MULTIPLE = 24
@@ -36,6 +37,7 @@ AMX_ROWS = 2 * amx.SIDE
 LINE = 16
 #: The steps along the depth by which a panel is fetched ahead into the L1 cache.
 _STEPS_AHEAD = 8
+_STEPS_PER_PREFETCH = 16
 #: Of the processor's peak, by the vectors in a panel. A narrow tile loads more for each FMA.
 _EFFICIENCY = {1: 0.7, 2: 0.92, 3: 0.98, 4: 1.0}
 
@@ -81,15 +83,15 @@ def matmul_tiles(
     accumulate: Any = False,
     panel_stride: Any = None,
     paired: bool = False,
-    upcoming: Pointer | None = None,
+    meanwhile: Sequence[Prefetcher] = (),
 ) -> None:
     """`out = scalars @ panel`, or `+=`. `out` is a local buffer, as wide as the panel.
 
     `count` is the panel's width in vectors. With `paired`, each element is two bfloat16 values.
-    `upcoming` is the next call's panel, which is brought into the cache meanwhile.
+    The prefetchers take `prefetch_steps` steps.
     """
     width, multiply_add = count * lanes(), dot_pairs if paired else fma
-    height = 8 if 9 * count < target().registers else 6
+    height = _height(count)
     panel_stride = width if panel_stride is None else panel_stride
     for first in loop(0, rows, height):
         numbers = (
@@ -97,13 +99,8 @@ def matmul_tiles(
         )
         starts = [scalars.data + number * scalars.row_stride for number in numbers]
         sums = [[Variable(splat(0.0)) for _ in range(count)] for _ in starts]
-        steps = loop(depth)
-        if upcoming is not None:
-            below = [] if scalars.is_padded else [x + height * scalars.row_stride for x in starts]
-            share = ceil_div(width, ceil_div(rows, height))
-            steps = _prefetching(depth, below, upcoming + first // height * share * depth, share)
-        for k in steps:
-            for at in range(0, width if upcoming else 0, LINE):
+        for k in _prefetching(depth, meanwhile) if meanwhile else loop(depth):
+            for at in range(0, width if meanwhile and width > LINE else 0, LINE):
                 (panel + ((k + _STEPS_AHEAD) * panel_stride + at)).prefetch(1)
             columns = [(panel + k * panel_stride + v * lanes()).load() for v in range(count)]
             for start, row in zip(starts, sums, strict=True):
@@ -119,14 +116,19 @@ def matmul_tiles(
             place.store(total)
 
 
-def _prefetching(depth: Any, rows: Sequence[Pointer], panel: Pointer, share: Any) -> Any:
-    """Loop over the depth, while the next tile's rows and a share of the next panel arrive."""
-    for line in loop(0, depth, LINE):
-        for row in rows:
-            (row + line).prefetch()
-        for at in loop(share):
-            (panel + (line * share + at * LINE)).prefetch()
-        yield from loop(line, minimum(line + LINE, depth))
+def _height(count: int) -> int:
+    return 8 if 9 * count < target().registers else 6
+
+
+def prefetch_steps(rows: Any, depth: Any, count: int) -> Any:
+    return ceil_div(rows, _height(count)) * ceil_div(depth, _STEPS_PER_PREFETCH)
+
+
+def _prefetching(depth: Any, prefetchers: Sequence[Prefetcher]) -> Iterator[Value]:
+    for first in loop(0, depth, _STEPS_PER_PREFETCH):
+        for prefetcher in prefetchers:
+            prefetcher.step()
+        yield from loop(first, minimum(first + _STEPS_PER_PREFETCH, depth))
 
 
 def amx_matmul(

@@ -45,6 +45,7 @@ from dynamo_xla.kernels.matmul import (
     tiling,
 )
 from dynamo_xla.kernels.operands import BLOCK_ROWS, BLOCK_STRIDE, Block
+from dynamo_xla.kernels.prefetch import Region
 from dynamo_xla.kernels.sliding import Axis, Sliding
 from dynamo_xla.kernels.tiles import Strided
 
@@ -112,6 +113,9 @@ class _Tiles(NamedTuple):
             buffer, BLOCK_STRIDE, block.batch, block.index, block.count, block.k, block.depth
         )
         return Strided(buffer, BLOCK_STRIDE, is_padded=True)
+
+    def regions(self, block: Block) -> list[Region]:
+        return []
 
     def pack(self, block: Block, panel: Pointer, width: int) -> None:
         self._copy(panel, width, block.batch, block.k, block.depth, block.index, block.count)

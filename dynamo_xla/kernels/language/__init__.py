@@ -4,7 +4,15 @@ Running a kernel's function computes nothing: it emits LLVM IR, much as tracing 
 Python's own `for` and `if` act at compile time, and `loop`, `when` and `tasks` at run time.
 """
 
-from dynamo_xla.kernels.language.control import count_on, loop, tasks, vectors, when, while_
+from dynamo_xla.kernels.language.control import (
+    count_on,
+    likely_next_task,
+    loop,
+    tasks,
+    vectors,
+    when,
+    while_,
+)
 from dynamo_xla.kernels.language.emitter import lanes, target
 from dynamo_xla.kernels.language.functions import (
     any_lane,
@@ -46,6 +54,7 @@ __all__ = [
     "lane_max",
     "lane_sum",
     "lanes",
+    "likely_next_task",
     "local",
     "log",
     "loop",

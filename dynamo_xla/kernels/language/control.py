@@ -2,11 +2,11 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from dynamo_xla.kernels.language.emitter import INT32, INT64, VOID, emitter, lanes, target
-from dynamo_xla.kernels.language.functions import where
+from dynamo_xla.kernels.language.functions import minimum, where
 from dynamo_xla.kernels.language.memory import Pointer, Tail
 from dynamo_xla.kernels.language.values import Value, Variable, as_value, iota
 
@@ -21,23 +21,28 @@ def when(condition: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def while_(condition: Callable[[], Value]) -> Iterator[None]:
+def while_(condition: Callable[[], Value], turns: int | None = None) -> Iterator[None]:
     emit = emitter()
     test, body, end = (emit.append_basic_block() for _ in range(3))
     emit.branch(test)
     emit.position_at_end(test)
-    emit.cbranch(condition().llvm, body, end)
+    branch = emit.cbranch(condition().llvm, body, end)
+    if turns is not None:
+        branch.set_weights([turns, 1])
     emit.position_at_end(body)
     yield
     emit.branch(test)
     emit.position_at_end(end)
 
 
-def loop(*bounds: Any) -> Iterator[Value]:
-    """`range` at run time. The body of the `for` is emitted once."""
+def loop(*bounds: Any, turns: int | None = None) -> Iterator[Value]:
+    """`range` at run time. The body of the `for` is emitted once.
+
+    `turns` is how often it usually runs, which tells LLVM whose values deserve the registers.
+    """
     start, stop, step = {1: (0, *bounds, 1), 2: (*bounds, 1), 3: bounds}[len(bounds)]
     index = Variable(start)
-    with while_(lambda: index < stop):
+    with while_(lambda: index < stop, turns):
         yield index.get()
         index.set(index + step)
 
@@ -81,8 +86,8 @@ def wait_until(counter: Pointer, is_reached: Callable[[Value], Value]) -> None:
 class TaskQueue:
     """One thread's view of a kernel's tasks, which are numbered through all its `tasks` loops."""
 
-    def __init__(self, claimed: Pointer, finished: Pointer) -> None:
-        self._claimed, self._finished = claimed, finished
+    def __init__(self, claimed: Pointer, finished: Pointer, threads: Value) -> None:
+        self._claimed, self._finished, self._threads = claimed, finished, threads
         self._ticket, self._first = Variable(atomic_add(claimed, 1)), as_value(0)
 
     def take(self, count: Any) -> Iterator[Value]:
@@ -94,6 +99,9 @@ class TaskQueue:
             self._ticket.set(atomic_add(self._claimed, 1))
         self._first = end
 
+    def likely_next(self) -> Value:
+        return self._ticket - self._first + self._threads
+
 
 def tasks(*counts: Any) -> Iterator[list[Value]]:
     """A parallel loop over a grid. It starts once all tasks of the loops before it have ended.
@@ -101,8 +109,20 @@ def tasks(*counts: Any) -> Iterator[list[Value]]:
     Every thread runs what is outside these loops, so that must write to no shared memory.
     """
     for number in emitter().queue.take(math.prod(counts)):
-        indices = []
-        for count in counts[:0:-1]:
-            indices.append(number % count)
-            number = number // count
-        yield [number, *reversed(indices)]
+        yield _unravel(number, counts)
+
+
+def likely_next_task(*counts: Any) -> list[Value]:
+    """Inside `tasks(*counts)`, the task that this thread takes next if all threads keep pace.
+
+    It is only a guess, for prefetching, and the last task where there is no next one.
+    """
+    return _unravel(minimum(emitter().queue.likely_next(), math.prod(counts) - 1), counts)
+
+
+def _unravel(number: Value, counts: Sequence[Any]) -> list[Value]:
+    indices = []
+    for count in counts[:0:-1]:
+        indices.append(number % count)
+        number = number // count
+    return [number, *reversed(indices)]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 from llvmlite import ir
 
 from dynamo_xla.kernels.language.emitter import (
@@ -42,6 +43,10 @@ class Pointer:
         index = as_value(offset).to(INT64).llvm
         moved = emitter().gep(self.llvm, [index], source_etype=_STORED_AS[self.dtype])
         return Pointer(moved, self.dtype)
+
+    @property
+    def element_bytes(self) -> int:
+        return jnp.dtype(self.dtype).itemsize
 
     def view(self, dtype: str) -> "Pointer":
         return Pointer(self.llvm, dtype)
