@@ -147,7 +147,7 @@ def test_borders_norms_and_activations_run_inside_the_convolutions(freeze):
 
     parts = *layers(3, 24, 3, 2), *layers(24, 24, 3, groups=24), *layers(24, 40, 1)
     model, x = nn.Sequential(*parts).eval(), torch.randn(2, 3, 45, 38)
-    agrees(model, [x], "matmul", "depthwise", compile=lambda f: xla(f, freeze=freeze))
+    agrees(model, [x], "matmul", "depthwise", "im2col", compile=lambda f: xla(f, freeze=freeze))
     hlo = dynamo_xla.explain(model, x).graphs[0].hlo
     assert " pad(" not in hlo and " exponential(" not in hlo
 
@@ -187,6 +187,20 @@ def test_no_part_of_a_strided_convolution_is_left_to_xla(layer, stride):
     agrees(model, [x], "matmul")
     hlo = dynamo_xla.explain(step, x.detach()).graphs[0].hlo
     assert " convolution(" not in hlo and " dot(" not in hlo
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("layer", [nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d])
+@pytest.mark.parametrize(("taps", "stride", "padding"), [(1, 2, 0), (3, 1, 1), (4, 3, 2)])
+def test_few_pixels_are_multiplied_as_an_im2col_matrix(layer, taps, stride, padding, dtype):
+    model = layer(90, 110, taps, stride, padding, dtype=dtype)
+    shape = (3, 90, 5, 7) if model.weight.ndim == 4 else (3, 90, 35)
+
+    def convolve(x, weight, bias):
+        return torch.func.functional_call(model, {"weight": weight, "bias": bias}, x)
+
+    args = leaves(shape, model.weight.shape, (110,), dtype=dtype)
+    agrees(convolve, args, "im2col", "col2im", "matmul")
 
 
 @pytest.mark.parametrize("special", [1.0, torch.inf, torch.nan, 3e38])

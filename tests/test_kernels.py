@@ -21,6 +21,7 @@ from dynamo_xla.kernels import (
     few_queries,
     ffi,
     grouped_matmul,
+    im2col,
     indexing,
     int4_matmul,
     int8_matvec,
@@ -273,6 +274,35 @@ def check_convolution(draw, kernel, groups, inputs, outputs, window=None):
 def test_convolution(draw):
     for turn in range(ROUNDS):
         check_convolution(draw, convolution, 3 if turn % 2 else 1, draw.size(150), draw.size(90))
+
+
+def test_im2col_and_col2im(draw):
+    for turn in range(ROUNDS):
+        taps, stride, dilation = ([draw.size(n) for _ in range(2)] for n in (turn + 1, 3, 2))
+        padding, images = [draw.size(3) - 1 for _ in range(2)], draw.size(3)
+        sizes = [d * (k - 1) + draw.size(9, 2) for d, k in zip(dilation, taps, strict=True)]
+        x = draw.tensor(images + 1, draw.size(700, 1 + 520 * (turn == 1)), *sizes, spoiled=turn > 1)
+        x[images:], weight = 0, draw.tensor(draw.size(40), x.shape[1], *taps).requires_grad_()
+        y = F.conv2d(x.requires_grad_()[:images], weight, None, stride, padding, dilation)
+        grad = F.pad(draw.tensor(*y.shape), [0] * 7 + [1])
+        by_image, by_weight = torch.autograd.grad(y, (x, weight), grad[:images])
+        plain, transposed = (
+            Sliding(
+                *map(Axis, of, taps, stride, padding, dilation, to), 1, Extent(jnp.int64(images))
+            )
+            for of, to in ((sizes, y.shape[2:]), (y.shape[2:], sizes))
+        )
+        x, grad = (draw.array(each.movedim(1, -1)) for each in (x, grad))
+        for actual, expected in (
+            (im2col.convolve(x, draw.array(weight), plain, draw.numpy), y),
+            (
+                im2col.convolve_transposed(grad, draw.array(weight), transposed, draw.numpy),
+                by_image,
+            ),
+        ):
+            expected = F.pad(expected[:images].movedim(1, -1), [0] * 7 + [1], value=np.nan)
+            draw.check(actual, expected.flatten(0, 2))
+        draw.check(im2col.weight_gradient(grad, x, plain), by_weight.flatten(1))
 
 
 def test_winograd(draw):
@@ -534,6 +564,10 @@ def test_an_operand_that_is_too_small_is_refused():
         lambda: resample.Table.of(np.full((3, 1), 8), None, 8),
         lambda: depthwise.convolve(image, Weight(x[:, :1, None]), Sliding(axis, axis, 8), out),
         lambda: convolution.convolve(image, Weight(x[..., None]), Sliding(axis, axis, 1), out),
+        lambda: im2col.convolve(image, x[:, :7], Sliding(axis, axis, 1), np.float32),
+        lambda: im2col.convolve_transposed(
+            image, x.T[..., None].repeat(2, 2), Sliding(axis, axis, 1), np.float32
+        ),
         lambda: matvec.matvec(x, x, np.float32, (), Scaling(small, small, 1, 8)),
         lambda: matmul(
             Matrix(x), Matrix(x, True), np.float32, (), TrueSizes(rows=Extent(1, small))

@@ -41,6 +41,10 @@ class Sliding(NamedTuple):
     def true_images(self, x: Array) -> Size:
         return within(leading(self.images), len(x)).size
 
+    def true_pixels(self, each: int) -> Extent | None:
+        """Of a matrix with `each` rows for an image."""
+        return (images := leading(self.images)) and Extent(images.size * each)
+
     def require(self, x: Array) -> None:
         require_equal((x.shape[1:3], (self.down.size, self.across.size)))
         require_equal((x.shape[3] % self.groups, 0))

@@ -55,9 +55,9 @@ _FILTER = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np
 _RESULT = np.array([[1, 0], [1, 1], [1, -1], [0, -1]])
 _POINTS, _TASK_COLUMNS = 16, 128
 #: Below these, transforming the image or the filters costs more than the matmuls save.
-MIN_CHANNELS, MIN_PIXELS = 32, 48
+MIN_CHANNELS, MIN_PIXELS = 32, 128
 #: A weight's gradient transforms two images, and needs so many times more of each.
-_GRADIENT_FACTORS = 4, 20
+_GRADIENT_FACTORS = 4, 8
 
 
 def pays(

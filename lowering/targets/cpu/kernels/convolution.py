@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from dynamo_xla.kernels import convolution as dense
-from dynamo_xla.kernels import depthwise, winograd
+from dynamo_xla.kernels import depthwise, im2col, winograd
 from dynamo_xla.kernels.epilogue import Output
 from dynamo_xla.kernels.extents import Extent, leading
 from dynamo_xla.kernels.filters import Weight
@@ -80,10 +80,6 @@ def _is_pointwise(sliding: Sliding) -> bool:
     )
 
 
-def _true_pixels(sliding: Sliding) -> Extent | None:
-    return sliding.images and Extent(sliding.images.size * sliding.positions)
-
-
 def _is_worth(x: Array, weight: Array, window: Window, counts: Sequence[int]) -> bool:
     pixels = len(x) * math.prod(x.shape[1:-1] if window.transposed else counts)
     factor = _GROUPED_COST if window.groups > 1 else 1
@@ -145,8 +141,15 @@ def _kernel_for(
     sliding, x = _sliding(x, weight, window, counts), _as_images(x)
     if _is_pointwise(sliding):
         filters = Matrix(weight.reshape(weight.shape[:2]), is_transposed=not window.transposed)
-        pixels, true = Matrix(x.reshape(-1, x.shape[-1])), TrueSizes(rows=_true_pixels(sliding))
+        pixels, true = (
+            Matrix(x.reshape(-1, x.shape[-1])),
+            TrueSizes(rows=sliding.true_pixels(sliding.positions)),
+        )
         return functools.partial(matmul, pixels, filters, dtype, true=true)
+    pixels = math.prod(x.shape[:-1]) if window.transposed else len(x) * sliding.positions
+    if im2col.pays(pixels, weight, sliding) and not winograd.pays(x, weight, outputs, sliding):
+        explicit = im2col.convolve_transposed if window.transposed else im2col.convolve
+        return functools.partial(explicit, x, weight, sliding, dtype)
     shape = len(x), sliding.down.positions, sliding.across.positions, outputs
     run: Any = _launch_transposed if window.transposed else _launch
     given = weight if window.transposed else Weight(weight)
@@ -194,8 +197,9 @@ def weight_gradient(grad: Array, x: Array, weight: Array, window: Window) -> Arr
     sliding, outputs = _sliding(x, weight, window, grad.shape[1:-1]), grad.shape[-1]
     if _is_pointwise(sliding):
         by_pixel, pixels = Matrix(grad.reshape(-1, outputs), True), x.reshape(-1, x.shape[-1])
-        true = TrueSizes(depth=_true_pixels(sliding))
+        true = TrueSizes(depth=sliding.true_pixels(sliding.positions))
         return matmul(by_pixel, Matrix(pixels), np.float32, true=true).reshape(weight.shape)
     kernel: Any = depthwise if depthwise.suits(x.shape[-1], outputs, sliding) else dense
+    kernel = im2col if im2col.pays(len(x) * sliding.positions, weight, sliding) else kernel
     kernel = winograd if winograd.pays(x, grad, outputs, sliding, for_gradient=True) else kernel
     return kernel.weight_gradient(_as_images(grad), _as_images(x), sliding).reshape(weight.shape)
