@@ -31,6 +31,19 @@ def test_one_row_times_a_large_weight_in_either_order(dtype, outputs):
 
 @torch.no_grad()
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "opcode"), [(torch.sin, "sine"), (torch.cos, "cosine"), (torch.tan, "tan")]
+)
+def test_a_table_of_angles_is_computed_once_for_all_heads(function, opcode):
+    def scaled(heads, angles):
+        return heads * function(angles)
+
+    args = torch.randn(12, 50, 64), torch.rand(50, 64)
+    check(scaled, *args)
+    (fusion,) = (part for part in hlo(scaled, *args).split("\n\n") if f" {opcode}(" in part)
+    assert "[12,50,64]" not in fusion
+
+
 def test_scratch_memory_does_not_grow_along_a_residual_path():
     def scratch(blocks):
         def network(x, weights):

@@ -26,6 +26,8 @@ _SOURCES = "sources"
 _MANY_SOURCES = 3
 #: After their sums, these compute their first result in a loop that XLA copies like any other.
 _NORMS = aten.native_layer_norm.default, aten.native_layer_norm_backward.default
+#: XLA takes these for cheap, and would compute a table of rotary angles again for every head.
+_TRIGONOMETRIC = aten.sin.default, aten.cos.default, aten.tan.default
 
 
 def stored_once(node: Node, operands: Any, value: Any, is_pointwise: bool) -> Any:
@@ -34,6 +36,8 @@ def stored_once(node: Node, operands: Any, value: Any, is_pointwise: bool) -> An
     is_fused = is_pointwise or nodes.is_view(node) or node.target is aten.clone.default
     if not (is_fused and isinstance(value, jax.Array)):
         return value
+    if node.target in _TRIGONOMETRIC:
+        return layout.pointwise(lax.optimization_barrier, [value])
     sources = frozenset().union(*(_sources(x, value) for x in operands))
     if len(node.users) > 1 and not (nodes.is_view(node) and _changes_order(node)):
         is_convolved = any(user.target is aten.convolution.default for user in node.users)
