@@ -26,6 +26,7 @@ from dynamo_xla.kernels import (
     int4_matmul,
     int8_matvec,
     isa,
+    language,
     launch,
     layer_norm,
     matvec,
@@ -228,6 +229,27 @@ def test_epilogues(draw):
         actual = matmul(Matrix(draw.array(x[:, :1])), Matrix(draw.array(ones)), draw.numpy, steps)
         draw.check(actual[:300], expected[:300], 2)
         draw.check(actual[300:], expected[300:], 2)
+
+
+@pytest.mark.parametrize("instruction_set", SETS, ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    ("function", "low", "high", "error"),
+    [(language.exp, -87, 88.7, 2**-22), (language.short_exp, -87, 88, 3e-7)],
+)
+def test_exponentials_are_as_exact_as_they_say(instruction_set, function, low, high, error):
+    def _exponentials(x, count, out):
+        for _ in language.tasks(1):
+            with language.interleaved(2):
+                for at, tail in language.vectors(count):
+                    (out + at).store(function((x + at).load(tail)), tail)
+
+    _exponentials.__name__ += function.__name__
+    generator = np.random.default_rng(0)
+    x = np.float32([0, -np.inf, -200, np.nan, *generator.uniform(low, high, 100_001)])
+    with guarded_launches(instruction_set, generator):
+        (actual,) = launch.launch(_exponentials, x, len(x), launch.Result(x.shape), work=1)
+    np.testing.assert_array_equal(actual[:4], [1, 0, 0, np.nan])
+    np.testing.assert_allclose(actual[4:], np.exp(np.float64(x[4:])), rtol=error)
 
 
 def test_grouped_matmuls(draw):

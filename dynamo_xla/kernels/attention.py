@@ -19,8 +19,8 @@ from dynamo_xla.kernels.language import (
     Value,
     Variable,
     ceil_div,
-    exp,
     fma,
+    interleaved,
     lane_sum,
     lanes,
     local,
@@ -28,6 +28,7 @@ from dynamo_xla.kernels.language import (
     loop,
     maximum,
     minimum,
+    short_exp,
     splat,
     tasks,
     vectors,
@@ -158,11 +159,12 @@ def _attention(given: Operands, out: Heads, logsumexp: Heads, *, count: int, roo
             (totals + column).store(0.0)
         for start, keys_here, keys, values in tile.key_blocks():
             scores = tile.scores(start, keys_here, keys)
-            for at in loop(0, width, lanes()):
-                decay = _softmax_step(scores + at, keys_here, width, peaks + at, totals + at)
-                for feature in loop(out.features):
-                    place = sums + feature * width + at
-                    place.store(place.load() * decay)
+            with interleaved(2 - count % 2):
+                for at in loop(0, width, lanes()):
+                    decay = _softmax_step(scores + at, keys_here, width, peaks + at, totals + at)
+                    for feature in loop(out.features):
+                        place = sums + feature * width + at
+                        place.store(place.load() * decay)
             tile.add_over_keys(sums, values, out.features, scores, keys_here)
         for at in loop(0, width, lanes()):
             # A query that may attend to nothing gives zeros, as in eager.
@@ -184,10 +186,10 @@ def _softmax_step(
         highest.set(maximum(highest, (scores + key * stride).load()))
     shift, added = finite_peak(highest), Variable(splat(0.0))
     for key in loop(keys):
-        weight = exp((scores + key * stride).load() - shift)
+        weight = short_exp((scores + key * stride).load() - shift)
         (scores + key * stride).store(weight)
         added.set(added + weight)
-    decay = exp(peak.load() - shift)
+    decay = short_exp(peak.load() - shift)
     peak.store(highest)
     total.store(fma(total.load(), decay, added))
     return decay
@@ -231,7 +233,7 @@ def _attention_backward(
                 for key in loop(keys_here):
                     for first in tile.columns():
                         at = key * width + first
-                        weight = exp((weights + at).load() - (shifts + first).load())
+                        weight = short_exp((weights + at).load() - (shifts + first).load())
                         (weights + at).store(weight)
                         centered = (grad_scores + at).load() - (along_out + first).load()
                         (grad_scores + at).store(weight * centered)
@@ -306,9 +308,11 @@ def attention_backward(
         (given.batch, given.key_heads * given.group, given.queries, given.query.features),
         *((given.batch, given.key_heads, given.keys, x.features) for x in (given.key, given.value)),
     ]
-    grads = tuple(Heads.of(Result(shape), heads_inside=heads_inside) for shape in shapes)
+    # A key head's gradients are added to many times. Side by side, they stay in cache.
+    orders = heads_inside, False, False
+    grads = tuple(Heads.of(Result(x), heads_inside=y) for x, y in zip(shapes, orders, strict=True))
     saved = grad, out, Heads.of(logsumexp.astype(np.float32)[..., None], heads_inside=heads_inside)
     for each, features in zip(saved, (given.value.features, given.value.features, 1), strict=True):
         each.require(*shapes[0][:3], features)
-    results = _launch(_attention_backward, given, saved, grads)
-    return [x.swapaxes(1, 2) if heads_inside else x for x in results]
+    by_query, *rest = _launch(_attention_backward, given, saved, grads)
+    return [by_query.swapaxes(1, 2) if heads_inside else by_query, *rest]

@@ -29,6 +29,9 @@ from dynamo_xla.kernels.prefetch import Region
 from dynamo_xla.kernels.sliding import Axis, Sliding
 from dynamo_xla.kernels.tiles import Strided
 
+#: How far along a row of windows the image is prefetched.
+_PIXELS_AHEAD = 8
+
 
 def positions(down: Axis, across: Axis, first: Any, count: Any) -> Iterator[tuple[Value, ...]]:
     """Loop over `count` of a batch's windows, as (number among them, image, row, column)."""
@@ -91,7 +94,7 @@ class Patches(NamedTuple):
             self.image.view("float32") if self.paired else self.image
         ) + group * self.group_channels
         run, runs_across = self.taps_in_run * self.group_channels, across.taps // self.taps_in_run
-        first_run = start // run
+        first_run, ahead = start // run, _PIXELS_AHEAD * across.stride * self.channels
         first_y, first_x = first_run // runs_across, first_run % runs_across
         for row, n, y, x in positions(down, across, pixel, pixels):
             tap_y, tap_x = Variable(first_y), Variable(first_x)
@@ -104,17 +107,18 @@ class Patches(NamedTuple):
                 low = -image_x * self.channels
                 high = where(is_inside, (across.size - image_x) * self.channels, low)
                 wanted = maximum(-at, 0), minimum(run, count - at)
-                _copy_run(out + row * stride + at, source, *wanted, low, high)
+                _copy_run(out + row * stride + at, source, *wanted, low, high, ahead)
                 count_on((tap_x, runs_across), (tap_y, None))
 
 
 def _copy_run(
-    out: Pointer, source: Pointer, start: Value, stop: Value, low: Value, high: Value
+    out: Pointer, source: Pointer, start: Value, stop: Value, low: Value, high: Value, ahead: Value
 ) -> None:
     """Copy from `start` to `stop`, with zeros for what is outside `low` to `high`."""
     is_whole = (low <= start) & (stop <= high)
     with when(is_whole):
         for at, tail in vectors(stop - start):
+            (source + (start + at + ahead)).prefetch()
             (out + (start + at)).store((source + (start + at)).load(tail))
     with when(~is_whole):
         for at in loop(start, stop, lanes()):

@@ -6,10 +6,11 @@ It also takes narrow groups: each of a group's channels in turn is spread over i
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from dynamo_xla.kernels import isa
+from dynamo_xla.kernels import isa, tiles
 from dynamo_xla.kernels.epilogue import Output
 from dynamo_xla.kernels.filters import Weight
 from dynamo_xla.kernels.language import (
@@ -57,6 +58,10 @@ class Image(NamedTuple):
     down: Axis
     across: Axis
 
+    def filter_size(self, row: "Row") -> Any:
+        """Filters lie as [vector of outputs, tap down, channel of the group, tap across, lane]."""
+        return self.down.taps * row.taps * (1 if self.group is None else self.group)
+
 
 class Row(NamedTuple):
     """The taps along a row, known at compile time."""
@@ -84,6 +89,9 @@ class _Tile:
             local(len(self._readers), "int64"),
             local(len(self._readers), "int32"),
         )
+        self._zeros = local(_MAX_GROUP + lanes(), image.data.dtype)
+        for at in range(0, _MAX_GROUP if image.has_wide_groups else 0, lanes()):
+            (self._zeros + at).store(0.0)
         for at, column in enumerate(self._readers):
             x = image.across.first_tap(first) + column
             nearest = minimum(maximum(x, 0), image.across.size - 1)
@@ -103,23 +111,28 @@ class _Tile:
             y = down.first_tap(self._y) + tap * down.dilation
             with when((y >= 0) & (y < down.size)):
                 row = image.data + (self._n * down.size + y) * image.across.size * image.channels
+                pixels = [row + first + self._offsets[at] for at in range(len(self._readers))]
+                if image.has_wide_groups:  # a scalar is spread as it is loaded, so no mask fits in
+                    pixels = [
+                        x.unless(self._masks[at] == 0, self._zeros) for at, x in enumerate(pixels)
+                    ]
                 for channel in [0] if group is None else loop(group):
                     number = tap if group is None else tap * group + channel
-                    yield number, self._meetings(row + first, channel, tail)
+                    yield number, self._meetings(pixels, channel, tail)
 
-    def _meetings(self, row: Pointer, channel: Any, tail: Tail) -> _Meetings:
-        image = self._image
+    def _meetings(self, pixels: list[Pointer], channel: Any, tail: Tail) -> _Meetings:
         for at, readers in enumerate(self._readers.values()):
-            pixel = row + self._offsets[at]
-            vector = splat(pixel[channel]) if image.has_wide_groups else pixel.load(tail)
-            vector = (vector.bits() & self._masks[at]).as_float()
-            if image.group is not None and not image.has_wide_groups:
-                vector = permuted(vector, (iota() & -image.group) + channel)
+            if self._image.has_wide_groups:
+                vector = splat(pixels[at][channel])
+            else:
+                vector = (pixels[at].load(tail).bits() & self._masks[at]).as_float()
+                if self._image.group is not None:
+                    vector = permuted(vector, (iota() & -self._image.group) + channel)
             yield from ((number, tap, vector) for number, tap in readers)
 
 
 def _depthwise(image: Image, weight: Pointer, out: Output, task_lines: Value, *, row: Row) -> None:
-    channels, width = image.channels, image.across.positions
+    channels, width, depth = image.channels, image.across.positions, image.filter_size(row)
     lines, finished = image.batch * image.down.positions, local(_TILE_PIXELS * lanes())
     for (task,) in tasks(ceil_div(lines, task_lines)):
         for line in loop(task * task_lines, minimum((task + 1) * task_lines, lines)):
@@ -128,8 +141,8 @@ def _depthwise(image: Image, weight: Pointer, out: Output, task_lines: Value, *,
                 for channel, tail in vectors(channels):
                     sums = [Variable(splat(0.0)) for _ in range(_TILE_PIXELS)]
                     for number, values in tile.rows(channel, tail):
-                        own = weight + (number * row.taps * channels + channel)
-                        taps = [(own + tap * channels).load(tail) for tap in range(row.taps)]
+                        own = weight + (channel * depth + number * row.taps * lanes())
+                        taps = [(own + tap * lanes()).load() for tap in range(row.taps)]
                         for pixel, tap, vector in values:
                             sums[pixel].set(fma(vector, taps[tap], sums[pixel]))
                     for pixel, total in enumerate(sums):
@@ -149,13 +162,12 @@ def _depthwise_weight_gradient(
     *,
     row: Row,
 ) -> None:
-    channels, width = image.channels, image.across.positions
-    lines, size = image.batch * image.down.positions, image.down.taps * row.taps * channels
-    size = size if image.group is None else size * image.group
+    channels, width, depth = image.channels, image.across.positions, image.filter_size(row)
+    lines, blocks = image.batch * image.down.positions, ceil_div(channels, lanes())
+    size = blocks * depth * lanes()
     for (task,) in tasks(count):
         own = parts + task * size
-        for at, tail in vectors(size):
-            (own + at).store(0.0, tail)
+        tiles.clear(own, size)
         for line in loop(task * task_lines, minimum((task + 1) * task_lines, lines)):
             # No tile reaches past the row: zero times infinity would be NaN.
             whole = width // 7 * 7
@@ -174,14 +186,16 @@ def _depthwise_weight_gradient(
                             for pixel, tap, vector in values:
                                 sums[tap] = fma(vector, grads[pixel], sums[tap])
                             for tap, total in enumerate(sums):
-                                place = own + ((number * row.taps + tap) * channels + channel)
-                                place.store(place.load(tail) + total, tail)
-    for (task,) in tasks(size // channels):
-        for channel, tail in vectors(channels):
-            at, total = task * channels + channel, Variable(splat(0.0))
+                                place = own + (
+                                    channel * depth + (number * row.taps + tap) * lanes()
+                                )
+                                place.store(place.load() + total)
+    for (block,) in tasks(blocks):
+        for at in loop(block * depth * lanes(), (block + 1) * depth * lanes(), lanes()):
+            total = Variable(splat(0.0))
             for part in loop(count):
-                total.set(total + (parts + (part * size + at)).load(tail))
-            (out + at).store(total, tail)
+                total.set(total + (parts + (part * size + at)).load())
+            (out + at).store(total)
 
 
 def suits(channels: int, outputs: int, sliding: Sliding) -> bool:
@@ -215,7 +229,9 @@ def convolve(x: Array, weight: Weight, sliding: Sliding, out: Output) -> Array:
     filters = weight.stored.reshape(groups, group, group, -1)
     filters = filters if weight.chosen is None else filters[..., weight.taps]
     filters = filters.swapaxes(1, 2) if weight.is_transposed else filters
-    by_tap = filters.reshape(out.stride, group, down.taps, across.taps).transpose(2, 1, 3, 0)
+    width = isa.current().lanes
+    filters = jnp.pad(filters.reshape(out.stride, -1), [(0, -out.stride % width), (0, 0)])
+    by_tap = filters.reshape(-1, width, group, down.taps, across.taps).transpose(0, 3, 2, 4, 1)
     lines = min(ceil_div(_TASK_PIXELS, across.positions), ceil_div(len(x) * down.positions, 8))
     image, settings = _described(x, out.stride, sliding)
     return launch(_depthwise, image, by_tap.astype(np.float32), out, lines, **settings)[0]
@@ -228,10 +244,11 @@ def weight_gradient(grad: Array, x: Array, sliding: Sliding) -> Array:
     require_equal((grad.size, lines * across.positions * channels))
     task_lines = max(ceil_div(lines, _MAX_PARTIAL_SUMS), min(ceil_div(64, across.positions), lines))
     count = ceil_div(lines, task_lines)
-    shape = down.taps, channels // groups, across.taps, channels
+    width = isa.current().lanes
+    shape = ceil_div(channels, width), down.taps, channels // groups, across.taps, width
     results = Result(shape), Result((count, *shape))
     image, settings = _described(x, grad.shape[-1], sliding)
     sums, _ = launch(
         _depthwise_weight_gradient, image, grad, *results, count, task_lines, **settings
     )
-    return sums.transpose(3, 1, 0, 2)
+    return lax.collapse(sums.transpose(0, 4, 2, 1, 3), 0, 2)[:channels]

@@ -15,6 +15,8 @@ from dynamo_xla.kernels.language import (
     erfc,
     exp,
     fma,
+    interleaved,
+    lanes,
     loop,
     maximum,
     minimum,
@@ -34,14 +36,13 @@ def _gelu_tanh(x: Value) -> Value:
     return x / (1.0 + exp(fma(x * x, 0.044715, 1.0) * x * -math.sqrt(8 / math.pi)))
 
 
+_ACTIVATIONS = {"gelu": _gelu, "gelu_tanh": _gelu_tanh, "silu": lambda x: x / (1.0 + exp(-x))}
 _OPS: dict[str, Callable[..., Value]] = {
     "add": lambda x, y: x + y,
     "sub": lambda x, y: x - y,
     "mul": lambda x, y: x * y,
     "clamp": lambda x, low, high: minimum(maximum(x, low), high),
-    "gelu": _gelu,
-    "gelu_tanh": _gelu_tanh,
-    "silu": lambda x: x / (1.0 + exp(-x)),
+    **_ACTIVATIONS,
 }
 
 
@@ -85,9 +86,14 @@ class Output(NamedTuple):
     ) -> None:
         """Finish a tile of float32 sums, whose corner is at `row` and `column`."""
         for r in loop(rows):
-            start = self.start_of(row + r)
-            for c, tail in vectors(columns):
-                self.put((tile + r * tile_stride + c).load(), start, column + c, tail)
+            start, own, done = self.start_of(row + r), tile + r * tile_stride, 0
+            if any(step.op in _ACTIVATIONS for step in self.steps):
+                with interleaved(2):
+                    done = columns // lanes() * lanes()
+                    for c in loop(0, done, lanes()):
+                        self.put((own + c).load(), start, column + c, None)
+            for c, tail in vectors(columns - done):
+                self.put((own + done + c).load(), start, column + done + c, tail)
 
     def start_of(self, row: Any) -> Value:
         return place_of(self.places, row) * self.stride

@@ -6,7 +6,7 @@ from where it lies, so nothing is kept between calls and nothing can go stale.
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -137,9 +137,11 @@ class _Results(NamedTuple):
     width: int
     transposed: bool
 
+    def columns_of(self, p: Value) -> Value:
+        return minimum(self.columns - p * self.width, self.width)
+
     def write(self, p: Value, sums: Pointer) -> None:
-        (row, column), first = self.corner, p * self.width
-        own = minimum(self.columns - first, self.width)
+        (row, column), first, own = self.corner, p * self.width, self.columns_of(p)
         if self.transposed:
             turned, read = local(self.width * BLOCK_ROWS), tiles.reader(sums, self.width)
             tiles.copy_transposed(turned, BLOCK_ROWS, read, self.rows, self.width)
@@ -154,6 +156,18 @@ def _block_after(rows: Block, k: Value, next_rows: Block) -> Block:
     after = Block(*(where(goes_on, *pair) for pair in zip(rows, next_rows, strict=True)))
     k = where(goes_on, k, 0)
     return after._replace(k=after.k + k, depth=minimum(after.depth - k, BLOCK_DEPTH))
+
+
+def _fewest_vectors(panels: Panels, columns: Value | None) -> Iterator[int]:
+    """Branch on whether a panel's columns leave its last vector empty."""
+    if columns is None or panels.vectors == 1:
+        yield panels.vectors
+        return
+    is_narrow = columns <= panels.width - lanes()
+    with when(is_narrow):
+        yield panels.vectors - 1
+    with when(~is_narrow):
+        yield panels.vectors
 
 
 def sum_block(
@@ -191,14 +205,24 @@ def sum_block(
             for p in loop(count):
                 is_last, own = p + 1 == count, sums + p * stride
                 upcoming = panels.at(where(is_last, 0, p + 1), where(is_last, after.k - rows.k, k))
-                given = own, scalars, panels.at(p, k), rows.count, depth, panels.vectors
+                given = own, scalars, panels.at(p, k), rows.count, depth
                 if for_amx:
-                    tiles.amx_matmul(registers, *given, accumulate=k > 0, upcoming=upcoming)
+                    tiles.amx_matmul(
+                        registers, *given, panels.vectors, accumulate=k > 0, upcoming=upcoming
+                    )
                 else:
                     meanwhile = [*ahead]
                     if panels.width > tiles.LINE:  # else the hardware's prefetcher keeps up
                         meanwhile.append(Prefetcher(Region(upcoming, depth * panels.width), steps))
-                    tiles.matmul_tiles(*given, accumulate=k > 0, paired=paired, meanwhile=meanwhile)
+                    for vectors in _fewest_vectors(panels, results and results.columns_of(p)):
+                        tiles.matmul_tiles(
+                            *(*given, vectors),
+                            accumulate=k > 0,
+                            panel_stride=panels.width,
+                            out_stride=panels.width,
+                            paired=paired,
+                            meanwhile=meanwhile,
+                        )
                 if results:
                     with when(is_final):
                         results.write(p, own)

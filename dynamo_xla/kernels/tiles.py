@@ -82,10 +82,11 @@ def matmul_tiles(
     *,
     accumulate: Any = False,
     panel_stride: Any = None,
+    out_stride: int | None = None,
     paired: bool = False,
     meanwhile: Sequence[Prefetcher] = (),
 ) -> None:
-    """`out = scalars @ panel`, or `+=`. `out` is a local buffer, as wide as the panel.
+    """`out = scalars @ panel`, or `+=`. `out` is a local buffer.
 
     `count` is the panel's width in vectors. With `paired`, each element is two bfloat16 values.
     The prefetchers take `prefetch_steps` steps.
@@ -108,7 +109,11 @@ def matmul_tiles(
                 for total, column in zip(row, columns, strict=True):
                     total.set(multiply_add(column, scalar, total))
         totals = [total for row in sums for total in row]
-        places = [out + first * width + i * lanes() for i in range(len(totals))]
+        places = [
+            out + (first + r) * (out_stride or width) + v * lanes()
+            for r in range(height)
+            for v in range(count)
+        ]
         with when(accumulate):
             for place, total in zip(places, totals, strict=True):
                 total.set(total + place.load())

@@ -13,7 +13,7 @@ from dynamo_xla.kernels.language.control import (
     when,
     while_,
 )
-from dynamo_xla.kernels.language.emitter import lanes, target
+from dynamo_xla.kernels.language.emitter import interleaved, lanes, target
 from dynamo_xla.kernels.language.functions import (
     any_lane,
     ceil_div,
@@ -28,6 +28,7 @@ from dynamo_xla.kernels.language.functions import (
     minimum,
     nearest_integer,
     permuted,
+    short_exp,
     sqrt,
     transpose,
     unzip,
@@ -50,6 +51,7 @@ __all__ = [
     "erfc",
     "exp",
     "fma",
+    "interleaved",
     "iota",
     "lane_max",
     "lane_sum",
@@ -63,6 +65,7 @@ __all__ = [
     "nearest_integer",
     "permuted",
     "rounded",
+    "short_exp",
     "splat",
     "sqrt",
     "target",

@@ -1,6 +1,7 @@
 """The LLVM function that is being written."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -47,6 +48,18 @@ def emitting(function: ir.Function, isa: InstructionSet) -> Iterator[Emitter]:
         yield emitter()
     finally:
         _current.reset(token)
+
+
+@contextlib.contextmanager
+def interleaved(count: int) -> Iterator[None]:
+    """In this block a vector is `count` registers wide, for lane-wise work only.
+
+    A long chain of dependent ops, as in `exp`, then has others to overlap with.
+    """
+    emit, single = emitter(), target()
+    emit.isa = dataclasses.replace(single, lanes=count * single.lanes)
+    yield
+    emit.isa = single
 
 
 def target() -> InstructionSet:

@@ -17,6 +17,8 @@ _ROUNDER = 1.5 * 2**23
 #: Abramowitz and Stegun's formula 7.1.26, which torch's own vectorised erf uses too.
 _ERFC_SCALE = 0.3275911
 _ERFC_COEFFICIENTS = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
+#: Of e ** r for r within ln 2 / 2 of zero, where it is exactly 1.
+_SHORT_EXP_COEFFICIENTS = 0.00829031974, 0.0418979505, 0.166676363, 0.499991494, 0.999999707, 1.0
 
 
 def _intrinsic(name: str, *operands: Any) -> Value:
@@ -70,23 +72,34 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
+def _reduced(x: Value, bias: int) -> tuple[Value, Value]:
+    """`x` as `n * ln 2 + rest`. Returns bits that end in `n + bias`, and the rest."""
+    shifted = fma(x, 1 / math.log(2), _ROUNDER + bias)
+    n = shifted - (_ROUNDER + bias)
+    return shifted.bits(), fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+
+
 def exp(x: Value) -> Value:
     """e to the `x`, within two units in the last place."""
     x = minimum(maximum(x, -104.0), 89.0)  # far enough out to give 0 and infinity
-    shifted = fma(x, 1 / math.log(2), _ROUNDER)
-    exponent = shifted - _ROUNDER
-    rest = fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, x))
+    bits, rest = _reduced(x, 2 * 127)
     result = _polynomial(rest, [1 / math.factorial(n) for n in range(7, -1, -1)])
     # The power of two comes in two halves, as the whole may be no normal number.
-    biased = (shifted.bits() + 2 * 127) & 0x1FF
+    biased = bits & 0x1FF
     half = biased >> 1
     return result * (half << 23).as_float() * ((biased - half) << 23).as_float()
+
+
+def short_exp(x: Value) -> Value:
+    """A quicker `exp` for an `x` under 88, within 3e-7 of the result. Under -87.7 it gives zero."""
+    bits, rest = _reduced(maximum(x, -88.0), 127)
+    return _polynomial(rest, _SHORT_EXP_COEFFICIENTS) * (bits << 23).as_float()
 
 
 def erfc(x: Value) -> Value:
     """The complementary error function of an `x` of at least zero, to about 2e-7."""
     t = 1.0 / fma(x, _ERFC_SCALE, 1.0)
-    return _polynomial(t, _ERFC_COEFFICIENTS) * t * exp(-x * x)
+    return _polynomial(t, _ERFC_COEFFICIENTS) * t * short_exp(-x * x)
 
 
 class _BFloat(ir.Type):

@@ -48,6 +48,9 @@ class Pointer:
     def element_bytes(self) -> int:
         return jnp.dtype(self.dtype).itemsize
 
+    def unless(self, condition: Value, other: "Pointer") -> "Pointer":
+        return Pointer(emitter().select(condition.llvm, other.llvm, self.llvm), self.dtype)
+
     def view(self, dtype: str) -> "Pointer":
         return Pointer(self.llvm, dtype)
 

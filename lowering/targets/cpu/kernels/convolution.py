@@ -146,8 +146,8 @@ def _kernel_for(
             TrueSizes(rows=sliding.true_pixels(sliding.positions)),
         )
         return functools.partial(matmul, pixels, filters, dtype, true=true)
-    pixels = math.prod(x.shape[:-1]) if window.transposed else len(x) * sliding.positions
-    if im2col.pays(pixels, weight, sliding) and not winograd.pays(x, weight, outputs, sliding):
+    rows = math.prod(x.shape[:-1]) if window.transposed else len(x) * sliding.positions
+    if im2col.pays(rows, weight, sliding) and not winograd.pays(x, weight, outputs, sliding):
         explicit = im2col.convolve_transposed if window.transposed else im2col.convolve
         return functools.partial(explicit, x, weight, sliding, dtype)
     shape = len(x), sliding.down.positions, sliding.across.positions, outputs
