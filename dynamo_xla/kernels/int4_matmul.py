@@ -5,6 +5,7 @@ nibbles are its first outputs, and the high ones the rest. A weight is
 `(nibble - 8) * scale + zero`, with a scale and a zero for each output and each group of steps.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from dynamo_xla.kernels.language import (
     Pointer,
     Value,
     Variable,
+    any_lane,
     ceil_div,
     fma,
     lanes,
@@ -27,6 +29,7 @@ from dynamo_xla.kernels.language import (
     target,
     tasks,
     unzip,
+    when,
 )
 from dynamo_xla.kernels.launch import Buffer, Size, launch, require_equal
 from dynamo_xla.kernels.operands import BLOCK_ROWS
@@ -43,24 +46,28 @@ class Weight(NamedTuple):
     outputs: Size
     depth: Size
     group_size: Size
+    #: Given at run time. LLVM would apply a constant to the bytes, and so widen them twice.
+    low_nibble: Size = 15
+
+    def factors(self, block: Value, half: int, k: Value) -> list[tuple[Value, Value]]:
+        """The scales and zeros of the group that has step `k`, for each vector of the block."""
+        pairs = self.scales_and_zeros + (k // self.group_size * self.outputs + block * 2 * half) * 2
+        starts = (pairs + 2 * c for c in range(0, 2 * half, lanes()))
+        return [unzip(start.load(), (start + lanes()).load()) for start in starts]
+
+    def bytes_at(self, block: Value, half: int, k: Value) -> list[Value]:
+        place = self.nibbles + (block * self.depth + k) * half
+        (place + _PREFETCHED_BYTES).prefetch()
+        return [(place + c).load_bits() for c in range(0, half, lanes())]
 
     def steps(
         self, block: Value, half: int, start: Any, stop: Any
     ) -> Iterator[tuple[Value, list[Value]]]:
         """Loop along the depth, with the block's weights at each step."""
-        columns = range(0, 2 * half, lanes())
         for first in loop(start, stop, self.group_size):
-            pairs = (
-                self.scales_and_zeros
-                + (first // self.group_size * self.outputs + block * 2 * half) * 2
-            )
-            factors = [
-                unzip((pairs + 2 * c).load(), (pairs + 2 * c + lanes()).load()) for c in columns
-            ]
+            factors = self.factors(block, half, first)
             for k in loop(first, first + self.group_size):
-                place = self.nibbles + (block * self.depth + k) * half
-                (place + _PREFETCHED_BYTES).prefetch()
-                bytes_ = [(place + c).load_bits() for c in range(0, half, lanes())]
+                bytes_ = self.bytes_at(block, half, k)
                 nibbles = [*(x & 15 for x in bytes_), *(x >> 4 for x in bytes_)]
                 yield (
                     k,
@@ -71,14 +78,41 @@ class Weight(NamedTuple):
                 )
 
 
+def _add_group(
+    totals: list[Variable], x: Pointer, weight: Weight, block: Value, first: Value, half: int
+) -> None:
+    """Add one group's share of a row. Its scales and zeros are applied once, to sums of nibbles."""
+    lows, wholes = ([Variable(splat(0.0)) for _ in range(0, half, lanes())] for _ in range(2))
+    added = Variable(splat(0.0))
+    for k in loop(first, first + weight.group_size):
+        value = splat(x[k])
+        added.set(added + value)
+        for low, whole, bytes_ in zip(lows, wholes, weight.bytes_at(block, half, k), strict=True):
+            low.set(fma((bytes_ & weight.low_nibble).to_float(), value, low))
+            whole.set(fma(bytes_.to_float(), value, whole))
+    highs = ((whole - low) * (1 / 16) for low, whole in zip(lows, wholes, strict=True))
+    factors = weight.factors(block, half, first)
+    for total, own, (scale, zero) in zip(totals, [*lows, *highs], factors, strict=True):
+        total.set(fma(fma(added, -8.0, own), scale, fma(added, zero, total)))
+
+
 def _int4_matvec(x: Pointer, weight: Weight, out: Output, *, half: int, rows: int) -> None:
     count = 2 * half // lanes()
     for (block,) in tasks(weight.outputs // (2 * half)):
         sums = [[Variable(splat(0.0)) for _ in range(count)] for _ in range(rows)]
-        for k, weights in weight.steps(block, half, 0, weight.depth):
-            for row, own in enumerate(sums):
-                for total, vector in zip(own, weights, strict=True):
-                    total.set(fma(vector, x[row * weight.depth + k], total))
+        is_left: Any = True
+        if rows == 1:  # with more, the rows share the work of dequantising
+            for first in loop(0, weight.depth, weight.group_size):
+                _add_group(sums[0], x, weight, block, first, half)
+            # That turns infinities into NaN, and overflows sooner.
+            is_left = any_lane(sum((total * 0.0 for total in sums[0]), splat(0.0)) != 0.0)
+        with when(is_left):
+            for total in itertools.chain(*sums):
+                total.set(0.0)
+            for k, weights in weight.steps(block, half, 0, weight.depth):
+                for row, own in enumerate(sums):
+                    for total, vector in zip(own, weights, strict=True):
+                        total.set(fma(vector, x[row * weight.depth + k], total))
         tile = local(rows * 2 * half)
         for at, total in enumerate(total for own in sums for total in own):
             (tile + at * lanes()).store(total)
