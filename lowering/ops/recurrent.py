@@ -4,7 +4,7 @@ torch would unroll them while tracing. `passes/recurrent.py` calls the op define
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -105,6 +105,13 @@ def in_memory(value: Array) -> Array:
     return value
 
 
+@context.building_block
+def linear(weight: Array, rows: Any) -> Callable[[Array], Array]:
+    """`x @ weight.T` for an `x` of so many rows, with the weight laid out once for all steps."""
+    turned = in_memory(weight.T)
+    return lambda x: matmul(x, turned)
+
+
 class _Layer:
     """One recurrent layer as a scan.
 
@@ -119,12 +126,12 @@ class _Layer:
 
     def forward(self) -> tuple[Pair, tuple[Array, ...]]:
         """The last state, and each step's output, recurrent share of the gates and old state."""
-        turned = [in_memory(matrix.T) for matrix in (self.weight, *self.projection)]
+        layers = [linear(matrix, self.gates.shape[1]) for matrix in (self.weight, *self.projection)]
 
         def step(old: Pair, item: tuple[Array, Any]) -> tuple[Pair, tuple[Array, ...]]:
-            recurrent = matmul(old[0], turned[0]) + self.bias
+            recurrent = layers[0](old[0]) + self.bias
             hidden, cell = _cell(jnp, self.kind, in_memory(item[0]), recurrent, *old)
-            hidden = matmul(hidden, turned[1]) if self.projection else hidden
+            hidden = layers[1](hidden) if self.projection else hidden
             state = jax.tree.map(in_memory, _where(item[1], (hidden, cell), old))
             return state, (state[0], recurrent, *old)
 
@@ -135,6 +142,9 @@ class _Layer:
 
         The loop carries only the state's gradient, and each weight's is one matmul after it.
         """
+        layers = [
+            linear(matrix.T, self.gates.shape[1]) for matrix in (self.weight, *self.projection)
+        ]
 
         def step(later: Pair, item: Any) -> tuple[Pair, Any]:
             is_true, output, *given = item
@@ -142,9 +152,9 @@ class _Layer:
             (unprojected, _), pull_back = jax.vjp(
                 functools.partial(_cell, jnp, self.kind), *map(in_memory, given)
             )
-            inner = matmul(state[0], self.projection[0]) if self.projection else state[0]
+            inner = layers[1](state[0]) if self.projection else state[0]
             gates, recurrent, hidden, cell = map(in_memory, pull_back((inner, state[1])))
-            earlier = hidden + matmul(recurrent, self.weight), cell
+            earlier = hidden + layers[0](recurrent), cell
             factors = gates, recurrent, given[2], state[0], unprojected
             zeros = jax.tree.map(jnp.zeros_like, factors)
             return _where(is_true, earlier, state), _where(is_true, factors, zeros)

@@ -1,6 +1,7 @@
 """Matmuls: plain, batched, with narrow weights, and grouped for experts."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -156,6 +157,16 @@ def recurrent_matmul(x: Array, y: Array) -> Array | None:
     if not (takes(x, y) and min(*x.shape, y.shape[1]) > 1 and is_worth(len(x) * y.size)):
         return None
     return matmul(Matrix(x), Matrix(y), x.dtype)
+
+
+@kernel_block(recurrent.linear)
+def recurrent_linear(weight: Array, rows: int) -> Callable[[Array], Array] | None:
+    if not (takes(weight) and min(rows, *weight.shape) > 1 and is_worth(rows * weight.size)):
+        return None
+    stored = layout.materialize(weight)
+    if matvec.suits(rows):
+        return lambda x: matvec.matvec(x, stored, x.dtype)
+    return lambda x: matmul(Matrix(x), Matrix(stored, is_transposed=True), x.dtype)
 
 
 @kernel_block(grouped.ragged_matmul)
