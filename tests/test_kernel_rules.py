@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import random
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from torch import nn
 
 import dynamo_xla
 from dynamo_xla.graph import events
+from dynamo_xla.kernels import matvec
 from dynamo_xla.lowering.ops import int4
 from dynamo_xla.lowering.targets.cpu.kernels import matmul as matmul_rules
 from tests import padding_helpers
@@ -149,7 +151,9 @@ def test_borders_norms_and_activations_run_inside_the_convolutions(freeze):
     model, x = nn.Sequential(*parts).eval(), torch.randn(2, 3, 45, 38)
     agrees(model, [x], "matmul", "depthwise", "im2col", compile=lambda f: xla(f, freeze=freeze))
     hlo = dynamo_xla.explain(model, x).graphs[0].hlo
-    assert " pad(" not in hlo and " exponential(" not in hlo
+    padded = re.findall(r"\[([\d,]+)\]\S* pad\(", hlo)
+    assert all(shape.endswith(",1,9") for shape in padded)  # the depthwise filters, and no image
+    assert " exponential(" not in hlo
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -163,17 +167,39 @@ def test_convolutions_with_gradients(seed):
         [pick(each) for _ in range(rank)] for each in ([2, 3, 5], [1, 1, 2], [0, 1, 2], [1, 2])
     )
     shapes = (
-        (3, groups * inputs, *[2500 if rank == 1 else 50] * rank),
+        (3, *[2500 if rank == 1 else 50] * rank, groups * inputs),
         (groups * outputs, inputs, *taps),
     )
     kernels = ["depthwise", "depthwise_weight_gradient"] if inputs == 1 else ["matmul"]
 
     def convolve(x, weight, bias):
+        x = x.movedim(-1, 1)
         return torch.convolution(
             x, weight, bias, stride, padding, dilation, False, [0] * rank, groups
         )
 
     agrees(convolve, leaves(*shapes, (groups * outputs,)), *kernels)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_depthwise_convolutions_of_planar_images_need_no_transposes(seed):
+    pick, rank, stride = random.Random(seed).choice, 1 + seed % 2, 1 + seed // 6
+    taps, padding, dilation = (
+        [pick(x) for _ in range(rank)] for x in ([2, 3, 7], [0, 1, 4], [1, 2])
+    )
+    shapes = (3, 20, *[pick([300, 411] if rank == 1 else [37, 40]) for _ in taps]), (20, 1, *taps)
+
+    def convolve(x, weight, bias):
+        settings = [stride] * rank, padding, dilation, False, [0] * rank, 20
+        return torch.convolution(x, weight, bias, *settings)
+
+    args = leaves(*shapes, (20,), dtype=pick([torch.float32, torch.bfloat16]))
+    backward = (
+        ["planar_weight_gradient"] if stride == 1 else ["depthwise", "depthwise_weight_gradient"]
+    )
+    agrees(convolve, args, "planar", *backward)
+    hlo = dynamo_xla.explain(convolve, *(x.detach() for x in args)).graphs[0].hlo
+    assert " transpose(" not in hlo
 
 
 @pytest.mark.parametrize("stride", [2, 3])
@@ -411,8 +437,8 @@ def test_conformance_holds_on_the_kernels():
         (lambda x: x.max(-1).values + x.argmin(-1), "top_k"),
         (lambda x: x.topk(5, 1).values + x.topk(5, 1, largest=False).indices, "top_k"),
         (lambda x: x.median(2).values + x.kthvalue(3, 2).indices + x.nanmedian(), "select"),
-        (lambda x: F.pad(x, (3, 2, 0, 4), "reflect"), "resample"),
-        (lambda x: F.pad(x.flatten(0, 1), (4, -1), "replicate"), "resample"),
+        (lambda x: F.pad(x, (3, 2, 0, 4), "reflect"), "pad_edges resample"),
+        (lambda x: F.pad(x.flatten(0, 1), (4, -1), "replicate"), "pad_edges resample"),
         (lambda x: F.interpolate(x, (50, 17), mode="bicubic", antialias=True), "resample"),
         (lambda x: F.adaptive_avg_pool2d(x, (20, 30)), "resample"),
     ],
@@ -443,6 +469,16 @@ def test_rows_that_are_added_by_index(compile):
         agrees(function, args, "index_add", compile=compile)
 
 
+@pytest.mark.parametrize("compile", [xla, padding_helpers.compile_padded], ids=["static", "padded"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_embedding_of_narrow_floats(dtype, compile):
+    index, table = torch.randint(99, (5, 111)), torch.randn(99, 250, dtype=dtype)
+    with padding_helpers.poisoned():
+        agrees(lambda index: F.embedding(index, table), [index], "take_rows", compile=compile)
+    with pytest.raises(IndexError, match="index 99 is out of bounds"):
+        compile(F.embedding)(index.index_fill(1, torch.tensor(7), 99), table)
+
+
 @pytest.mark.parametrize("bad", [-1, 99])
 def test_a_gather_and_a_scatter_check_their_indices(bad):
     x, index = *leaves((70, 99)), torch.randint(99, (70, 50))
@@ -454,7 +490,8 @@ def test_a_gather_and_a_scatter_check_their_indices(bad):
 
 def test_a_recurrent_layer_multiplies_in_a_kernel():
     layer, (x,) = nn.LSTM(8, 96), leaves((3, 8, 8))
-    agrees(lambda x: layer(x)[0], [x], "matmul", compile=dynamo_xla.compile)
+    few = ["matvec"] if matvec.suits(x.shape[1]) else []
+    agrees(lambda x: layer(x)[0], [x], "matmul", *few, compile=dynamo_xla.compile)
 
 
 def test_an_axis_of_length_one_costs_no_copy():

@@ -31,6 +31,7 @@ from dynamo_xla.kernels import (
     layer_norm,
     matvec,
     moments,
+    planar,
     resample,
     rotary,
     scans,
@@ -200,10 +201,14 @@ def test_integer_weights(draw):
 
 
 def test_4_bit_weights(draw):
-    for rows, block in ((1, 64), (2, 32), (draw.size(250, 9), 64), (draw.size(250, 9), 32)):
+    for turn, (rows, block) in enumerate(
+        (*[(1, 64), (1, 32)] * 2, (2, 32), (draw.size(250, 9), 64), (draw.size(250, 9), 32))
+    ):
         size, groups, blocks = draw.among(32, 128), draw.size(12), draw.size(4)
         nibbles = torch.randint(16, (blocks, groups * size, 2, block // 2), dtype=torch.uint8)
-        x, factors = draw.tensor(rows, groups * size), draw.tensor(groups, blocks * block, 2)
+        x = draw.tensor(rows, groups * size)
+        x[0, -1] = np.inf if turn in (2, 3) else x[0, -1]
+        factors = draw.tensor(groups, blocks * block, 2)
         weight = (nibbles.transpose(0, 1).reshape(groups, size, -1) - 8.0) * factors[:, None, :, 0]
         weight = (weight + factors[:, None, :, 1]).flatten(0, 1)
         packed = jnp.asarray((nibbles[:, :, 0] | nibbles[:, :, 1] << 4).numpy())
@@ -340,6 +345,31 @@ def test_depthwise_convolution(draw):
         check_convolution(draw, depthwise, draw.size(70 // group, 2), group, group)
 
 
+def test_planar_convolution(draw):
+    for turn in range(2 * ROUNDS):
+        taps, stride, dilation = ([draw.size(most) for _ in range(2)] for most in (7, 3, 2))
+        padding, channels = [draw.size(6) - 2 for _ in range(2)], draw.size(9, 2)
+        counts = draw.among(
+            (1, draw.size(400, 100)), (draw.size(60, 34), 3), (11, draw.size(40, 10))
+        )
+        columns = zip(counts, taps, stride, dilation, padding, strict=True)
+        sizes = [
+            max((n - 1) * s + (k - 1) * d + draw.size(s) - 2 * p, 1) for n, k, s, d, p in columns
+        ]
+        x = draw.tensor(draw.size(3), channels, *sizes, spoiled=turn % 2)
+        weight, bias = (
+            draw.tensor(channels, 1, *taps).requires_grad_(),
+            draw.among(None, draw.tensor(channels)),
+        )
+        bordered = F.pad(x, [p for p in padding[::-1] for _ in range(2)])
+        y = F.conv2d(bordered, weight, bias, stride, 0, dilation, channels)
+        grad = draw.tensor(*y.shape)
+        sliding = Sliding(*map(Axis, sizes, taps, stride, padding, dilation, y.shape[2:]), channels)
+        draw.check(planar.convolve(*map(draw.array, (x, weight, bias)), sliding, draw.numpy), y)
+        actual = planar.weight_gradient(draw.array(grad), draw.array(x), sliding)
+        draw.check(actual, torch.autograd.grad(y, weight, grad)[0].flatten(1))
+
+
 def reference_attention(query, key, value, mask, is_causal, scale):
     key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
     scores = query @ key.mT * scale + (0 if mask is None else mask)
@@ -465,6 +495,14 @@ def test_index_add(draw):
         draw.check(indexing.index_add(*given, draw.numpy), expected)
 
 
+def test_take_rows(draw):
+    for _ in range(ROUNDS):
+        x = draw.tensor(draw.size(50), 2 * draw.size(300), spoiled=True)
+        index = torch.randint(-2, len(x) + 2, (draw.size(9), draw.size(90)))
+        actual = indexing.take_rows(draw.array(x), jnp.asarray(index))
+        draw.check(actual, x[index.clamp(0, len(x) - 1)], 0)
+
+
 def test_gather_and_scatter_add(draw):
     for _ in range(ROUNDS):
         x = draw.tensor(draw.size(40, 2), draw.size(900), spoiled=True)
@@ -554,6 +592,20 @@ def test_resample(draw):
         draw.check(resample.resample(draw.array(x), down, across, draw.numpy), y)
 
 
+def test_edge_padding(draw):
+    for mode in ("reflect", "edge", "wrap") * 2:
+        x = draw.tensor(draw.size(5), draw.size(30, 2), draw.size(200, 33), spoiled=True)
+        down, across = (
+            np.pad(np.arange(size), (draw.size(9) - 1, draw.size(9)), mode) for size in x.shape[1:]
+        )
+        tables = [
+            resample.Table.of(at[:, None], None, n)
+            for at, n in zip((down, across), x.shape[1:], strict=True)
+        ]
+        draw.check(resample.resample(draw.array(x), *tables, draw.numpy), x[:, down][..., across])
+        draw.check(resample.resample(draw.array(x), None, tables[1], draw.numpy), x[..., across])
+
+
 def test_adam(draw):
     for is_wanted in (1, 0):
         size = draw.size(100_000, 10_000)
@@ -590,6 +642,8 @@ def test_an_operand_that_is_too_small_is_refused():
         lambda: im2col.convolve_transposed(
             image, x.T[..., None].repeat(2, 2), Sliding(axis, axis, 1), np.float32
         ),
+        lambda: planar.weight_gradient(small, image, Sliding(axis, axis, 4)),
+        lambda: indexing.take_rows(x[:, :7].astype(np.float16), jnp.arange(3)),
         lambda: matvec.matvec(x, x, np.float32, (), Scaling(small, small, 1, 8)),
         lambda: matmul(
             Matrix(x), Matrix(x, True), np.float32, (), TrueSizes(rows=Extent(1, small))

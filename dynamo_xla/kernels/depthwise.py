@@ -230,8 +230,9 @@ def convolve(x: Array, weight: Weight, sliding: Sliding, out: Output) -> Array:
     filters = filters if weight.chosen is None else filters[..., weight.taps]
     filters = filters.swapaxes(1, 2) if weight.is_transposed else filters
     width = isa.current().lanes
-    filters = jnp.pad(filters.reshape(out.stride, -1), [(0, -out.stride % width), (0, 0)])
-    by_tap = filters.reshape(-1, width, group, down.taps, across.taps).transpose(0, 3, 2, 4, 1)
+    filters = jnp.pad(lax.collapse(filters, 0, 2), [(0, -out.stride % width), (0, 0), (0, 0)])
+    blocks = ceil_div(out.stride, width)  # a phase of a transposed convolution may have no taps
+    by_tap = filters.reshape(blocks, width, group, down.taps, across.taps).transpose(0, 3, 2, 4, 1)
     lines = min(ceil_div(_TASK_PIXELS, across.positions), ceil_div(len(x) * down.positions, 8))
     image, settings = _described(x, out.stride, sliding)
     return launch(_depthwise, image, by_tap.astype(np.float32), out, lines, **settings)[0]

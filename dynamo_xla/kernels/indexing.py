@@ -1,7 +1,9 @@
 """Gathers and scatter-adds. Sums are in float32 and in the order of the indices, as eager's are."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -16,14 +18,15 @@ from dynamo_xla.kernels.language import (
     vectors,
     when,
     where,
-    while_,
 )
 from dynamo_xla.kernels.launch import Result, launch, require_equal
+from dynamo_xla.kernels.prefetch import Prefetcher, Region
 from dynamo_xla.kernels.rows import Rows
 
 #: So many sums wait on the stack.
 MAX_SUMS = 1 << 14
-_END = -1
+#: Rows that are read by index are prefetched so far ahead.
+_ROWS_AHEAD = 6
 
 
 def _start_sums(sums: Pointer, x: Pointer | None, start: Value, count: Value) -> None:
@@ -36,14 +39,25 @@ def _store_sums(sums: Pointer, y: Pointer, count: Value) -> None:
         (y + at).store((sums + at).load(), tail)
 
 
-def _add_listed(
-    sums: Pointer, first: Value, links: Pointer, source: Pointer, stride: Value, count: Value
+def _sort_by_row(
+    indices: Pointer, count: Value, rows: Value, starts: Pointer, order: Pointer
 ) -> None:
-    number = Variable(first)
-    with while_(lambda: number != _END):
-        for at, tail in vectors(count):
-            (sums + at).store((sums + at).load() + (source + number * stride + at).load(tail))
-        number.set(links[number])
+    """A stable counting sort. A row's terms are then in `order`, from its start to the next."""
+
+    def rows_in(numbers: Any) -> Iterator[tuple[Value, Value]]:
+        for number in numbers:
+            with when((indices[number] >= 0) & (indices[number] < rows)):
+                yield number, indices[number]
+
+    for row in loop(rows + 1):
+        starts[row] = 0
+    for _, row in rows_in(loop(count)):
+        starts[row] = starts[row] + 1
+    for row in loop(rows):
+        starts[row + 1] = starts[row + 1] + starts[row]
+    for number, row in rows_in(count - 1 - turn for turn in loop(count)):
+        starts[row] = starts[row] - 1
+        order[starts[row]] = number
 
 
 def _index_add(
@@ -53,23 +67,33 @@ def _index_add(
     count: Value,
     rows: Rows,
     y: Pointer,
-    firsts: Pointer,
-    links: Pointer,
+    starts: Pointer,
+    order: Pointer,
 ) -> None:
-    for _ in tasks(1):  # list each row's terms, so that no two threads write to one row
-        for row in loop(rows.total):
-            firsts[row] = _END
-        for turn in loop(count):
-            row = indices[number := count - 1 - turn]
-            with when((row >= 0) & (row < rows.total)):
-                links[number], firsts[row] = firsts[row], number
+    for _ in tasks(1):  # so that no two threads write to one row
+        _sort_by_row(indices, count, rows.total, starts, order)
     sums = local(MAX_SUMS)
     for row in rows.in_parallel():
         for column in loop(0, rows.length, MAX_SUMS):
             start, width = row * rows.length + column, minimum(rows.length - column, MAX_SUMS)
             _start_sums(sums, x, start, width)
-            _add_listed(sums, firsts[row], links, source + column, rows.length, width)
+            for place in loop(starts[row], starts[row + 1]):
+                ahead = minimum(place + _ROWS_AHEAD, starts[rows.total] - 1)
+                term, later = (source + order[n] * rows.length + column for n in (place, ahead))
+                for at, tail in vectors(width):
+                    (later + at).prefetch()
+                    (sums + at).store((sums + at).load() + (term + at).load(tail))
             _store_sums(sums, y + start, width)
+
+
+def _take_rows(x: Pointer, indices: Pointer, rows: Rows, y: Pointer) -> None:
+    x, y = x.view("float32"), y.view("float32")  # words, which are copied bit for bit
+    for row in rows.in_parallel():
+        later = minimum(row + _ROWS_AHEAD, rows.total - 1)
+        source, later = (x + indices[n] * rows.length for n in (row, later))
+        for at, tail in vectors(rows.length):
+            (later + at).prefetch()
+            (y + row * rows.length + at).store((source + at).load(tail), tail)
 
 
 def _in_range(index: Value, size: Value, culprit: Variable) -> Value:
@@ -84,6 +108,7 @@ def _gather(
     x, y = (each.view("int32" if x.dtype == "float32" else "int16") for each in (x, y))
     for row in rows.in_parallel():
         culprit = Variable(0)
+        Prefetcher(Region(x + (row + 1) * size, size), 1).step()
         for at in loop(row * rows.length, (row + 1) * rows.length):
             y[at] = x[row * size + _in_range(indices[at], size, culprit)]
         culprits[row] = culprit
@@ -117,10 +142,22 @@ def index_add(x: Array | None, size: int, indices: Array, source: Array, dtype: 
     )
     rows, lists = (
         Rows.of(result, source.shape[1]),
-        [Result([n], np.int64) for n in (size, len(source))],
+        [Result([n], np.int64) for n in (size + 1, len(source))],
     )
     work = rows.work + 16 * source.size
     return launch(_index_add, x, indices, source, len(source), rows, result, *lists, work=work)[0]
+
+
+def take_rows(x: Array, indices: Array) -> Array:
+    """`x[indices]`, for a matrix whose rows are whole 32-bit words."""
+    words, rest = divmod(x.shape[1] * x.dtype.itemsize, 4)
+    require_equal((rest, 0))
+    rows, result = (
+        Rows.of(Result((indices.size, words)), words),
+        Result((*indices.shape, x.shape[1]), x.dtype),
+    )
+    inside = jnp.clip(indices.ravel().astype(np.int64), 0, len(x) - 1)
+    return launch(_take_rows, x, inside, rows, result, work=rows.work)[0]
 
 
 def gather(x: Array, indices: Array) -> list[Array]:

@@ -15,6 +15,7 @@ from dynamo_xla.kernels.language import (
     lanes,
     local,
     loop,
+    minimum,
     splat,
     vectors,
     when,
@@ -100,6 +101,33 @@ def _resample(
             out.store(value, tail)
 
 
+def _pad_edges(
+    x: Pointer, down: Table | None, across: Table, run: tuple[Value, Value], rows: Rows, y: Pointer
+) -> None:
+    """Copy bit for bit. The outputs of `run`, a vector or more, have consecutive inputs."""
+    (first, count), bits = run, f"int{8 * x.element_bytes}"
+    step, x, y = 4 * lanes() // x.element_bytes, x.view(bits), y.view(bits)
+    for number in rows.in_parallel():
+        line = number
+        if down is not None:
+            line = number // down.outputs * down.inputs + down.positions[number % down.outputs]
+        source, out = x + line * across.inputs, y + number * rows.length
+        for start, stop in ((0, first), (first + count, across.outputs)):
+            for at in loop(start, stop):
+                out[at] = source[across.positions[at]]
+        source += across.positions[first]
+        for at in loop(0, count, step):
+            place = minimum(at, count - step)
+            (out + first + place).view("float32").store((source + place).view("float32").load())
+
+
+def _longest_run(positions: np.ndarray) -> tuple[int, int]:
+    """The first and the number of the most outputs in a row whose inputs are consecutive."""
+    edges = np.r_[0, np.flatnonzero(np.diff(positions) != 1) + 1, len(positions)]
+    longest = np.diff(edges).argmax()
+    return int(edges[longest]), int(edges[longest + 1] - edges[longest])
+
+
 def _kinds(positions: np.ndarray, vector: int) -> np.ndarray:
     """[vector of outputs, tap]."""
     kinds = []
@@ -118,5 +146,9 @@ def resample(x: Array, down: Table | None, across: Table, dtype: Any) -> Array:
         require_equal((across.inputs, min(across.inputs, MAX_WIDTH)))
     result = Result((*x.shape[: -len(tables)], *(table.outputs for table in tables)), dtype)
     rows = Rows.of(result, across.outputs)
-    kinds, work = _kinds(across.positions, isa.current().lanes), max(rows.work, 16 * x.size)
+    work, run = max(rows.work, 16 * x.size), _longest_run(across.positions[0])
+    is_copy = all(table.only_copies for table in tables) and x.dtype == dtype
+    if is_copy and run[1] >= max(across.outputs // 2, 2 * isa.current().lanes):
+        return launch(_pad_edges, x, down, across, run, rows, result, work=work)[0]
+    kinds = _kinds(across.positions, isa.current().lanes)
     return launch(_resample, x, down, across, kinds, rows, result, work=work)[0]

@@ -24,7 +24,7 @@ from dynamo_xla.lowering.ops import convolution as portable
 from dynamo_xla.lowering.ops.common import aten
 from dynamo_xla.lowering.ops.convolution import Window
 from dynamo_xla.lowering.ops.pad import pad_widths
-from dynamo_xla.lowering.targets.cpu.kernels import epilogues
+from dynamo_xla.lowering.targets.cpu.kernels import epilogues, planar
 from dynamo_xla.lowering.targets.cpu.kernels.epilogues import Steps
 from dynamo_xla.lowering.targets.cpu.kernels.target import (
     is_worth,
@@ -35,7 +35,7 @@ from dynamo_xla.lowering.targets.cpu.kernels.target import (
     true_part,
     without_kernel,
 )
-from dynamo_xla.lowering.targets.cpu.layout import from_channels_last, to_channels_last
+from dynamo_xla.lowering.targets.cpu.layout import from_channels_last, moved, to_channels_last
 
 #: A transposed convolution is a launch for each phase of its stride, with outputs along the lanes.
 _MAX_PHASES, _MIN_OUTPUTS = 16, 4
@@ -175,9 +175,27 @@ def convolution(
     if not transposed and (bordered := context.noted(x, _BORDERED)):
         x, befores = bordered
         window = dataclasses.replace(window, padding=(*map(operator.add, window.padding, befores),))
+    if not transposed and planar.is_planar(x, 0):
+        sliding = _sliding(moved(x), weight, window, counts)
+        if (y := planar.convolve(x, weight, bias, sliding)) is not None:
+            return y
     run = _kernel_for(to_channels_last(x), weight, window, counts, context.result_dtype())
     steps = epilogues.bias_steps(bias)
     return from_channels_last(epilogues.launched(run, steps, (batch, *counts, outputs)))
+
+
+@kernel_rule(aten.convolution_backward.default)
+def convolution_backward(
+    grad: Array, x: Array, weight: Array, bias_sizes: Any, *settings: Any
+) -> list[Any] | None:
+    """Only for planar images. Others reach kernels through the portable rule's building blocks."""
+    window, counts = Window.of(weight, *settings[:-1]), grad.shape[2:]
+    is_planar = planar.is_planar(grad, 0) and planar.is_planar(x, 1) and not window.transposed
+    if not (is_planar and _suits(moved(x), weight, window, counts)):
+        return None
+    return planar.gradients(
+        grad, x, weight, _sliding(moved(x), weight, window, counts), settings[-1]
+    )
 
 
 @kernel_block(portable.convolve)

@@ -1,6 +1,7 @@
 """Gathers and scatter-adds that touch much of their tensor. XLA's do less for a few elements."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,8 +11,10 @@ from dynamo_xla.lowering import context
 from dynamo_xla.lowering.ops import scatter
 from dynamo_xla.lowering.ops.common import EXPANDED_FROM, aten, checked_index
 from dynamo_xla.lowering.targets.cpu.kernels.target import (
+    eager_strides,
     is_along_rows,
     is_large,
+    is_worth,
     kernel_block,
     kernel_rule,
     stored,
@@ -59,6 +62,15 @@ def added_rows(x: Array, index: Array, rows: Array) -> Array | None:
     rows = jnp.broadcast_to(stored(rows), (*index.shape, *x.shape[1:])).reshape(-1, width)
     given = stored(x).reshape(-1, width), len(x), index.ravel(), rows
     return kernels.index_add(*given, context.result_dtype()).reshape(x.shape)
+
+
+@kernel_rule(aten.embedding.default)
+def embedding(weight: Array, indices: Array, *_: Any) -> Array | None:
+    """XLA copies rows of float32 as quickly, but 16-bit floats one by one."""
+    is_narrow = takes(weight) and weight.dtype.itemsize == 2 and weight.shape[1] % 2 == 0
+    if not (is_narrow and is_worth(indices.size * weight.shape[1]) and eager_strides(0)[1] == 1):
+        return None
+    return kernels.take_rows(weight, checked_index(indices, len(weight), IndexError))
 
 
 @kernel_rule(aten.embedding_dense_backward.default)
