@@ -18,6 +18,7 @@ from dynamo_xla.user_code import SourceLine
 
 _RUNS = 3
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%?(\S+) = .*? ([a-z][\w-]*)\((.*)$", re.M)
+_COMPUTATION = re.compile(r"^%?(\S+) \(.*\{\n((?: .*\n)*)", re.M)
 #: Their time is that of the instructions inside them.
 _CONTAINERS = "while", "call", "conditional"
 _END = "end: "
@@ -81,15 +82,25 @@ def _labels(segment: Segment, hlo: str) -> Iterator[tuple[str, Label]]:
     files, locations, frames = (
         _table(hlo, x) for x in ("FileNames", "FileLocations", "StackFrames")
     )
+    bodies = dict(_COMPUTATION.findall(hlo))
     for name, opcode, rest in _INSTRUCTION.findall(hlo):
-        scope, where = "".join(re.findall(r'op_name="([^"]*)"', rest)), None
+        metadata = _metadata(rest, bodies)
+        scope, where = "".join(re.findall(r'op_name="([^"]*)"', metadata)), None
         op = " + ".join(dict.fromkeys(_OP.findall(scope)[::-1])) or opcode
-        if frame := re.search(r"stack_frame_id=(\d+)", rest):
+        if frame := re.search(r"stack_frame_id=(\d+)", metadata):
             location = locations[re.findall(r"\d+", frames[frame[1]])[0]]
             file, _, line = re.findall(r"\d+", location)[:3]
             where = lines.get((files[file].strip('"'), int(line)))
         if opcode not in _CONTAINERS:
             yield name, (op, where, _runner(opcode, rest))
+
+
+def _metadata(rest: str, bodies: dict[str, str]) -> str:
+    """A fusion that ends in a copy or a conversion of XLA's own takes its last named op's."""
+    called = re.search(r"calls=%?([\w.-]+)", rest)
+    if not called or "op_name=" in rest:
+        return rest
+    return next((x for x in bodies[called[1]].splitlines()[::-1] if "op_name=" in x), rest)
 
 
 def _table(hlo: str, name: str) -> dict[str, str]:
