@@ -6,7 +6,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from dynamo_xla.lowering.targets.cpu.layout import ROW_MAJOR
-from dynamo_xla.lowering.targets.cpu.modules import ops_named
+from dynamo_xla.lowering.targets.cpu.modules import ops_in, ops_named
 
 #: YNNPACK takes no smaller reduction.
 _LARGE = 1 << 12
@@ -59,6 +59,25 @@ def fence_matmuls(module: ir.Module) -> None:
                     _fence(source)
             for result in _where_arithmetic_reads(product.results[0]):
                 _fence(result)
+
+
+def fence_narrow_joins(module: ir.Module) -> None:
+    """Write out a concatenation or a padding of 16-bit floats along the last axis.
+
+    It is a branch in the innermost loop. LLVM vectorises only a short loop that has one, and the
+    roundings of the ops that XLA fuses with it make the loop long.
+    """
+    with module.context:
+        for op in ops_in(module.operation, _joins_narrow_rows):
+            _fence(op.results[0])
+
+
+def _joins_narrow_rows(op: ir.Operation) -> bool:
+    if op.name not in ("stablehlo.concatenate", "stablehlo.pad"):
+        return False
+    first, result = (ir.RankedTensorType(x.type) for x in (op.operands[0], op.results[0]))
+    is_narrow = isinstance(result.element_type, ir.BF16Type | ir.F16Type)
+    return is_narrow and first.shape[-1:] != result.shape[-1:]
 
 
 def _is_made_by(value: ir.Value, names: set[str]) -> bool:
