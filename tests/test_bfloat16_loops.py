@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import dynamo_xla
 from tests.helpers import check, on_xla, xla
@@ -57,3 +58,22 @@ def test_the_profile_names_a_fusion_that_ends_in_a_conversion_of_xlas_own():
     (graph,) = dynamo_xla.explain(lambda x, rows: x[rows], x, rows).graphs
     slowest = graph.profile[0]
     assert slowest.op == "aten.index.Tensor" and "x[rows]" in slowest.where.text
+
+
+@torch.no_grad()
+def test_an_image_stays_channels_last_through_ops_that_widen_it():
+    first, last = nn.Conv2d(16, 32, 3, padding=1), nn.Conv2d(64, 16, 3)
+
+    def function(x):
+        y = first(x)
+        return last(torch.cat([y, F.interpolate(F.avg_pool2d(y, 2), scale_factor=2.0)], 1))
+
+    def shapes_in_memory(dtype):
+        first.to(dtype), last.to(dtype)
+        text = hlo(function, torch.randn(2, 16, 40, 40, dtype=dtype)).partition("ENTRY")[2]
+        return set(re.findall(r"= \w+\[([\d,]+)\]\{3,2,1,0\}", text))
+
+    planar = {"2,32,40,40", "2,32,20,20", "2,64,40,40"}
+    for dtype in (torch.float32, torch.bfloat16):
+        shapes = shapes_in_memory(dtype)
+        assert "2,40,40,64" in shapes and not shapes & planar

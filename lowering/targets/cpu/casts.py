@@ -9,6 +9,7 @@ from jax import Array, lax
 from dynamo_xla.lowering import context, promotion
 from dynamo_xla.lowering.promotion import is_exact, is_float, widen
 from dynamo_xla.lowering.targets import simplifier
+from dynamo_xla.lowering.targets.cpu import layout
 from dynamo_xla.lowering.targets.cpu.target import CPU
 from dynamo_xla.lowering.targets.cpu.workarounds.results import rounded_to_bfloat16
 
@@ -18,7 +19,10 @@ _WIDENED_FROM = "widened from"
 
 @CPU.replaces(promotion.convert)
 def convert(x: Array, dtype: np.dtype) -> Array:
-    result = _converted(x, dtype)
+    if layout.is_channels_last(x):
+        result = layout.from_channels_last(convert(layout.moved(x), dtype))
+    else:
+        result = _converted(x, dtype)
     is_byte = x.dtype in (np.int8, np.uint8) and is_float(dtype) and dtype.itemsize > 1
     if is_byte or (is_float(x.dtype) and x.dtype.itemsize < 4 and dtype == np.float32):
         context.note(result, _WIDENED_FROM, x)
