@@ -66,12 +66,12 @@ def test_an_image_stays_channels_last_through_ops_that_widen_it():
 
     def function(x):
         y = first(x)
-        return last(torch.cat([y, F.interpolate(F.avg_pool2d(y, 2), scale_factor=2.0)], 1))
+        return last(torch.cat([y, F.interpolate(F.avg_pool2d(y, 2), (40, 40), mode="bilinear")], 1))
 
     def shapes_in_memory(dtype):
         first.to(dtype), last.to(dtype)
         text = hlo(function, torch.randn(2, 16, 40, 40, dtype=dtype)).partition("ENTRY")[2]
-        return set(re.findall(r"= \w+\[([\d,]+)\]\{3,2,1,0\}", text))
+        return set(re.findall(r"= \w+\[([\d,]+)\]", text))
 
     planar = {"2,32,40,40", "2,32,20,20", "2,64,40,40"}
     for dtype in (torch.float32, torch.bfloat16):

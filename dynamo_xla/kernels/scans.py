@@ -3,9 +3,21 @@
 import numpy as np
 from jax import Array
 
-from dynamo_xla.kernels.language import Pointer, Variable, loop, where
+from dynamo_xla.kernels.language import (
+    Pointer,
+    Value,
+    Variable,
+    any_lane,
+    lanes,
+    loop,
+    minimum,
+    splat,
+    when,
+    where,
+)
 from dynamo_xla.kernels.launch import Result, launch
 from dynamo_xla.kernels.rows import Rows
+from dynamo_xla.kernels.tiles import tail_at
 
 
 def _cumsum(x: Pointer, y: Pointer, rows: Rows) -> None:
@@ -20,15 +32,26 @@ def _cumsum(x: Pointer, y: Pointer, rows: Rows) -> None:
 def _cumulative_extreme(
     x: Pointer, y: Pointer, indices: Pointer, rows: Rows, *, largest: bool
 ) -> None:
+    def wins(value: Value, best: Value) -> Value:
+        return (value != value) | (value >= best if largest else value <= best)
+
     for row in rows.in_parallel():
         start = row * rows.length
         best, index = Variable(x[start]), Variable(0)
-        for at in loop(rows.length):
-            value = x[start + at]
-            wins = (value != value) | (value >= best if largest else value <= best)
-            best.set(where(wins, value, best))
-            index.set(where(wins, at, index))
-            y[start + at], indices[start + at] = best, index
+        for first in loop(0, rows.length, lanes()):
+            stop, tail = minimum(first + lanes(), rows.length), tail_at(first, rows.length)
+            # Each step waits for the one before, so skip them where the extreme stays.
+            changes = any_lane(wins((x + start + first).load(tail), best) & tail)
+            with when(changes):
+                for at in loop(first, stop):
+                    is_new = wins(x[start + at], best)
+                    best.set(where(is_new, x[start + at], best))
+                    index.set(where(is_new, at, index))
+                    y[start + at], indices[start + at] = best, index
+            with when(~changes):
+                (y + start + first).store(splat(best), tail)
+                for at in loop(first, stop):
+                    indices[start + at] = index
 
 
 def cumsum(x: Array) -> Array:
