@@ -303,6 +303,18 @@ def test_convolution(draw):
         check_convolution(draw, convolution, 3 if turn % 2 else 1, draw.size(150), draw.size(90))
 
 
+@pytest.mark.parametrize("size", [(2, 9, 7), (3, 30, 41)], ids=["odd images", "several blocks"])
+def test_a_weight_gradient_over_an_even_number_of_pixels(draw, size):
+    """bfloat16's dot products take two pixels at once, even from different rows or images."""
+    (images, *sides), groups = size, draw.among(1, 2)
+    x = draw.tensor(images, groups * draw.size(60), *sides)
+    weight = draw.tensor(groups * draw.size(40), x.shape[1] // groups, 3, 3).requires_grad_()
+    y = F.conv2d(x, weight, padding=1, groups=groups)
+    grad, sliding = draw.tensor(*y.shape), Sliding(*(Axis(n, 3, 1, 1, 1, n) for n in sides), groups)
+    images = (draw.array(each.movedim(1, -1)) for each in (grad, x))
+    draw.check(convolution.weight_gradient(*images, sliding), *torch.autograd.grad(y, weight, grad))
+
+
 def test_im2col_and_col2im(draw):
     for turn in range(ROUNDS):
         taps, stride, dilation = ([draw.size(n) for _ in range(2)] for n in (turn + 1, 3, 2))
@@ -384,6 +396,7 @@ def test_attention(draw):
         queries = draw.size(150 if turn < ROUNDS else few_queries.MAX_QUERIES // group)
         keys = draw.size(300)
         features, outputs = (draw.size(MAX_FEATURES if turn % 4 == 0 else 64) for _ in range(2))
+        features += features % 2 * (turn > 1)  # bfloat16's dot products take pairs
         shapes = [
             (heads * group, queries, features),
             (heads, keys, features),

@@ -1,21 +1,16 @@
-"""Flash attention, forward and backward, with masks, causal bands, grouped heads and a KV cache.
+"""Flash attention, forward and backward, with masks, causal bands, grouped heads and a KV cache."""
 
-Queries lie along the vector lanes, so the softmax needs no sum across a vector, and keys and
-values are read where they lie. The heads that share a key head share a tile too.
-"""
-
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from jax import Array
 
 from dynamo_xla.kernels import few_queries, isa, tiles
+from dynamo_xla.kernels.attention_tiles import KEY_BLOCK, MINUS_INFINITY, PairedTile, Tile
 from dynamo_xla.kernels.extents import leading, within
 from dynamo_xla.kernels.heads import MAX_FEATURES, Heads, Operands, finite_peak
 from dynamo_xla.kernels.language import (
     Pointer,
-    Tail,
     Value,
     Variable,
     ceil_div,
@@ -35,127 +30,24 @@ from dynamo_xla.kernels.language import (
     where,
 )
 from dynamo_xla.kernels.launch import Result, launch, require_equal
-from dynamo_xla.kernels.tiles import ROW_MULTIPLE, Strided
-
-#: The keys whose scores exist at once.
-_KEY_BLOCK = 96
-_MINUS_INFINITY = float("-inf")
+from dynamo_xla.kernels.matmul import can_pair
+from dynamo_xla.kernels.tiles import Strided
 
 
-class _Tile:
-    """The queries of one key head that lie side by side in a few vectors."""
-
-    def __init__(
-        self, given: Operands, batch: Value, head: Value, number: Value, count: int, room: int
-    ) -> None:
-        self.given, self.batch, self.head, self.vectors, self.room = given, batch, head, count, room
-        self.width = count * lanes()
-        first = number * self.width
-        self.count = minimum(given.queries * given.group - first, self.width)
-        self._heads, self._positions = local(self.width, "int32"), local(self.width, "int32")
-        for lane in loop(self.width):
-            flat = first + minimum(lane, self.count - 1)  # spare lanes repeat the last query
-            self._positions[lane] = flat // given.group
-            self._heads[lane] = head * given.group + flat % given.group
-        self.keys = given.keys if given.ends is None else given.ends[batch]
-        if given.is_causal:
-            self.keys = minimum(self.keys, self._positions[self.width - 1] + 1)
-        self._queries, self._scores = (
-            self.transposed(given.query, given.scale),
-            self.buffer(_KEY_BLOCK),
-        )
-
-    def buffer(self, rows: int) -> Pointer:
-        return local((rows + ROW_MULTIPLE) * self.width)
-
-    def columns(self) -> range:
-        return range(0, self.width, lanes())
-
-    def row_of(self, array: Heads, lane: Value) -> Pointer:
-        return array.at(self.batch, self._heads[lane], self._positions[lane])
-
-    def reader(self, array: Heads, start: Any = 0, factor: Any = None) -> tiles.Reader:
-        def read(lane: Value, column: Value, tail: Tail) -> Value:
-            vector = (self.row_of(array, lane) + (start + column)).load(tail)
-            return vector if factor is None else vector * factor
-
-        return read
-
-    def transposed(self, array: Heads, factor: Any = None) -> Pointer:
-        """These queries' rows of an array, as [feature, query]."""
-        out = self.buffer(self.room)
-        tiles.copy_transposed(
-            out, self.width, self.reader(array, 0, factor), self.width, array.features
-        )
-        return out
-
-    def write(self, array: Heads, by_feature: Pointer, factors: Pointer) -> None:
-        """The inverse of `transposed`, with a factor for each query."""
-        rows = local(self.width * self.room)
-        tiles.copy_transposed(
-            rows, self.room, tiles.reader(by_feature, self.width), array.features, self.width
-        )
-        for lane in loop(self.count):
-            out, factor = self.row_of(array, lane), factors[lane]
-            for column, tail in vectors(array.features):
-                (out + column).store((rows + lane * self.room + column).load() * factor, tail)
-
-    def key_blocks(self) -> Iterator[tuple[Value, Value, Strided, Strided]]:
-        """Loop over blocks, as (first key, count, keys, values), with both in float32."""
-        for start in loop(0, self.keys, _KEY_BLOCK):
-            count = minimum(self.keys - start, _KEY_BLOCK)
-            keys, values = (
-                self._block(x, start, count) for x in (self.given.key, self.given.value)
-            )
-            yield start, count, keys, values
-
-    def _block(self, array: Heads, start: Value, count: Value) -> Strided:
-        slot = self.batch if self.given.slots is None else self.given.slots[self.batch]
-        corner = array.at(slot, self.head, start)
-        if corner.dtype == "float32":
-            return Strided(corner, array.strides[2])
-        # A cache may hold bfloat16 as integers.
-        corner, widened = corner.view(self.given.query.data.dtype), local(_KEY_BLOCK * self.room)
-        tiles.copy(
-            widened, self.room, tiles.reader(corner, array.strides[2]), count, array.features
-        )
-        return Strided(widened, self.room)
-
-    def scores(self, start: Value, count: Value, keys: Strided) -> Pointer:
-        """[key, query] for one block, masked."""
-        given, scores, mask = self.given, self._scores, self.given.mask
-        if mask is not None:
-            tiles.copy_transposed(scores, self.width, self.reader(mask, start), self.width, count)
-        features = given.query.features
-        tiles.matmul_tiles(
-            scores, keys, self._queries, count, features, self.vectors, accumulate=mask is not None
-        )
-        if given.is_causal:
-            for key in loop(maximum(self._positions[0] + 1 - start, 0), count):
-                for column in self.columns():
-                    place = scores + key * self.width + column
-                    is_hidden = (self._positions + column).load_bits() < start + key
-                    place.store(where(is_hidden, _MINUS_INFINITY, place.load()))
-        return scores
-
-    def add_over_keys(
-        self, out: Pointer, rows: Strided, features: Value, weights: Pointer, count: Value
-    ) -> None:
-        """`out[feature, query] += rows[key, feature] * weights[key, query]`."""
-        columns = Strided(rows.data, 1, rows.row_stride)
-        tiles.matmul_tiles(out, columns, weights, features, count, self.vectors, accumulate=True)
-
-
-def _attention(given: Operands, out: Heads, logsumexp: Heads, *, count: int, room: int) -> None:
+def _attention(
+    given: Operands, out: Heads, logsumexp: Heads, *, count: int, room: int, paired: bool
+) -> None:
     tile_count = ceil_div(given.queries * given.group, count * lanes())
     for batch, head, number in tasks(given.batch, given.key_heads, tile_count):
         # Causal tiles grow longer, so the longest go first.
-        tile = _Tile(given, batch, head, tile_count - 1 - number, count, room)
+        tile = (PairedTile if paired else Tile)(
+            given, batch, head, tile_count - 1 - number, count, room
+        )
         width, sums = tile.width, tile.buffer(room)
         peaks, totals = local(width), local(width)
         tiles.clear(sums, out.features * width)
         for column in tile.columns():
-            (peaks + column).store(_MINUS_INFINITY)
+            (peaks + column).store(MINUS_INFINITY)
             (totals + column).store(0.0)
         for start, keys_here, keys, values in tile.key_blocks():
             scores = tile.scores(start, keys_here, keys)
@@ -206,7 +98,7 @@ def _attention_backward(
                 for column, tail in vectors(each.features):
                     (each.at(batch, head, key) + column).store(0.0, tail)
         for number in loop(ceil_div(given.queries * given.group, count * lanes())):
-            tile = _Tile(given, batch, head, number, count, room)
+            tile = Tile(given, batch, head, number, count, room)
             width, grad_by_feature = tile.width, tile.transposed(grad)
             queries, grad_rows = local(width * room), local(width * room)
             tiles.copy(
@@ -223,7 +115,7 @@ def _attention_backward(
                 along_out[lane] = _dot(
                     tile.row_of(grad, lane), tile.row_of(out, lane), out.features
                 )
-            sums, grad_scores = tile.buffer(room), tile.buffer(_KEY_BLOCK)
+            sums, grad_scores = tile.buffer(room), tile.buffer(KEY_BLOCK)
             tiles.clear(sums, given.query.features * width)
             for start, keys_here, keys, values in tile.key_blocks():
                 weights = tile.scores(start, keys_here, keys)
@@ -251,10 +143,10 @@ def _dot(x: Pointer, y: Pointer, count: Value) -> Value:
 
 
 def _add_over_queries(
-    tile: _Tile, out: Heads, start: Value, keys: Value, weights: Pointer, rows: Pointer
+    tile: Tile, out: Heads, start: Value, keys: Value, weights: Pointer, rows: Pointer
 ) -> None:
     """`out[key, feature] += weights[key, query] * rows[query, feature]`."""
-    width, sums = tile.width, tile.buffer(_KEY_BLOCK)
+    width, sums = tile.width, tile.buffer(KEY_BLOCK)
     by_key = Strided(weights, width, is_padded=True)
     for first in loop(0, out.features, width):
         tiles.matmul_tiles(
@@ -280,6 +172,9 @@ def _launch(body: Any, given: Operands, *rest: Any) -> list[Array]:
     room = ceil_div(ceil_div(features, 64) * 64, width) * width
     scores = given.batch * given.key_heads * max(given.group * given.queries, width) * given.keys
     constants: dict[str, Any] = {"count": count, "room": room}
+    if body is _attention:
+        is_narrow = all(x.data.dtype.itemsize == 2 for x in (given.key, given.value))
+        constants["paired"] = is_narrow and can_pair(given.query.features, given.query.data)
     if body is few_queries.attend_few:
         require_equal((features, min(features, MAX_FEATURES)))
         constants = {"features": (given.key.features, given.value.features)}

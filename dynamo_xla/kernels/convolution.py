@@ -10,11 +10,13 @@ from dynamo_xla.kernels.epilogue import Output
 from dynamo_xla.kernels.filters import Filters, Weight
 from dynamo_xla.kernels.language import (
     Pointer,
+    Tail,
     Value,
     Variable,
     count_on,
     iota,
     lanes,
+    local,
     loop,
     maximum,
     minimum,
@@ -27,7 +29,7 @@ from dynamo_xla.kernels.matmul import Grid, can_pair, launch_matmul
 from dynamo_xla.kernels.operands import BLOCK_ROWS, BLOCK_STRIDE, Block, Dense
 from dynamo_xla.kernels.prefetch import Region
 from dynamo_xla.kernels.sliding import Axis, Sliding
-from dynamo_xla.kernels.tiles import Strided
+from dynamo_xla.kernels.tiles import Strided, copy_transposed
 
 #: How far along a row of windows the image is prefetched.
 _PIXELS_AHEAD = 8
@@ -48,7 +50,8 @@ class Patches(NamedTuple):
     """An image's im2col matrix, [pixel, (tap, channel)], with the groups as its batch.
 
     A row is made of *runs* that are contiguous in the image: the channels of one tap, or those of
-    a whole row of taps if nothing lies between them. Channels count 32-bit words if `paired`.
+    a whole row of taps if nothing lies between them. Channels count 32-bit words if they are
+    the depth and `paired`.
     """
 
     image: Buffer
@@ -63,17 +66,33 @@ class Patches(NamedTuple):
 
     @classmethod
     def of(cls, x: Array, sliding: Sliding, *, depth_major: bool, paired: bool) -> "Patches":
-        channels, (down, across, groups, _) = x.shape[-1] >> paired, sliding
+        channels, (down, across, groups, _) = x.shape[-1] >> (paired and not depth_major), sliding
         taps_in_run = across.taps if groups == across.dilation == 1 else 1
         return cls(x, down, across, channels, channels // groups, taps_in_run, depth_major, paired)
 
     def scalars(self, block: Block, buffer: Pointer) -> Strided:
         index, depth = (block.index, block.count), (block.k, block.depth)
+        if self.depth_major and self.paired:
+            self._pair_pixels(block, buffer)
+            return Strided(buffer, BLOCK_STRIDE, is_padded=True)
         if self.depth_major:
             self._copy(buffer, BLOCK_ROWS, block.batch, *depth, *index)
             return Strided(buffer, 1, BLOCK_ROWS, is_padded=True)
         self._copy(buffer, BLOCK_STRIDE, block.batch, *index, *depth)
         return Strided(buffer, BLOCK_STRIDE, is_padded=True)
+
+    def _pair_pixels(self, block: Block, buffer: Pointer) -> None:
+        wide = local((2 * lanes() + 1) * BLOCK_ROWS)
+
+        def read(pair: Value, column: Value, tail: Tail) -> Value:
+            low, high = (wide + ((2 * pair + n) * BLOCK_ROWS + column) for n in (0, 1))
+            return (low.load(tail).bits() >> 16 | high.load(tail).bits()).as_float()
+
+        for k in loop(0, block.depth, lanes()):
+            pairs = minimum(block.depth - k, lanes())
+            pixels = 2 * (block.k + k), 2 * pairs
+            self._copy(wide, BLOCK_ROWS, block.batch, *pixels, block.index, block.count)
+            copy_transposed(buffer + k, BLOCK_STRIDE, read, pairs, block.count)
 
     def regions(self, block: Block) -> list[Region]:
         return []
@@ -90,8 +109,9 @@ class Patches(NamedTuple):
     ) -> None:
         """Copy part of the matrix. Each run may spill up to a vector into what is written next."""
         down, across = self.down, self.across
+        is_words = self.paired and not self.depth_major
         image = (
-            self.image.view("float32") if self.paired else self.image
+            self.image.view("float32") if is_words else self.image
         ) + group * self.group_channels
         run, runs_across = self.taps_in_run * self.group_channels, across.taps // self.taps_in_run
         first_run, ahead = start // run, _PIXELS_AHEAD * across.stride * self.channels
@@ -152,13 +172,15 @@ def weight_gradient(grad: Array, x: Array, sliding: Sliding) -> Array:
         len(x) * sliding.positions,
     )
     require_equal((grad.size, pixels * own * sliding.groups))
-    patches = Patches.of(x, sliding, depth_major=True, paired=False)
-    by_pixel = Dense(grad, outputs, own, depth_major=True, paired=False)
+    # Under padding, no pair may reach from a true image into the next.
+    paired = can_pair(pixels if sliding.images is None else sliding.positions, x, grad)
+    patches = Patches.of(x, sliding, depth_major=True, paired=paired)
+    by_pixel = Dense(grad, outputs, own, depth_major=True, paired=paired)
     shape = outputs, sliding.down.taps, sliding.across.taps, channels
     out, grid = (
         Output(Result(shape, np.float32), length),
-        Grid(sliding.groups, length, own, pixels, own, 0),
+        Grid(sliding.groups, length, own, pixels >> paired, own, 0),
     )
-    true = grid._replace(depth=sliding.true_images(x) * sliding.positions)
-    by_tap = launch_matmul(patches, by_pixel, out, grid, true, paired=False, transposed=True)
+    true = grid._replace(depth=sliding.true_images(x) * sliding.positions // (1 + paired))
+    by_tap = launch_matmul(patches, by_pixel, out, grid, true, paired=paired, transposed=True)
     return by_tap.transpose(0, 3, 1, 2)
