@@ -53,9 +53,9 @@ def test_kernels_give_what_the_stored_program_gives(exported, kernels_called):
     model, folder = exported
     assert all(b"dynamo_xla.matmul" not in path.read_bytes() for path in folder.iterdir())
     plain, fast = dynamo_xla.load(folder, kernels=False), dynamo_xla.load(folder)
-    for shape in [(3, 70), (1, 101)]:
+    for shape, more in [((3, 70), []), ((1, 101), ["im2col"])]:
         tokens, results = torch.randint(50, shape), []
-        for bundle, expected in ((plain, set()), (fast, {"matmul", "attention"})):
+        for bundle, expected in ((plain, set()), (fast, {"matmul", "attention", *more})):
             kernels_called.clear()
             torch.manual_seed(1)
             with on_xla(executions=1):

@@ -1,4 +1,4 @@
-"""Rewrites of StableHLO for speed: layout constraints, and reductions that suit YNNPACK."""
+"""Rewrites of StableHLO for speed: layout constraints, fences, and reductions that suit YNNPACK."""
 
 import math
 
