@@ -9,6 +9,7 @@ from torch import nn
 
 import dynamo_xla
 from tests.helpers import check, on_xla, xla
+from tests.padding_helpers import through_a_bundle
 
 
 def hlo(function, *args):
@@ -77,3 +78,12 @@ def test_an_image_stays_channels_last_through_ops_that_widen_it():
     for dtype in (torch.float32, torch.bfloat16):
         shapes = shapes_in_memory(dtype)
         assert "2,40,40,64" in shapes and not shapes & planar
+
+
+def test_a_bundle_with_free_sizes_rounds_as_eager_does():
+    def function(x, y):
+        return (x * y + 3.0) * x
+
+    args = torch.randn(2, 30, 67, dtype=torch.bfloat16)
+    with on_xla():
+        assert torch.equal(through_a_bundle(function)(*args), function(*args))

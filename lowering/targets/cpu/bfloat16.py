@@ -36,11 +36,12 @@ def _rounds_to_bfloat16(op: ir.Operation) -> bool:
     if op.name != "stablehlo.convert" and not _is_explicit_rounding(op):
         return False
     source, result = (ir.RankedTensorType(x.type) for x in (op.operands[0], op.results[0]))
+    # From bfloat16, a `convert` only changes which sizes are free.
+    expected = ir.F32Type if op.name == "stablehlo.convert" else ir.BF16Type
     return (
         isinstance(result.element_type, ir.BF16Type)
-        and isinstance(source.element_type, ir.F32Type | ir.BF16Type)
-        and result.has_static_shape
-        and result.rank > 0
+        and isinstance(source.element_type, expected)
+        and all(each.has_static_shape and each.rank for each in (source, result))
     )
 
 
