@@ -17,6 +17,8 @@ OPTIMIZERS = [
     "RMSprop(weights, 0.1, eps=1.0, centered=True)",
 ]
 _MAX_ELEMENTS = 400_000
+#: Some ops square their operand's size. Comparing such a result would exhaust the memory.
+_MOST_IN_A_RESULT = 50 * _MAX_ELEMENTS
 _MODULES = {"torch": torch, "F": F, "math": math}
 
 
@@ -191,6 +193,9 @@ class _Grower:
             ValueError,
             ZeroDivisionError,
         ):  # eager refuses it
+            return False
+        if not is_write and self.values[name].numel() > _MOST_IN_A_RESULT:
+            del self.values[name]
             return False
         self.lines.append(line)
         if not is_write:
