@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import dynamo_xla
 from dynamo_xla import metrics
 
 ROOT = Path(__file__).parent.parent
@@ -91,3 +92,8 @@ def pretrained(name):
         return snapshot_download(name, allow_patterns=patterns)
     except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
         pytest.skip(f"offline, so {name} cannot be downloaded: {type(error).__name__}")
+
+
+def hlo(function, *args):
+    (graph,) = dynamo_xla.explain(function, *args).graphs
+    return graph.hlo

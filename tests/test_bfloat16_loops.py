@@ -8,13 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import dynamo_xla
-from tests.helpers import check, on_xla, xla
+from tests.helpers import check, hlo, on_xla, xla
 from tests.padding_helpers import through_a_bundle
-
-
-def hlo(function, *args):
-    (graph,) = dynamo_xla.explain(function, *args).graphs
-    return graph.hlo
 
 
 def test_every_bfloat16_and_its_neighbours_in_float32_round_as_in_eager():

@@ -8,14 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import dynamo_xla
-from tests.helpers import assert_close, check, on_xla, xla
+from tests.helpers import assert_close, check, hlo, on_xla, xla
 
 pytestmark = pytest.mark.usefixtures("no_kernels")
-
-
-def hlo(function, *args):
-    (graph,) = dynamo_xla.explain(function, *args).graphs
-    return graph.hlo
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -30,7 +25,6 @@ def test_one_row_times_a_large_weight_in_either_order(dtype, outputs):
 
 
 @torch.no_grad()
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "opcode"), [(torch.sin, "sine"), (torch.cos, "cosine"), (torch.tan, "tan")]
 )
@@ -44,6 +38,7 @@ def test_a_table_of_angles_is_computed_once_for_all_heads(function, opcode):
     assert "[12,50,64]" not in fusion
 
 
+@pytest.mark.slow
 def test_scratch_memory_does_not_grow_along_a_residual_path():
     def scratch(blocks):
         def network(x, weights):

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from dynamo_xla.kernels import tiles
 from dynamo_xla.kernels.convolution import positions
 from dynamo_xla.kernels.epilogue import Output, Step
 from dynamo_xla.kernels.language import (
     Pointer,
     Value,
     ceil_div,
-    lanes,
     local,
     loop,
     minimum,
@@ -87,8 +87,7 @@ def _col2im(columns: Pointer, down: Axis, across: Axis, images: Value, out: Outp
     for pixel, n, y, x in _pixels(down, across, images):
         for first in loop(0, channels, _TASK_CHANNELS):
             count = minimum(channels - first, _TASK_CHANNELS)
-            for at in loop(0, count, lanes()):
-                (sums + at).store(0.0)
+            tiles.clear(sums, count)
             for tap_y, v in _taps_that_reach(down, y):
                 for tap_x, h in _taps_that_reach(across, x):
                     row = (n * down.size + v) * across.size + h

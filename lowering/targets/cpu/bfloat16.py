@@ -7,8 +7,9 @@ takes several times as long as one with this form, which gives the same bits.
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from dynamo_xla.lowering.targets.cpu.modules import ops_in
+from dynamo_xla.lowering.targets.cpu.modules import is_made_by, maker_of, ops_in
 
+_REDUCE_PRECISION = "stablehlo.reduce_precision"
 _EXPONENT_BITS, _MANTISSA_BITS = 8, 7
 _DROPPED_BITS, _QUIET_NAN_BIT = 16, 1 << 22
 
@@ -27,7 +28,7 @@ def round_with_integers(module: ir.Module) -> None:
 
 
 def _is_explicit_rounding(op: ir.Operation) -> bool:
-    return op.name == "stablehlo.reduce_precision" and tuple(
+    return op.name == _REDUCE_PRECISION and tuple(
         ir.IntegerAttr(op.attributes[name]).value for name in ("exponent_bits", "mantissa_bits")
     ) == (_EXPONENT_BITS, _MANTISSA_BITS)
 
@@ -53,8 +54,8 @@ def _before_rounding(x: ir.Value) -> ir.Value:
     """`x` in float32, without a rounding that is about to be repeated."""
     if isinstance(ir.RankedTensorType(x.type).element_type, ir.BF16Type):
         return stablehlo.convert(_like(x, ir.F32Type.get()), x)
-    maker = None if isinstance(x.owner, ir.Block) else ir.OpResult(x).owner.operation
-    return maker.operands[0] if maker is not None and _is_explicit_rounding(maker) else x
+    is_repeated = is_made_by(x, {_REDUCE_PRECISION}) and _is_explicit_rounding(maker_of(x))
+    return maker_of(x).operands[0] if is_repeated else x
 
 
 def _rounded(x: ir.Value) -> ir.Value:

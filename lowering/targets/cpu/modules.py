@@ -20,3 +20,11 @@ def ops_in(parent: ir.Operation, is_wanted: Callable[[ir.Operation], bool]) -> l
 
 def ops_named(parent: ir.Operation, name: str) -> list[ir.Operation]:
     return ops_in(parent, lambda op: op.name == name)
+
+
+def maker_of(result: ir.Value) -> ir.Operation:
+    return ir.OpResult(result).owner.operation
+
+
+def is_made_by(value: ir.Value, names: set[str]) -> bool:
+    return not isinstance(value.owner, ir.Block) and maker_of(value).name in names

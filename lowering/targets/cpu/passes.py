@@ -6,7 +6,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from dynamo_xla.lowering.targets.cpu.layout import ROW_MAJOR
-from dynamo_xla.lowering.targets.cpu.modules import ops_in, ops_named
+from dynamo_xla.lowering.targets.cpu.modules import is_made_by, maker_of, ops_in, ops_named
 
 #: YNNPACK takes no smaller reduction.
 _LARGE = 1 << 12
@@ -55,7 +55,7 @@ def fence_matmuls(module: ir.Module) -> None:
     with module.context:
         for product in ops_named(module.operation, "stablehlo.dot_general"):
             for index in range(2):
-                if _is_made_by(source := _before_views(product.operands[index]), _ARITHMETIC):
+                if is_made_by(source := _before_views(product.operands[index]), _ARITHMETIC):
                     _fence(source)
             for result in _where_arithmetic_reads(product.results[0]):
                 _fence(result)
@@ -80,16 +80,8 @@ def _joins_narrow_rows(op: ir.Operation) -> bool:
     return is_narrow and first.shape[-1:] != result.shape[-1:]
 
 
-def _is_made_by(value: ir.Value, names: set[str]) -> bool:
-    return not isinstance(value.owner, ir.Block) and _maker(value).name in names
-
-
-def _maker(result: ir.Value) -> ir.Operation:
-    return ir.OpResult(result).owner.operation
-
-
 def _before_views(value: ir.Value) -> ir.Value:
-    return _before_views(_maker(value).operands[0]) if _is_made_by(value, _VIEWS) else value
+    return _before_views(maker_of(value).operands[0]) if is_made_by(value, _VIEWS) else value
 
 
 def _where_arithmetic_reads(value: ir.Value) -> list[ir.Value]:
@@ -101,7 +93,7 @@ def _where_arithmetic_reads(value: ir.Value) -> list[ir.Value]:
 
 
 def _fence(value: ir.Value) -> None:
-    declared, maker = ir.RankedTensorType(value.type), _maker(value)
+    declared, maker = ir.RankedTensorType(value.type), maker_of(value)
     if declared.has_static_shape and math.prod(declared.shape) >= _LARGE:
         with maker.location, ir.InsertionPoint(maker):
             barrier = stablehlo.OptimizationBarrierOp([value]).operation
